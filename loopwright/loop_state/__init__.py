@@ -1,0 +1,1 @@
+"""A schedule as data: stages, loops, the attach map and checked steps."""

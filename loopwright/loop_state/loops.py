@@ -1,0 +1,36 @@
+"""Loops, and the splits and fusions that relate them to a stage's axes."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class LoopKind(StrEnum):
+    SERIAL = "serial"
+    PARALLEL = "parallel"
+    VECTOR = "vector"
+    UNROLLED = "unrolled"
+
+
+class Loop(NamedTuple):
+    name: str  # unique within its stage
+    reduces: bool
+    kind: LoopKind = LoopKind.SERIAL
+
+
+class Split(NamedTuple):
+    """parent = outer * factor + inner; the last tile may be short."""
+
+    parent: str
+    outer: str
+    inner: str
+    factor: int
+
+
+class Fuse(NamedTuple):
+    """fused = outer * extent(inner) + inner."""
+
+    outer: str
+    inner: str
+    fused: str

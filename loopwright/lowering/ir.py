@@ -1,0 +1,194 @@
+"""The loop IR: statements over buffers, with the expressions of `compute_dag` inside them.
+
+Schedules lower to it, and what loops over tensors cannot express is written in it directly.
+Nothing here is bounds-checked unless it says so with `checked` or `Fail`. A mutable scalar is an
+allocated buffer of shape (); it ends up in a register.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from loopwright.compute_dag import Dim, Expr, Extent, Load, Var, index, scalar
+from loopwright.compute_dag.dtypes import INDEX, ITEM_BYTES
+from loopwright.loop_state.loops import LoopKind
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Buffer:
+    """Contiguous, row-major memory. Buffers that one function writes never overlap its others."""
+
+    name: str
+    dtype: str
+    shape: tuple[Extent, ...]
+
+    def __getitem__(self, key: Extent | tuple[Extent, ...]) -> Load:
+        positions = key if isinstance(key, tuple) else (key,)
+        return Load(self, tuple(scalar.cast(position, INDEX) for position in positions))
+
+    @property
+    def nbytes(self) -> Extent:
+        return index.product((*self.shape, ITEM_BYTES[self.dtype]))
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class For:
+    """`for var in range(extent)`; the extent is evaluated once, and may be negative.
+
+    An unrolled or vector loop runs over an Axis, whose constant extent bounds `extent`. A loop
+    whose extent is data runs over a plain Var.
+    """
+
+    var: Var
+    extent: Expr
+    body: Block
+    kind: LoopKind = LoopKind.SERIAL
+
+
+@dataclass(frozen=True, slots=True)
+class While:
+    condition: Expr
+    body: Block
+
+
+@dataclass(frozen=True, slots=True)
+class Jump:
+    """`break` or `continue` of the innermost serial loop, or `return` outside parallel loops."""
+
+    kind: str
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    condition: Expr
+    body: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Let:
+    """Evaluates `value` once, now; `var` holds it throughout the body."""
+
+    var: Var
+    value: Expr
+    body: Block
+
+
+@dataclass(frozen=True, slots=True)
+class Allocate:
+    """Uninitialised memory for the body. Its shape depends on the function's dimensions only.
+
+    `offset` is set by the storage pass for a buffer that lives in the workspace: its place in the
+    shared part, or in the running thread's part when inside a parallel loop.
+    """
+
+    buffer: Buffer
+    body: Block
+    offset: Extent | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Prefetch:
+    """A hint to fetch the cache line `ahead` bytes past an element. It never faults."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    ahead: int
+
+
+@dataclass(frozen=True, slots=True)
+class Fail:
+    """Ends the call with a ShapeError. Each `{}` in the message shows the next int64 value."""
+
+    message: str
+    values: tuple[Expr, ...] = ()
+
+
+Stmt: TypeAlias = Store | For | While | Jump | If | Let | Allocate | Prefetch | Fail
+Block: TypeAlias = tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """See `abi` for how it is called. The storage pass sets the two workspace sizes, in bytes."""
+
+    name: str
+    buffers: tuple[Buffer, ...]
+    dims: tuple[Dim, ...]
+    body: Block
+    shared_workspace: Extent = 0
+    thread_workspace: Extent = 0
+
+    def __str__(self) -> str:
+        from loopwright.lowering.printer import show_function
+
+        return show_function(self)
+
+
+def blocks_of(stmt: Stmt) -> tuple[Block, ...]:
+    if isinstance(stmt, If):
+        return stmt.body, stmt.otherwise
+    return (stmt.body,) if isinstance(stmt, For | While | Let | Allocate) else ()
+
+
+def exprs_of(stmt: Stmt) -> tuple[Expr, ...]:
+    """The statement's own expressions, not those of the statements inside it."""
+    match stmt:
+        case Store():
+            return (*stmt.indices, stmt.value)
+        case For():
+            return (stmt.extent,)
+        case If() | While():
+            return (stmt.condition,)
+        case Let():
+            return (stmt.value,)
+        case Prefetch():
+            return stmt.indices
+        case Fail():
+            return stmt.values
+    return ()
+
+
+def walk(block: Block) -> Iterator[Stmt]:
+    """Every statement, in program order."""
+    stack = list(reversed(block))
+    while stack:
+        stmt = stack.pop()
+        yield stmt
+        for inner in reversed(blocks_of(stmt)):
+            stack += reversed(inner)
+
+
+def map_blocks(stmt: Stmt, rule: Callable[[Block], Block]) -> Stmt:
+    if isinstance(stmt, If):
+        return If(stmt.condition, rule(stmt.body), rule(stmt.otherwise))
+    if isinstance(stmt, For | While | Let | Allocate):
+        return replace(stmt, body=rule(stmt.body))
+    return stmt
+
+
+def map_exprs(stmt: Stmt, rule: Callable[[Expr], Expr]) -> Stmt:
+    """The statement with `rule` applied to its own expressions."""
+    match stmt:
+        case Store():
+            return Store(stmt.buffer, tuple(map(rule, stmt.indices)), rule(stmt.value))
+        case For():
+            return For(stmt.var, rule(stmt.extent), stmt.body, stmt.kind)
+        case If() | While():
+            return replace(stmt, condition=rule(stmt.condition))
+        case Let():
+            return Let(stmt.var, rule(stmt.value), stmt.body)
+        case Prefetch():
+            return Prefetch(stmt.buffer, tuple(map(rule, stmt.indices)), stmt.ahead)
+        case Fail():
+            return Fail(stmt.message, tuple(map(rule, stmt.values)))
+    return stmt

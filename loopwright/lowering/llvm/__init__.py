@@ -1,0 +1,1 @@
+"""LLVM IR as text, and its compilation to object code."""

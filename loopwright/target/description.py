@@ -1,0 +1,110 @@
+"""The description of a CPU, and the table of known microarchitectures."""
+
+from dataclasses import dataclass
+
+KIB = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A machine to generate code for.
+
+    Code uses exactly `features`, whatever else `cpu` has, so an executable can state its needs.
+    """
+
+    cpu: str  # LLVM's name for the microarchitecture
+    triple: str  # architecture, OS and ABI
+    features: tuple[str, ...]
+    l1_bytes: int
+    l2_bytes: int  # of one core
+    l3_bytes: int
+
+    @property
+    def name(self) -> str:
+        """What records are filed under. Schedules do not depend on the OS."""
+        return f"cpu:{self.cpu}"
+
+    @property
+    def full_name(self) -> str:
+        """The name with its OS and ABI; `resolve_target` gives this target back for it."""
+        return f"{self.name}@{self.triple}"
+
+    @property
+    def architecture(self) -> str:
+        return architecture_of(self.triple)
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if "avx512f" in self.features or "neon" in self.features else 16
+
+    def lanes(self, item_bytes: int) -> int:
+        return self.vector_bytes // item_bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def architecture_of(triple: str) -> str:
+    name = triple.partition("-")[0]
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
+
+
+_V1 = ("sse2",)
+_V2 = (*_V1, "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_V3_VNNI = (*_V3, "avxvnni")
+_V4_VNNI = (*_V4, "avx512vnni")
+_NEON = ("neon",)
+_NEON_DOT = (*_NEON, "dotprod")
+
+# name -> features, then L1, L2 and L3 in KiB. Sizes come from here even for the host, so that a
+# target's name alone decides the code that is generated for it.
+MICROARCHITECTURES: dict[str, tuple[tuple[str, ...], int, int, int]] = {
+    "x86-64": (_V1, 32, 256, 8192),
+    "x86-64-v2": (_V2, 32, 256, 8192),
+    "x86-64-v3": (_V3, 32, 256, 8192),
+    "x86-64-v4": (_V4, 32, 1024, 16384),
+    "haswell": (_V3, 32, 256, 8192),
+    "broadwell": (_V3, 32, 256, 8192),
+    "skylake": (_V3, 32, 256, 8192),
+    "alderlake": (_V3_VNNI, 48, 1280, 24576),
+    "raptorlake": (_V3_VNNI, 48, 2048, 24576),
+    "meteorlake": (_V3_VNNI, 48, 2048, 24576),
+    "skylake-avx512": (_V4, 32, 1024, 32768),
+    "cascadelake": (_V4_VNNI, 32, 1024, 32768),
+    "icelake-client": (_V4_VNNI, 48, 512, 8192),
+    "icelake-server": (_V4_VNNI, 48, 1280, 49152),
+    "tigerlake": (_V4_VNNI, 48, 1280, 12288),
+    "sapphirerapids": (_V4_VNNI, 48, 2048, 65536),
+    "emeraldrapids": (_V4_VNNI, 48, 2048, 65536),
+    "graniterapids": (_V4_VNNI, 48, 2048, 65536),
+    "znver1": (_V3, 32, 512, 8192),
+    "znver2": (_V3, 32, 512, 16384),
+    "znver3": (_V3, 32, 512, 32768),
+    "znver4": (_V4_VNNI, 32, 1024, 32768),
+    "znver5": (_V4_VNNI, 48, 1024, 32768),
+    "armv8-a": (_NEON, 32, 512, 4096),
+    "cortex-a72": (_NEON, 32, 512, 1024),
+    "cortex-a76": (_NEON_DOT, 64, 512, 2048),
+    "neoverse-n1": (_NEON_DOT, 64, 1024, 32768),
+    "neoverse-n2": (_NEON_DOT, 64, 1024, 32768),
+    "neoverse-v1": (_NEON_DOT, 64, 1024, 32768),
+    "neoverse-v2": (_NEON_DOT, 64, 2048, 32768),
+    "apple-m1": (_NEON_DOT, 128, 3072, 8192),
+    "apple-m2": (_NEON_DOT, 128, 4096, 8192),
+    "apple-m3": (_NEON_DOT, 128, 4096, 8192),
+    "apple-m4": (_NEON_DOT, 128, 4096, 8192),
+}
+
+# For a host that is not in the table, or whose hypervisor hides features: the best comes first.
+GENERIC_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64", "armv8-a")
+
+
+def describe(cpu: str, triple: str) -> Target:
+    features, l1, l2, l3 = MICROARCHITECTURES[cpu]
+    return Target(cpu, triple, features, l1 * KIB, l2 * KIB, l3 * KIB)

@@ -1,0 +1,1 @@
+"""Tune, build, compile and load: the only place that wires the other layers together."""

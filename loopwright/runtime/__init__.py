@@ -1,0 +1,1 @@
+"""Running machine code: loading it, its buffers, and the thread pool."""

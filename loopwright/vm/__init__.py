@@ -1,0 +1,1 @@
+"""Bytecode, its compiler, executables, and the two executors."""

@@ -1,0 +1,65 @@
+"""Finding a Python function's syntax tree."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import sys
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any, TypeAlias
+
+Definition: TypeAlias = ast.FunctionDef | ast.Lambda
+
+
+def definition_of(fn: FunctionType) -> Definition | None:
+    """None where the source is gone, as for a function made by `exec`."""
+    code = fn.__code__
+    text = "".join(linecache.getlines(code.co_filename, fn.__globals__))
+    found = _definitions(text).get((code.co_name, code.co_firstlineno), [])
+    if len(found) > 1:  # lambdas that share a line
+        found = [node for node in found if _encloses(node, code)]
+        return max(found, key=lambda node: node.col_offset, default=None)
+    return found[0] if found else None
+
+
+def is_library(fn: FunctionType) -> bool:
+    """Whether to call the function rather than compile it: it builds expressions by itself."""
+    module = fn.__module__ or ""
+    package = module.partition(".")[0]
+    known = package in sys.stdlib_module_names and package != "__main__"
+    return known or package == "numpy" or module.startswith("loopwright.compute_dag")
+
+
+def closure_of(fn: FunctionType) -> dict[str, Any]:
+    cells = fn.__closure__ or ()
+    return {n: cell.cell_contents for n, cell in zip(fn.__code__.co_freevars, cells, strict=True)}
+
+
+def assigned_names(node: ast.AST) -> list[str]:
+    stores = [n for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    return list(dict.fromkeys(name.id for name in stores))
+
+
+@lru_cache(maxsize=32)
+def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
+    found: dict[tuple[str, int], list[Definition]] = {}
+    try:
+        tree = ast.parse(text)
+    except SyntaxError:  # the file was edited after it was imported
+        return found
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Lambda):
+            found.setdefault(("<lambda>", node.lineno), []).append(node)
+        elif isinstance(node, ast.FunctionDef):
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+            found.setdefault((node.name, first), []).append(node)
+    return found
+
+
+def _encloses(node: Definition, code: CodeType) -> bool:
+    assert isinstance(node, ast.Lambda)
+    body = node.body
+    first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+    spans = [(line, column) for line, _, column, end in code.co_positions() if end]
+    return all(first <= span <= last for span in spans)  # type: ignore[operator]

@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "errors": "LoopwrightError InputError ShapeError ScheduleError UnsupportedError ResourceError",
-    "compute_dag": "AccessAnalyzer ComputeDAG Tensor cast compute dim placeholder reduce_axis where",
+    "compute_dag": "ComputeDAG Tensor cast compute dim placeholder reduce_axis where",
     "compute_dag.functions": (
         "sum prod max min maximum minimum clip abs negative sign square sqrt power fmod exp expm1 "
         "log log1p log2 log10 erf sigmoid sin cos tan sinh cosh tanh arcsin arccos arctan arctan2 "

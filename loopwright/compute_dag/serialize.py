@@ -205,18 +205,23 @@ def decode_dag(text: str | bytes | Mapping[str, Any]) -> tuple[list[Tensor], dic
         raise
     except KeyError as error:
         raise InputError(f"not a valid DAG: the field {error} is missing") from None
-    except (ValueError, TypeError, IndexError, OverflowError, RecursionError) as error:
+    except (
+        ValueError,
+        TypeError,
+        IndexError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise InputError(f"not a valid DAG: {error}") from None
 
 
 def _decode_tensor(entry: Any, earlier: list[Tensor]) -> Tensor:
     shape = [decode_expr(extent) for extent in entry["shape"]]
-    header = placeholder(
-        shape, entry["dtype"], entry["name"], "constant" in entry and entry["constant"]
-    )
+    header = placeholder(shape, entry["dtype"], entry["name"], entry.get("constant", False))
     if "body" not in entry:
         return header
-    reduction = entry["reduce"] if "reduce" in entry else {"op": "sum", "extents": []}
+    reduction = entry.get("reduce", {"op": "sum", "extents": []})
     if reduction["op"] not in scalar.COMBINERS:
         raise ValueError(f"unknown reduction {reduction['op']!r}")
     span = placeholder([decode_expr(e) for e in reduction["extents"]], "bool", header.name).shape

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from loopwright.compute_dag import dtypes, index, scalar
@@ -39,6 +40,7 @@ class Tensor:
     axes: tuple[Axis, ...] = ()
     body: Expr | None = None
     constant: bool = False  # a placeholder whose values are known when the kernel is built
+    _serial: int = field(default_factory=itertools.count().__next__)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -59,7 +61,11 @@ class Tensor:
     def inputs(self) -> tuple[Tensor, ...]:
         """The tensors that the body reads."""
         loads = [] if self.body is None else self.body.loads()
-        return tuple(dict.fromkeys(load.source for load in loads))
+        sources = list(dict.fromkeys(load.source for load in loads))
+        if any(load.dtype not in dtypes.FLOATS for load in loads):
+            # The index algebra orders terms by their names, which must not reach a workload key.
+            sources.sort(key=lambda tensor: tensor._serial)
+        return tuple(sources)
 
     def __getitem__(self, key: Any) -> Expr:
         positions = tuple(key) if isinstance(key, tuple | list) else (key,)

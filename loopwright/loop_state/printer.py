@@ -1,0 +1,48 @@
+"""A schedule as the loop nest that it stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Set
+
+from loopwright.compute_dag import Load, scalar
+from loopwright.compute_dag.rewrite import substitute
+from loopwright.loop_state.bounds import BoundStage, infer_bounds
+from loopwright.loop_state.loops import LoopKind
+from loopwright.loop_state.stage import Site, Stages
+
+_UPDATES = {None: "=", "sum": "+=", "prod": "*=", "max": "max=", "min": "min="}
+
+
+def show_nest(stages: Stages, precomputed: Set[str]) -> str:
+    bound = infer_bounds(stages)
+    lines = []
+    for name, stage in stages.items():
+        if stage.site is None:
+            if name in precomputed:
+                lines.append(f"# {name} is computed once, when the kernel is built")
+            lines += _stage_lines(bound[name], bound, "")
+    return "\n".join(lines)
+
+
+def _stage_lines(own: BoundStage, bound: dict[str, BoundStage], indent: str) -> Iterator[str]:
+    stage, definition = own.stage, own.stage.definition
+    if stage.layout or stage.padding:
+        order = ", ".join(definition.axes[place].name for place in stage.storage_order)
+        padding = f", rows padded by {stage.padding}" if stage.padding else ""
+        yield f"{indent}# {stage.name} is stored as [{order}]{padding}"
+    for loop, var, extent, guard in own.loops:
+        guests = [b for b in bound.values() if b.stage.site == Site(stage.name, loop.name)]
+        if var is not None:
+            kind = "" if loop.kind is LoopKind.SERIAL else f"{loop.kind} "
+            yield f"{indent}{kind}for {var.name} in range({extent}):"
+            indent += "  "
+        if guard is not scalar.TRUE:
+            yield f"{indent}if {guard}:"
+            indent += "  "
+        for source, at, ahead in stage.prefetches:
+            if at == loop.name:
+                yield f"{indent}prefetch {source}, {f'{ahead} bytes' if ahead else 'a panel'} ahead"
+        for guest in guests:
+            yield from _stage_lines(guest, bound, indent)
+    target = Load(definition.ref, tuple(own.values[axis] for axis in definition.axes))
+    yield f"{indent}{target} {_UPDATES[definition.reduction]} {substitute(definition.term, own.values)}"

@@ -1,0 +1,84 @@
+"""A stage: a definition, its loops, and where it is computed."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from loopwright.errors import ScheduleError, suggest
+from loopwright.loop_state.definition import Definition
+from loopwright.loop_state.loops import Fuse, Loop, LoopKind, Split
+
+
+class Site(NamedTuple):
+    """The start of a loop's body."""
+
+    stage: str
+    loop: str
+
+
+class Prefetching(NamedTuple):
+    source: str
+    loop: str
+    ahead: int  # in bytes; 0 fetches the next panel while the present one is reused
+
+
+class Stage(NamedTuple):
+    definition: Definition
+    loops: tuple[Loop, ...]  # outermost first
+    relations: tuple[Split | Fuse, ...] = ()  # in the order in which they were made
+    site: Site | None = None  # None: computed whole, at the top level
+    layout: tuple[int, ...] | None = None  # the order of its axes in memory
+    padding: int = 0  # unused elements after each innermost row
+    prefetches: tuple[Prefetching, ...] = ()
+
+    @staticmethod
+    def plain(definition: Definition) -> Stage:
+        axes = definition.all_axes.values()
+        return Stage(definition, tuple([Loop(axis.name, axis.reduces) for axis in axes]))
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def storage_order(self) -> tuple[int, ...]:
+        return self.layout or tuple(range(len(self.definition.axes)))
+
+    def place_of(self, loop: str) -> int:
+        for place, candidate in enumerate(self.loops):
+            if candidate.name == loop:
+                return place
+        names = [candidate.name for candidate in self.loops]
+        raise ScheduleError(f"{self.name} has no loop {loop!r}; {suggest(loop, names)}")
+
+    def first(self, kind: LoopKind) -> int | None:
+        return next((place for place, loop in enumerate(self.loops) if loop.kind is kind), None)
+
+    def bounds(self) -> dict[str, float]:
+        """The most iterations of each loop, wherever the stage is computed; maybe infinite."""
+        most = {name: axis.extent.hi for name, axis in self.definition.all_axes.items()}
+        for relation in self.relations:
+            if isinstance(relation, Split):
+                whole, factor = most[relation.parent], relation.factor
+                most[relation.outer] = whole if math.isinf(whole) else -(-whole // factor)
+                most[relation.inner] = min(whole, factor)
+            else:
+                most[relation.fused] = max(most[relation.outer], 1) * max(most[relation.inner], 1)
+        return most
+
+
+Stages = dict[str, Stage]  # producers before their consumers
+
+
+def enclosing(stages: Stages, stage: Stage) -> list[Site]:
+    """The sites around a stage, innermost first."""
+    sites = []
+    while stage.site is not None:
+        sites.append(stage.site)
+        stage = stages[stage.site.stage]
+    return sites
+
+
+def readers_of(stages: Stages, name: str) -> list[Stage]:
+    return [stage for stage in stages.values() if name in stage.definition.reads]

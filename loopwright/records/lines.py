@@ -1,0 +1,55 @@
+"""Reading records from JSON Lines, one line in memory at a time."""
+
+import codecs
+import hashlib
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+from loopwright.errors import InputError, LoopwrightError, ResourceError
+from loopwright.records.record import Record
+
+MAX_LINE_BYTES = 16 * 2**20
+
+
+def read_records(file: BinaryIO) -> Iterator[Record]:
+    """Each record, verified. The first bad line raises an error that gives its number."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), start=1):
+        try:
+            if (record := _read_line(line)) is not None:
+                yield record
+        except LoopwrightError as error:
+            raise type(error)(f"line {number}: {error}") from None
+
+
+def _read_line(line: bytes) -> Record | None:
+    if len(line) > MAX_LINE_BYTES:
+        raise InputError(f"it is longer than the limit of {MAX_LINE_BYTES} bytes")
+    if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InputError("the file is UTF-16; save it as UTF-8")
+    # Files that were joined have a byte-order mark in the middle too.
+    if not (text := line.removeprefix(codecs.BOM_UTF8).strip()):
+        return None
+    record = Record.from_line(text)
+    record.verify()
+    return record
+
+
+@contextmanager
+def verified(file: BinaryIO) -> Iterator[tuple[Iterator[Record], int, str]]:
+    """The file's records, their count and an origin for them, once every line has passed.
+
+    They wait on disk, so that a slow upload never keeps the database locked.
+    """
+    count, fingerprint = 0, hashlib.sha256()
+    try:
+        with tempfile.TemporaryFile() as waiting:
+            for record in read_records(file):
+                waiting.write(record.to_line().encode() + b"\n")
+                fingerprint.update(record.id.encode())
+                count += 1
+            waiting.seek(0)
+            yield map(Record.from_line, waiting), count, f"import:{fingerprint.hexdigest()[:12]}"
+    except OSError as error:
+        raise ResourceError(f"cannot import the records: {error}") from error

@@ -1,0 +1,122 @@
+"""Records that last only as long as the store: what `records=False` tunes into."""
+
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from loopwright.compute_dag import ComputeDAG
+from loopwright.records import lines
+from loopwright.records.record import Record, decode_dag
+from loopwright.records.store import (
+    Imported,
+    Sizes,
+    Store,
+    check_keep,
+    check_origin,
+    check_some_filter,
+)
+
+
+class MemoryStore(Store):
+    location = "memory"
+
+    def __init__(self) -> None:
+        self._origins: dict[Record, str] = {}
+        self._dags: dict[str, str] = {}
+        self._lock = threading.RLock()
+
+    def close(self) -> None:
+        pass
+
+    def add(self, records: Iterable[Record], origin: str = "local") -> int:
+        check_origin(origin)
+        listed = list(records)
+        with self._lock:
+            before = len(self._origins)
+            for record in listed:
+                self._origins.setdefault(record, origin)
+                self._dags.setdefault(record.workload_key, record.dag_json)
+            return len(self._origins) - before
+
+    def import_lines(self, file: BinaryIO, origin: str | None = None) -> Imported:
+        with lines.verified(file) as (found, count, hashed):
+            added = self.add(found, hashed if origin is None else origin)
+        return Imported(added, count - added, origin or hashed)
+
+    def _select(self, origin: str | None = None, **fields: object) -> list[Record]:
+        wanted = {name: value for name, value in fields.items() if value is not None}
+        with self._lock:
+            return [
+                record
+                for record, source in self._origins.items()
+                if origin in (None, source)
+                and all(getattr(record, name) == value for name, value in wanted.items())
+            ]
+
+    def find(
+        self,
+        key: str | None = None,
+        *,
+        target: str | None = None,
+        threads: int | None = None,
+        sizes: Sizes | None = None,
+        origin: str | None = None,
+        limit: int | None = None,
+    ) -> Iterator[Record]:
+        at = None if sizes is None else tuple(sizes)
+        found = self._select(origin, workload_key=key, target=target, threads=threads, sizes=at)
+        return iter(found[:limit])
+
+    def bests(
+        self,
+        keys: Iterable[str] | None = None,
+        *,
+        target: str | None = None,
+        threads: int | None = None,
+    ) -> list[Record]:
+        wanted = None if keys is None else set(keys)
+        found = self._select(target=target, threads=threads, is_trusted=True)
+        fitting = [record for record in found if wanted is None or record.workload_key in wanted]
+        return [ranked[0] for ranked in _by_slot(fitting)]
+
+    def workload(self, key: str) -> ComputeDAG | None:
+        return decode_dag(self._dags[key]) if key in self._dags else None
+
+    def workload_keys(self, *, after: str | None = None, limit: int | None = None) -> list[str]:
+        with self._lock:
+            return sorted(key for key in self._dags if key > (after or ""))[:limit]
+
+    def origins(self) -> dict[str, int]:
+        with self._lock:
+            return dict(sorted(Counter(self._origins.values()).items()))
+
+    def delete(
+        self,
+        *,
+        origin: str | None = None,
+        machine: str | None = None,
+        key: str | None = None,
+        target: str | None = None,
+    ) -> int:
+        check_some_filter(origin, machine, key, target)
+        with self._lock:
+            return self._drop(
+                self._select(origin, machine=machine, workload_key=key, target=target)
+            )
+
+    def prune(self, keep: int = 1) -> int:
+        check_keep(keep)
+        with self._lock:
+            return self._drop([r for ranked in _by_slot(self._origins) for r in ranked[keep:]])
+
+    def _drop(self, records: list[Record]) -> int:
+        for record in records:
+            del self._origins[record]
+        return len(records)
+
+
+def _by_slot(records: Iterable[Record]) -> list[list[Record]]:
+    ordered = sorted(records, key=lambda record: (record.slot, record.rank))
+    return [list(group) for _, group in itertools.groupby(ordered, lambda record: record.slot)]

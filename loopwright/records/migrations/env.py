@@ -1,0 +1,5 @@
+"""Alembic runs this file; `loopwright.records.migrating.migrate` starts it."""
+
+from loopwright.records.migrating import run_environment
+
+run_environment()

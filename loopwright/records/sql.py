@@ -1,0 +1,292 @@
+"""Records in SQLite or PostgreSQL."""
+
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import sqlalchemy as sa
+
+from loopwright.compute_dag import ComputeDAG
+from loopwright.errors import InputError, ResourceError
+from loopwright.records import database, lines, schema
+from loopwright.records.migrating import migrate, revision_of
+from loopwright.records.record import STATUSES, Record, decode_dag, is_label
+from loopwright.records.schema import RANK, SLOT, bests, dags, records, workloads
+from loopwright.records.store import (
+    Imported,
+    Sizes,
+    Store,
+    check_keep,
+    check_origin,
+    check_some_filter,
+    volume,
+)
+
+T = TypeVar("T")
+Row = Mapping[Any, Any]
+
+BATCH = 1000
+_LAST_TRUSTED = STATUSES.index("checked")
+
+_RECORDS = sa.select(records, dags.c.json).join_from(records, dags, records.c.dag_id == dags.c.id)
+_BESTS = _RECORDS.join(bests, bests.c.id == records.c.id)
+
+
+class SqlStore(Store):
+    def __init__(self, where: str | Path, *, create: bool = False) -> None:
+        self.url = database.resolve_url(where)
+        self.location = database.describe(self.url)
+        if file := database.file_of(self.url):
+            create = _prepare_file(file, create)
+        self.engine = database.connect(self.url)
+        # Closing folds SQLite's log into the file, so that copying the one file is a backup.
+        weakref.finalize(self, self.engine.dispose)
+        self._reader = self.engine
+        if self.engine.name == "postgresql":  # two round trips fewer
+            self._reader = self.engine.execution_options(isolation_level="AUTOCOMMIT")
+        with database.reporting(self.location):
+            if not create and revision_of(self.engine, schema.VERSION_TABLE) is None:
+                raise InputError(f"{self.location} holds no Loopwright records; tune into it first")
+            migrate(self.engine, schema.MIGRATIONS, schema.VERSION_TABLE, schema.HEAD)
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    def _read(self, query: sa.Executable, values: Row | None = None) -> list[sa.RowMapping]:
+        with database.reporting(self.location), self._reader.connect() as connection:
+            return list(connection.execute(query, values).mappings())
+
+    @contextmanager
+    def _writing(self) -> Iterator[sa.Connection]:
+        """One writer at a time: a transaction is a few milliseconds, and none can deadlock."""
+        with database.reporting(self.location), database.writing(self.engine, alone=True) as to:
+            yield to
+
+    def add(self, records: Iterable[Record], origin: str = "local") -> int:
+        check_origin(origin)
+        if not (listed := list(records)):
+            return 0
+        with self._writing() as connection:
+            return _insert(connection, listed, origin)
+
+    def import_lines(self, file: BinaryIO, origin: str | None = None) -> Imported:
+        if origin is not None:
+            check_origin(origin)
+        with lines.verified(file) as (found, count, hashed), self._writing() as connection:
+            added = _insert(connection, found, origin or hashed)
+        return Imported(added, count - added, origin or hashed)
+
+    def add_workloads(self, computations: Iterable[ComputeDAG]) -> None:
+        """Make DAGs known by their keys before they have any records."""
+        pairs = [(dag.workload_key, dag.to_json()) for dag in computations]
+        if pairs:
+            with self._writing() as connection:
+                _insert_dags(connection, pairs)
+
+    def find(
+        self,
+        key: str | None = None,
+        *,
+        target: str | None = None,
+        threads: int | None = None,
+        sizes: Sizes | None = None,
+        origin: str | None = None,
+        limit: int | None = None,
+        newest_first: bool = False,
+    ) -> Iterator[Record]:
+        text = None if sizes is None else schema.sizes_text(sizes)
+        wanted = _matching(
+            records, workload_key=key, target=target, threads=threads, sizes=text, origin=origin
+        )
+        position = records.c.position
+        query = _RECORDS.where(*wanted).order_by(position.desc() if newest_first else position)
+        page = query
+        # One query a page, so that a slow reader holds no connection and no snapshot.
+        while size := BATCH if limit is None else max(min(limit, BATCH), 0):
+            rows = self._read(page.limit(size))
+            yield from map(schema.from_row, rows)
+            if len(rows) < size:
+                return
+            last = rows[-1]["position"]
+            page = query.where(position < last if newest_first else position > last)
+            limit = None if limit is None else limit - size
+
+    def count(self, key: str | None = None, origin: str | None = None) -> int:
+        query = sa.select(sa.func.count().label("count")).select_from(records)
+        wanted = _matching(records, workload_key=key, origin=origin)
+        return int(self._read(query.where(*wanted))[0]["count"])
+
+    def bests(
+        self,
+        keys: Iterable[str] | None = None,
+        *,
+        target: str | None = None,
+        threads: int | None = None,
+    ) -> list[Record]:
+        query = _BESTS.where(*_matching(bests, target=target, threads=threads))
+        queries = [query]
+        if keys is not None:
+            groups = _batches(filter(_can_match, set(keys)))
+            queries = [query.where(bests.c.workload_key.in_(group)) for group in groups]
+        found = [schema.from_row(row) for each in queries for row in self._read(each)]
+        return sorted(found, key=lambda record: record.slot)
+
+    def best(
+        self, key: str, target: str, threads: int | None = None, sizes: Sizes | None = None
+    ) -> Record | None:
+        if not all(map(_can_match, (key, target, threads))):
+            return None
+        text = None if sizes is None else schema.sizes_text(sizes)
+        given = zip(SLOT, (key, target, threads, text), strict=True)
+        values = {name: value for name, value in given if value is not None}
+        rows = self._read(_best_query(tuple(values)), values)
+        return schema.from_row(rows[0]) if rows else None
+
+    def workload(self, key: str) -> ComputeDAG | None:
+        query = sa.select(dags.c.json).join(workloads, workloads.c.dag_id == dags.c.id)
+        rows = self._read(query.where(*_matching(workloads, workload_key=key)))
+        return decode_dag(rows[0]["json"]) if rows else None
+
+    def workload_keys(self, *, after: str | None = None, limit: int | None = None) -> list[str]:
+        if not _can_match(after):
+            raise InputError(f"{after!r:.80} is not a workload key")
+        key = workloads.c.workload_key
+        rows = self._read(sa.select(key).where(key > (after or "")).order_by(key).limit(limit))
+        return [row["workload_key"] for row in rows]
+
+    def origins(self) -> dict[str, int]:
+        query = sa.select(records.c.origin, sa.func.count().label("count")).group_by("origin")
+        return dict(sorted((row["origin"], row["count"]) for row in self._read(query)))
+
+    def delete(
+        self,
+        *,
+        origin: str | None = None,
+        machine: str | None = None,
+        key: str | None = None,
+        target: str | None = None,
+    ) -> int:
+        check_some_filter(origin, machine, key, target)
+        doomed = _matching(records, origin=origin, machine=machine, workload_key=key, target=target)
+        losing = bests.delete().where(bests.c.id.in_(sa.select(records.c.id).where(*doomed)))
+        with self._writing() as connection:
+            keys = set(connection.scalars(losing.returning(bests.c.workload_key)))
+            count = connection.execute(records.delete().where(*doomed)).rowcount
+            for group in _batches(keys):
+                ranked = _ranked(records.c.workload_key.in_(group))
+                leaders = connection.execute(sa.select(ranked).where(ranked.c.place == 1))
+                _offer(connection, list(leaders.mappings()))
+        return count
+
+    def prune(self, keep: int = 1) -> int:
+        check_keep(keep)
+        ranked = _ranked()
+        surplus = sa.select(ranked.c.position).where(ranked.c.place > keep)
+        with self._writing() as connection:
+            done = connection.execute(records.delete().where(records.c.position.in_(surplus)))
+            return done.rowcount
+
+
+def _prepare_file(file: Path, create: bool) -> bool:
+    """Check where the file goes; whether its tables may be made."""
+    try:
+        if file.is_dir():
+            raise InputError(f"{file} is a folder; name a file for the records")
+        if file.exists():
+            return create or file.stat().st_size == 0
+        if not create:
+            raise InputError(f"there are no records at {file}; tune with records= first")
+        file.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ResourceError(f"cannot make the records at {file}: {error.strerror}") from error
+    return True
+
+
+def _batches(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    return iter(lambda: list(itertools.islice(rest, BATCH)), [])
+
+
+def _can_match(value: str | int | None) -> bool:
+    """False for what no row holds, and a database would choke on."""
+    return value is None or (abs(value) < 2**31 if isinstance(value, int) else is_label(value))
+
+
+def _matching(table: sa.Table, **filters: str | int | None) -> list[sa.ColumnElement[bool]]:
+    return [
+        table.c[name] == value if name == "sizes" or _can_match(value) else sa.false()
+        for name, value in filters.items()
+        if value is not None
+    ]
+
+
+@cache
+def _best_query(filters: tuple[str, ...]) -> sa.Executable:
+    """Built once, because building a statement costs more than running it."""
+    winner = (
+        sa.select(bests.c.id)
+        .where(*(bests.c[name] == sa.bindparam(name) for name in filters))
+        .order_by(bests.c.volume.desc(), *(bests.c[name] for name in RANK))
+        .limit(1)
+    )
+    return _RECORDS.where(records.c.id == winner.scalar_subquery())
+
+
+def _ranked(*wanted: sa.ColumnElement[bool]) -> sa.Subquery:
+    """Records with their `place` in their slot."""
+    slot, rank = [records.c[name] for name in SLOT], [records.c[name] for name in RANK]
+    place = sa.func.row_number().over(partition_by=slot, order_by=rank).label("place")
+    return sa.select(records.c.position, *slot, *rank, place).where(*wanted).subquery()
+
+
+def _upsert(connection: sa.Connection, table: sa.Table) -> Any:
+    if connection.dialect.name == "sqlite":
+        from sqlalchemy.dialects import sqlite
+
+        return sqlite.insert(table)
+    from sqlalchemy.dialects import postgresql
+
+    return postgresql.insert(table)
+
+
+def _insert(connection: sa.Connection, new: Iterable[Record], origin: str) -> int:
+    added = 0
+    statement = _upsert(connection, records).on_conflict_do_nothing().returning(records.c.position)
+    for batch in _batches(new):
+        _insert_dags(connection, [(record.workload_key, record.dag_json) for record in batch])
+        rows = [schema.to_row(record, origin) for record in batch]
+        added += len(connection.execute(statement, rows).all())
+        _offer(connection, rows)
+    return added
+
+
+def _insert_dags(connection: sa.Connection, pairs: list[tuple[str, str]]) -> None:
+    """`pairs` are workload keys and their DAGs' JSON."""
+    texts = {schema.dag_id(text): text for _, text in pairs}
+    firsts = {key: schema.dag_id(text) for key, text in reversed(pairs)}
+    for table, rows in ((dags, texts), (workloads, firsts)):
+        values = [dict(zip(table.c.keys(), row, strict=True)) for row in rows.items()]
+        connection.execute(_upsert(connection, table).on_conflict_do_nothing(), values)
+
+
+def _offer(connection: sa.Connection, rows: Iterable[Row]) -> None:
+    """Make each trusted row the best of its slot, where it outranks the one that is."""
+    trusted = [row for row in rows if row["tier"] <= _LAST_TRUSTED]
+    trusted.sort(key=lambda row: [row[name] for name in RANK], reverse=True)
+    leaders = {tuple(row[name] for name in SLOT): row for row in trusted}
+    values = [
+        {name: row[name] for name in SLOT + RANK}
+        | {"volume": volume(schema.parse_sizes(row["sizes"]))}
+        for row in leaders.values()
+    ]
+    if values:
+        insert = _upsert(connection, bests)
+        offered = {name: insert.excluded[name] for name in RANK}
+        better = sa.tuple_(*offered.values()) < sa.tuple_(*(bests.c[name] for name in RANK))
+        connection.execute(
+            insert.on_conflict_do_update(index_elements=SLOT, set_=offered, where=better), values
+        )

@@ -1,0 +1,116 @@
+"""What the guards so far say about sizes, at one point of a program."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Iterator
+
+from loopwright.compute_dag import Const, Dim, Expr, Extent, Op, Var, index, scalar
+from loopwright.compute_dag.dtypes import INDEX
+from loopwright.compute_dag.expr import is_op
+from loopwright.compute_dag.prover import Facts, facts_of, proves
+from loopwright.compute_dag.rewrite import transform
+
+_MAX_FACTS = 12  # the prover's time grows quickly with their number
+
+
+class Knowledge:
+    """Grows as a block is built. A nested block starts from its parent's and adds to its own."""
+
+    def __init__(self, parent: Knowledge | None = None) -> None:
+        self.ages: ChainMap[Var, int] = parent.ages.new_child() if parent else ChainMap()
+        self._equal: ChainMap[Expr, Expr] = parent._equal.new_child() if parent else ChainMap()
+        self._facts: ChainMap[Var, Facts] = parent._facts.new_child() if parent else ChainMap()
+        self._simplified: dict[Expr, Expr] = {}
+        self._count: int = parent._count if parent else 0
+        self.version: int = parent.version if parent else 0  # changes with every new fact
+
+    def bind(self, dim: Dim) -> None:
+        self._count += 1
+        self.ages[dim] = self._count
+
+    def knows(self, e: Extent) -> bool:
+        """Whether every Dim in `e` is bound."""
+        return not isinstance(e, Expr) or all(var in self.ages for var in e.vars)
+
+    def learn(self, condition: Expr) -> None:
+        for part in scalar.conjuncts(self.simplify_expr(condition)):
+            if isinstance(part, Const):
+                continue
+            self._equal[part] = scalar.TRUE
+            for fact in (weaker for f in facts_of(part) for weaker in _consequences(f)):
+                for var in fact.vars:
+                    self._facts[var] = (fact, *self._facts.get(var, ())[:_MAX_FACTS])
+            if is_op(part, "eq") and part.args[0].dtype == INDEX:
+                kept, replaced = sorted(part.args, key=self._awkwardness)
+                if not any(node is replaced for node in kept.walk()):
+                    self._equal[replaced] = kept
+        self._simplified.clear()
+        self.version += 1
+
+    def _awkwardness(self, e: Expr) -> tuple[int, int]:
+        """Of two equal sizes, the one that was known first stays, or else the shorter one."""
+        return max((self.ages.get(v, 0) for v in e.vars), default=-1), len(list(e.walk()))
+
+    def facts_about(self, variables: Iterable[Var]) -> Facts:
+        """Expressions that are at least 0, and that mention one of the variables."""
+        ordered = sorted(variables, key=lambda var: self.ages.get(var, 0))
+        found = {fact: None for var in ordered for fact in self._facts.get(var, ())}
+        return tuple(found)[:_MAX_FACTS]
+
+    def holds(self, condition: Expr | bool, given: Iterable[Expr] = ()) -> bool:
+        """Whether the condition is sure to hold. False means only that no proof was found."""
+        if not isinstance(condition, Expr):
+            return bool(condition)
+        goal = self.simplify_expr(condition)
+        extra = tuple(fact for premise in given for fact in facts_of(premise))
+        return proves(goal, extra + self.facts_about(goal.vars))
+
+    def simplify(self, e: Extent) -> Extent:
+        """`e` with equal sizes spelled alike, and without choices that the guards have settled."""
+        return index.as_extent(self.simplify_expr(e)) if isinstance(e, Expr) else e
+
+    def simplify_expr(self, e: Expr) -> Expr:
+        if not self.version or not e.vars:
+            return e
+        if (known := self._simplified.get(e)) is None:
+            known = self._simplified[e] = transform(e, self.simplify_node)
+        return known
+
+    def simplify_node(self, node: Expr) -> Expr:
+        """One step of `simplify`, for a node whose operands have had theirs."""
+        if node.reads or not node.vars:
+            return node
+        if (equal := self._equal.get(node)) is not None:
+            return self.simplify_expr(equal)
+        if not isinstance(node, Op) or not (facts := self.facts_about(node.vars)):
+            return node
+        a, b = node.args[0], node.args[-1]
+        if node.op in ("min", "max") and node.dtype == INDEX:
+            for low, high in ((a, b), (b, a)):
+                if proves(low <= high, facts):
+                    return low if node.op == "min" else high
+        elif node.op in scalar.COMPARISONS and a.dtype == INDEX:
+            if proves(node, facts):
+                return scalar.TRUE
+            if proves(negation(node), facts):
+                return scalar.FALSE
+        return node
+
+
+def negation(condition: Expr) -> Expr:
+    if is_op(condition, "eq", "ne"):
+        return scalar.apply("ne" if is_op(condition, "eq") else "eq", *condition.args)
+    return ~condition
+
+
+def _consequences(fact: Expr) -> Iterator[Expr]:
+    """The fact, and its parts: min(a, b) - c >= 0 gives a - c >= 0 and b - c >= 0."""
+    if fact.lo >= 0:
+        return
+    for term, factor in index.terms_of(fact)[0].items():
+        if is_op(term, "min" if factor > 0 else "max"):
+            for side in term.args:
+                yield from _consequences(index.combine(((fact, 1), (term, -factor), (side, factor))))
+            return
+    yield fact

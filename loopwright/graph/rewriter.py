@@ -1,0 +1,154 @@
+"""Passes as copies of a module, in which `visit` may build something else for any node."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from loopwright.compute_dag import Dim, Expr, Extent, scalar
+from loopwright.compute_dag.rewrite import substitute, substitute_extent
+from loopwright.errors import InternalError
+from loopwright.graph import builder, ir
+from loopwright.graph.builder import Scope, current
+from loopwright.graph.conform import alike
+from loopwright.graph.dead_code import remove_dead_code
+from loopwright.graph.facts import negation
+from loopwright.graph.ir import Block, Node
+from loopwright.graph.operator import map_attribute
+from loopwright.graph.traversal import captures, users_of
+from loopwright.graph.types import Type, dims_in, map_extents
+
+
+class Rewriter:
+    """Visits the nodes of each block in order, with the scope of the new block open.
+
+    Match patterns on the old nodes, and build from `self.new(old)` with the ordinary operators.
+    Constants are folded, equal nodes are shared, and what ends up unused is removed.
+    """
+
+    def __init__(self, module: ir.Module) -> None:
+        self.module = module
+        self.made: dict[Node, Node] = {}
+        self.sizes: dict[Dim, Extent] = {}  # old Dims that have another value in the copy
+
+    @cached_property
+    def users(self) -> dict[Node, list[Node | Block]]:
+        """In the old module: each use of a value, by a node or as the result of a block."""
+        return users_of(self.module)
+
+    def run(self) -> ir.Module:
+        main = self.new(self.module.main)
+        assert isinstance(main, ir.Function)
+        return remove_dead_code(replace(self.module, main=main))
+
+    def visit(self, node: Node) -> Node | None:
+        """The node's replacement, of the same type; None copies it."""
+        return None
+
+    def new(self, old: Node) -> Node:
+        """What stands for an earlier node, a constant or a function in the copy."""
+        if isinstance(old, ir.Constant):
+            return old
+        if isinstance(old, ir.Function) and old not in self.made:
+            self._copy_function(old)
+        return self.made[old]
+
+    @cached_property
+    def captured(self) -> dict[ir.Function, list[Node | Dim]]:
+        return captures(self.module)
+
+    def _copy_function(self, old: ir.Function) -> None:
+        function = self.made[old] = replace(old)
+        # It starts with no facts: they hold at this use of the function, but perhaps not at others.
+        scope = Scope(None)
+        if old is not self.module.main:
+            scope.visible |= current().visible
+            own = {dim for node in old.body.nodes for dim in node.binds} | old.generic
+            for dim in current().known.ages:
+                if isinstance(dim, Dim) and dim not in own and self.captured[old]:
+                    scope.known.bind(dim)
+        sizes, self.sizes = self.sizes, self.sizes if scope.known.ages else {}
+        outer = {dim: size for dim, size in self.sizes.items() if dim not in old.generic}
+        self.sizes = outer
+        function.signature = tuple(map(self.type_of, old.signature))
+        function.returns = old.returns and self.type_of(old.returns)
+        function.body = self.copy_block(old.body, scope)
+        self.sizes = sizes
+
+    def copy_block(self, block: Block, scope: Scope) -> Block:
+        with scope:
+            for old in block.parameters:
+                self.made[old] = scope.parameter(replace(old, type=self.type_of(old.type)))
+            return scope.finish(self.copy_nodes(block))
+
+    def copy_nodes(self, block: Block) -> Node:
+        """Adds the block's nodes to the open scope, and returns its result."""
+        for old in block.nodes:
+            with builder.named(old.name):
+                if (node := self.visit(old)) is None:
+                    node = self.copy(old)
+                elif not alike(node.type, old.type):
+                    raise InternalError(f"{type(self).__name__} replaced {old!r} by {node!r}")
+            self.made[old] = node
+        return self.new(block.result)
+
+    def expr(self, e: Expr) -> Expr:
+        return substitute(e, {v: self.sizes[v] for v in e.vars if v in self.sizes})
+
+    def extent(self, e: Extent) -> Extent:
+        if not isinstance(e, Expr):
+            return e
+        return substitute_extent(e, {v: self.sizes[v] for v in e.vars if v in self.sizes})
+
+    def type_of(self, type_: Type) -> Type:
+        return map_extents(type_, self.extent) if self.sizes else type_
+
+    def copy(self, old: Node) -> Node:
+        """The node, on the new versions of its operands."""
+        scope, args = current(), tuple([self.new(arg) for arg in old.args])
+        changes: dict[str, Any] = {}
+        match old:
+            case ir.Apply():
+                return self._copy_apply(old, args)
+            case ir.Field():
+                return builder.field(args[0], old.position)
+            case ir.Tuple():
+                return builder.make_tuple(args)
+            case ir.Check():
+                return self._copy_check(old)
+            case ir.Define():
+                changes = {"value": self.expr(old.value)}
+                scope.memo["define", changes["value"]] = self.extent(old.dim)
+            case ir.If():
+                test = self.expr(old.condition)
+                branches = Scope(scope), Scope(scope)
+                branches[0].known.learn(test)
+                branches[1].known.learn(negation(test))
+                then, otherwise = map(self.copy_block, old.blocks, branches)
+                changes = {"condition": test, "then": then, "otherwise": otherwise}
+            case ir.Match():
+                changes = {"cases": tuple(self.copy_block(b, Scope(scope)) for b in old.cases)}
+            case ir.KernelCall() | ir.RoutineCall():
+                changes = {"sizes": tuple(map(self.extent, old.sizes))}
+        if old.binds:
+            changes["dim"] = self.extent(old.binds[0])
+        return scope.emit(replace(old, type=self.type_of(old.type), args=args, **changes))
+
+    def _copy_check(self, old: ir.Check) -> Node:
+        scope, test = current(), self.expr(old.condition)
+        node = replace(old, condition=test, values=tuple(map(self.expr, old.values)))
+        if test is not scalar.TRUE and not scope.known.holds(test):
+            scope.emit(node)
+            scope.known.learn(test)
+        return node
+
+    def _copy_apply(self, old: ir.Apply, args: tuple[Node, ...]) -> Node:
+        definition = old.definition
+        if any(dim in self.sizes for dim in dims_in(definition.dims)):
+            definition = definition.with_sizes(self.sizes)
+        attrs = {name: map_attribute(value, self.extent) for name, value in old.attrs.items()}
+        result = old.op.emit(args, attrs, definition)
+        if old.elements is not None:
+            result.elements = old.elements if definition is old.definition else None
+        return builder.make_tuple(result) if isinstance(result, tuple) else result  # type: ignore[no-any-return]

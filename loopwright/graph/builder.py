@@ -78,7 +78,7 @@ class Scope:
 
     def finish(self, result: Node) -> ir.Block:
         self.check_visible(result)
-        return ir.Block(tuple(self.parameters), tuple(self.nodes), result)
+        return ir.Block(tuple(self.parameters), tuple(self.nodes), result, self.home)
 
 
 def open_scope() -> Scope | None:

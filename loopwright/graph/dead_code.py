@@ -7,17 +7,23 @@ from dataclasses import replace
 from loopwright.compute_dag import Dim
 from loopwright.graph import ir
 from loopwright.graph.ir import Block, Node
-from loopwright.graph.traversal import blocks_in, dims_used, functions_of, nodes_in
+from loopwright.graph.traversal import blocks_in, dims_used, functions_of, nodes_in, whole_of
 
 
-def remove_dead_code(module: ir.Module) -> ir.Module:
-    """Trims the blocks of a module in place, so it is for a module that a pass has just made."""
+def remove_dead_code(module: ir.Module, *, final: bool = False) -> ir.Module:
+    """Trims the blocks of a module in place, so it is for a module that a pass has just made.
+
+    Until the `final` time, the sizes of every live value stay bound: a later pass may use them.
+    """
     functions = functions_of(module)
     binders: dict[Dim, list[Node]] = {}  # functions may each bind a Dim of the same name
+    measures: dict[Node, list[Node]] = {}
     for function in functions:
         for node in nodes_in(function.body):
             for dim in node.binds:
                 binders.setdefault(dim, []).append(node)
+            if isinstance(node, ir.Measure) and not final:
+                measures.setdefault(whole_of(node.args[0]), []).append(node)
     effects = _nodes_with_effects(functions)
     live: set[Node] = set()
     pending: list[Node] = [module.main]
@@ -26,11 +32,11 @@ def remove_dead_code(module: ir.Module) -> ir.Module:
         if node in live:
             continue
         live.add(node)
-        pending += node.args
+        pending += [*node.args, *measures.get(node, ())]
         for dim in dims_used(node):
             pending += binders.pop(dim, ())
         for block in (node.body,) if isinstance(node, ir.Function) else node.blocks:
-            pending += [block.result, *(inner for inner in block.nodes if inner in effects)]
+            pending += [block.result, *block.parameters, *filter(effects.__contains__, block.nodes)]
     for function in functions:
         function.body = _trimmed(function.body, live)
     return module

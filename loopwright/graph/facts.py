@@ -111,6 +111,8 @@ def _consequences(fact: Expr) -> Iterator[Expr]:
     for term, factor in index.terms_of(fact)[0].items():
         if is_op(term, "min" if factor > 0 else "max"):
             for side in term.args:
-                yield from _consequences(index.combine(((fact, 1), (term, -factor), (side, factor))))
+                yield from _consequences(
+                    index.combine(((fact, 1), (term, -factor), (side, factor)))
+                )
             return
     yield fact

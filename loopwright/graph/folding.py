@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from loopwright.compute_dag import Axis, ComputeDAG, Const, Expr, Load, Reduce, Tensor, index, scalar
+from loopwright.compute_dag import (
+    Axis,
+    ComputeDAG,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Tensor,
+    index,
+    scalar,
+)
 from loopwright.compute_dag.dtypes import INDEX
 from loopwright.compute_dag.evaluate import apply_node, evaluate
 from loopwright.compute_dag.expr import is_op
@@ -93,7 +103,9 @@ def _evaluate_strided(stage: Tensor, known: Mapping[Tensor, np.ndarray]) -> np.n
     def value_of(node: Expr) -> Any:
         if node not in done:
             if isinstance(node, Axis):
-                shape = [size if axis is node else 1 for axis, size in zip(axes, space, strict=True)]
+                shape = [
+                    size if axis is node else 1 for axis, size in zip(axes, space, strict=True)
+                ]
                 done[node] = np.arange(math.prod(shape)).reshape(shape)
             else:
                 done[node] = np.asarray(apply_node(node, [value_of(a) for a in node.args]))
@@ -131,7 +143,9 @@ class _Unknown(Exception):
 
 def fold_sizes(definition: Definition, args: Sequence[Node]) -> list[np.ndarray] | None:
     """The results' elements as expressions, if they are few and depend on sizes alone."""
-    if not all(isinstance(a, ir.Constant) or getattr(a, "elements", None) is not None for a in args):
+    if not all(
+        isinstance(a, ir.Constant) or getattr(a, "elements", None) is not None for a in args
+    ):
         return None
     for stage in definition.stages:
         extents = [axis.extent for axis in stage.axes + stage.reduce_axes]

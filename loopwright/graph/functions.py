@@ -12,7 +12,9 @@ from loopwright.errors import InputError
 from loopwright.graph import builder, ir
 from loopwright.graph.builder import Scope
 from loopwright.graph.conform import bind_and_check, bind_new, conform, erased, instantiate
+from loopwright.graph.dead_code import remove_dead_code
 from loopwright.graph.ir import Node
+from loopwright.graph.traversal import captures
 from loopwright.graph.types import (
     ANY,
     FunctionType,
@@ -71,6 +73,7 @@ class Traceable:
             function = self._function = ir.Function(
                 name=self.name, signature=self.types, returns=None, generic=generic
             )
+            function.outer = self.parent and self.parent.home
             if self.returns is not None:
                 if stray := [d.name for d in dims_of(self.returns) if d not in known]:
                     raise InputError(
@@ -128,9 +131,7 @@ def function(*types: Any, returns: Any = None) -> Callable[[Callable[..., Any]],
     return lambda body: Traceable(body, types, returns)
 
 
-def trace(
-    body: Callable[..., Any], *types: Any, outputs: Sequence[str] | None = None
-) -> ir.Module:
+def trace(body: Callable[..., Any], *types: Any, outputs: Sequence[str] | None = None) -> ir.Module:
     """The module that computes `body` from inputs of these types.
 
     Inputs are named after the parameters of `body`, or by a dict from names to types that is given
@@ -150,7 +151,10 @@ def trace(
     outputs = [f"output{i}" for i in range(count)] if outputs is None else outputs
     if isinstance(outputs, str) or len(outputs) != count:
         raise InputError(f"outputs= takes a list of {count} names, not {outputs!r}")
-    return ir.Module(made, tuple(outputs))
+    module = ir.Module(made, tuple(outputs))
+    if strays := captures(module)[made]:
+        raise InputError(f"a function uses {strays[0]!r}, but is called where that does not exist")
+    return remove_dead_code(module)
 
 
 def call(callee: Any, *values: Any) -> Node:

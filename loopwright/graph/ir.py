@@ -76,6 +76,7 @@ class Block:
     parameters: tuple[Parameter, ...]  # a function's, or the fields that a case of a match binds
     nodes: tuple[Node, ...]
     result: Node
+    home: object = None
 
 
 @_node
@@ -195,6 +196,7 @@ class Function(Node):
     signature: tuple[Type, ...]
     returns: Type | None  # None while a function that declares none is being traced
     generic: frozenset[Dim] = frozenset()  # the Dims of the signature that each call binds anew
+    outer: object = None  # the home of the block in which it was defined
     body: Block = field(init=False)  # set late, since it may refer to this function
 
 

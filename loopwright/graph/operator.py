@@ -22,8 +22,9 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.compute_dag import Const, Dim, Expr, Tensor, placeholder
+from loopwright.compute_dag import Axis, Const, Dim, Expr, Load, Tensor, index, placeholder
 from loopwright.compute_dag.dag import _in_order
+from loopwright.compute_dag.rewrite import replace_loads, substitute
 from loopwright.errors import InputError, LoopwrightError
 from loopwright.graph import builder, folding, ir
 from loopwright.graph.ir import Node
@@ -52,6 +53,7 @@ class Definition:
     outputs: tuple[Tensor, ...]  # placeholders, for a routine
     several: bool  # whether the result is a tuple
     routine: loop_ir.Function | None = None
+    routine_sizes: tuple[Expr, ...] = ()  # one for each of the routine's dims
 
     @cached_property
     def stages(self) -> tuple[Tensor, ...]:
@@ -64,12 +66,28 @@ class Definition:
             assert stage.body is not None
             places += [axis.extent for axis in stage.axes + stage.reduce_axes]
             places += sorted(stage.body.vars, key=lambda var: var.name)
-        return tuple(dims_in([*places, *(self.routine.dims if self.routine else ())]))
+        return tuple(dims_in([*places, *self.routine_sizes]))
 
     @cached_property
     def type(self) -> TensorType | TupleType:
         types = tuple(TensorType(tensor.shape, tensor.dtype) for tensor in self.outputs)
         return TupleType(types) if self.several else types[0]
+
+    def with_sizes(self, rule: Callable[[Expr], Expr]) -> Definition:
+        """The same computation, with `rule` applied to each Dim."""
+        made: dict[Tensor, Tensor] = {}
+        for old in dict.fromkeys(self.inputs + self.stages + self.outputs):
+            shape = tuple(index.as_extent(rule(index.as_index(e))) for e in old.shape)
+            axes = tuple(Axis.fresh(a.name, e) for a, e in zip(old.axes, shape, strict=False))
+            body = old.body
+            if body is not None:
+                values: dict[Expr, Expr] = {dim: rule(dim) for dim in self.dims}
+                body = substitute(body, values | dict(zip(old.axes, axes, strict=True)))
+                body = replace_loads(body, lambda load: Load(made[load.source], load.args))
+            made[old] = Tensor(old.name, shape, old.dtype, axes, body)
+        inputs, outputs = (tuple(made[t] for t in part) for part in (self.inputs, self.outputs))
+        sizes = tuple(map(rule, self.routine_sizes))
+        return Definition(self.layout, inputs, outputs, self.several, self.routine, sizes)
 
 
 @dataclass(eq=False, repr=False)
@@ -155,7 +173,7 @@ class Operator:
         if isinstance(result, loop_ir.Function):
             made = result.buffers[len(inputs) :]
             outputs = tuple(placeholder(b.shape, b.dtype, b.name) for b in made)
-            definition = Definition(layout, inputs, outputs, len(outputs) != 1, result)
+            definition = Definition(layout, inputs, outputs, len(outputs) != 1, result, result.dims)
         else:
             several = isinstance(result, tuple | list)
             outputs = tuple(result) if several else (result,)
@@ -190,9 +208,16 @@ class Operator:
             if (elements := folding.fold_sizes(definition, args)) is not None:
                 dtypes = [output.dtype for output in definition.outputs]
                 return tuple(map(from_elements, elements, dtypes))
-        node = ir.Apply(type=definition.type, args=args, op=self, attrs=attrs, definition=definition)
+        node = ir.Apply(
+            type=definition.type, args=args, op=self, attrs=attrs, definition=definition
+        )
         builder.current().emit(node)
-        return builder.fields(node) if definition.several else (node,)
+        if not definition.several:
+            return (node,)
+        outputs = definition.outputs
+        return tuple(
+            passed[t] if t in passed else builder.field(node, outputs.index(t)) for t in outputs
+        )
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"

@@ -14,10 +14,12 @@ from loopwright.graph.builder import Scope, current
 from loopwright.graph.conform import alike
 from loopwright.graph.dead_code import remove_dead_code
 from loopwright.graph.facts import negation
+from loopwright.graph.folding import object_array
 from loopwright.graph.ir import Block, Node
 from loopwright.graph.operator import map_attribute
-from loopwright.graph.traversal import captures, users_of
+from loopwright.graph.traversal import captures, nodes_in, users_of
 from loopwright.graph.types import Type, dims_in, map_extents
+from loopwright.graph.values import from_elements
 
 
 class Rewriter:
@@ -31,16 +33,17 @@ class Rewriter:
         self.module = module
         self.made: dict[Node, Node] = {}
         self.sizes: dict[Dim, Extent] = {}  # old Dims that have another value in the copy
+        self.scopes: dict[object, Scope] = {}  # by the home of the old block
 
     @cached_property
     def users(self) -> dict[Node, list[Node | Block]]:
         """In the old module: each use of a value, by a node or as the result of a block."""
         return users_of(self.module)
 
-    def run(self) -> ir.Module:
+    def run(self, *, final: bool = False) -> ir.Module:
         main = self.new(self.module.main)
         assert isinstance(main, ir.Function)
-        return remove_dead_code(replace(self.module, main=main))
+        return remove_dead_code(replace(self.module, main=main), final=final)
 
     def visit(self, node: Node) -> Node | None:
         """The node's replacement, of the same type; None copies it."""
@@ -59,22 +62,26 @@ class Rewriter:
         return captures(self.module)
 
     def _copy_function(self, old: ir.Function) -> None:
-        function = self.made[old] = replace(old)
-        # It starts with no facts: they hold at this use of the function, but perhaps not at others.
-        scope = Scope(None)
-        if old is not self.module.main:
-            scope.visible |= current().visible
-            own = {dim for node in old.body.nodes for dim in node.binds} | old.generic
-            for dim in current().known.ages:
-                if isinstance(dim, Dim) and dim not in own and self.captured[old]:
-                    scope.known.bind(dim)
-        sizes, self.sizes = self.sizes, self.sizes if scope.known.ages else {}
-        outer = {dim: size for dim, size in self.sizes.items() if dim not in old.generic}
-        self.sizes = outer
+        # `replace` cannot copy the body, which is set late.
+        function = self.made[old] = ir.Function(
+            type=old.type, name=old.name, signature=old.signature, returns=old.returns
+        )
+        is_closure = old is not self.module.main and self.captured[old]
+        parent = self.scopes[old.outer] if is_closure else None
+        outer_sizes, self.sizes = self.sizes, dict(self.sizes) if parent else {}
+        if parent and (self.sizes or any(map(parent.known.knows, old.generic))):
+            self.rename_dims(old)
+        function.outer = parent and parent.home
+        function.generic = frozenset(dims_in(map(self.extent, old.generic)))
         function.signature = tuple(map(self.type_of, old.signature))
         function.returns = old.returns and self.type_of(old.returns)
-        function.body = self.copy_block(old.body, scope)
-        self.sizes = sizes
+        function.body = self.copy_block(old.body, Scope(parent))
+        self.sizes = outer_sizes
+
+    def rename_dims(self, old: ir.Function) -> None:
+        """Gives new names to the Dims that a function binds, so that they hide no others."""
+        for dim in (*old.generic, *(d for node in nodes_in(old.body) for d in node.binds)):
+            self.sizes[dim] = builder.fresh_dim()
 
     def copy_block(self, block: Block, scope: Scope) -> Block:
         with scope:
@@ -84,6 +91,7 @@ class Rewriter:
 
     def copy_nodes(self, block: Block) -> Node:
         """Adds the block's nodes to the open scope, and returns its result."""
+        self.scopes[block.home] = current()
         for old in block.nodes:
             with builder.named(old.name):
                 if (node := self.visit(old)) is None:
@@ -144,11 +152,12 @@ class Rewriter:
         return node
 
     def _copy_apply(self, old: ir.Apply, args: tuple[Node, ...]) -> Node:
-        definition = old.definition
-        if any(dim in self.sizes for dim in dims_in(definition.dims)):
-            definition = definition.with_sizes(self.sizes)
-        attrs = {name: map_attribute(value, self.extent) for name, value in old.attrs.items()}
-        result = old.op.emit(args, attrs, definition)
+        definition, attrs = old.definition, old.attrs
+        if self.sizes and any(dim in self.sizes for dim in definition.dims):
+            definition = definition.with_sizes(self.expr)
+            attrs = {name: map_attribute(value, self.extent) for name, value in attrs.items()}
         if old.elements is not None:
-            result.elements = old.elements if definition is old.definition else None
-        return builder.make_tuple(result) if isinstance(result, tuple) else result  # type: ignore[no-any-return]
+            elements = [self.expr(e) for e in old.elements.flat]
+            return from_elements(object_array(elements, old.elements.shape), old.dtype)
+        result: Node | tuple[Node, ...] = old.op.emit(args, attrs, definition)
+        return builder.make_tuple(result) if isinstance(result, tuple) else result

@@ -54,6 +54,13 @@ def users_of(module: ir.Module) -> defaultdict[Node, list[Node | Block]]:
     return users
 
 
+def whole_of(node: Node) -> Node:
+    """The outermost tuple that a value was taken from, or the value itself."""
+    while isinstance(node, ir.Field):
+        node = node.args[0]
+    return node
+
+
 def dims_used(node: Node) -> list[Dim]:
     """The Dims that must be bound before the node runs."""
     allocates = isinstance(node, ir.Apply | ir.KernelCall | ir.RoutineCall | ir.View)

@@ -1,0 +1,107 @@
+"""What the routes share: the database, and the child processes that handle users' input."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
+
+from loopwright.errors import ResourceError
+from loopwright.service.database import Database
+from loopwright.service.fleet import Fleet
+from loopwright.service.jobs import Jobs
+from loopwright.service.models import Models
+from loopwright.service.sandbox import Sandbox, SandboxDiedError, SandboxTimeoutError
+from loopwright.service.settings import LimitError, Limits
+from loopwright.target import host_target
+
+ERRANDS = "loopwright.service.errands"
+CHILDREN = 2  # of each pool
+
+
+class Errands:
+    """Runs the functions of `errands`. A request that waits its turn holds no thread."""
+
+    def __init__(self, database: Database, limits: Limits) -> None:
+        self._limits = limits
+        self._setting = {"database": database.url, "limits": asdict(limits)}
+        self._all = [Sandbox(ERRANDS, limits.memory_bytes) for _ in range(CHILDREN)]
+        self._idle = list(self._all)  # the one used last is used next, so the other seldom starts
+        self._threads = ThreadPoolExecutor(CHILDREN)
+
+    def warm(self) -> None:
+        self._idle[-1].start()
+
+    async def run(self, function: str, doing: str, time_limit: str, /, **arguments: Any) -> Any:
+        """`doing` says what, for messages; `time_limit` names one of the limits."""
+        call = partial(self._call, function, arguments, getattr(self._limits, time_limit))
+        memory = self._limits.describe("memory_bytes")
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, call)
+        except SandboxTimeoutError:
+            limit = self._limits.describe(time_limit)
+            raise LimitError(f"{doing} took more seconds than {limit}") from None
+        except MemoryError:
+            raise LimitError(f"{doing} needs more bytes of memory than {memory}") from None
+        except SandboxDiedError as error:  # native libraries abort when they get no memory
+            raise LimitError(f"the process {doing} {error}; its memory has {memory}") from None
+
+    def _call(self, function: str, arguments: dict[str, Any], seconds: float) -> Any:
+        sandbox = self._idle.pop()
+        try:
+            return sandbox.call(function, self._setting | arguments, seconds=seconds)
+        finally:
+            self._idle.append(sandbox)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for sandbox in self._all:
+            sandbox.kill()
+
+
+class Service:
+    def __init__(self, database: Database, limits: Limits) -> None:
+        self.database = database
+        self.store = database.store
+        self.limits = limits
+        self.target = host_target().name
+        self.jobs = Jobs(database, limits)
+        self.fleet = Fleet(database, limits)
+        self.models = Models(database)
+        # Two pools, so that a long compile never delays a tuner that is storing its records.
+        self.errands = Errands(database, limits)
+        self.model_errands = Errands(database, limits)
+        self.stopping = threading.Event()
+
+    def close(self) -> None:
+        self.stopping.set()
+        self.errands.close()
+        self.model_errands.close()
+
+    @asynccontextmanager
+    async def upload(self, request: Request) -> AsyncIterator[Path]:
+        """The request's body, as a file in a folder of its own."""
+        with TemporaryDirectory(prefix="loopwright-") as folder:
+            path = Path(folder, "upload")
+            try:
+                with path.open("wb") as file:
+                    async for chunk in request.stream():
+                        size = file.tell() + len(chunk)
+                        self.limits.check("upload_bytes", size, "the body has at least {} bytes")
+                        await run_in_threadpool(file.write, chunk)
+            except OSError as error:
+                raise ResourceError(f"cannot keep the upload: {error.strerror}") from error
+            yield path
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service

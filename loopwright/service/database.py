@@ -1,0 +1,64 @@
+"""The one database that holds the records, the jobs and the queue."""
+
+import logging
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+from sqlalchemy import Connection, Double, exc, literal_column, select
+
+from loopwright.errors import InputError, ResourceError
+from loopwright.records import open_store, service_url
+from loopwright.records.database import reporting
+from loopwright.records.migrating import migrate
+from loopwright.records.sql import SqlStore
+from loopwright.service import tables
+from loopwright.service.queue import Queue
+
+log = logging.getLogger("loopwright.service")
+
+#: What a database that is down, restarting or full raises.
+OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError, ResourceError)
+
+_CLOCKS = {
+    "sqlite": "(julianday('now') - 2440587.5) * 86400.0",
+    "postgresql": "extract(epoch from clock_timestamp())::float8",
+}
+
+
+class Database:
+    """Opening it creates or upgrades every table."""
+
+    def __init__(self, records: str | PathLike[str] | None) -> None:
+        if url := service_url(records):
+            raise InputError(
+                f"a server or worker needs the database itself, not the service at {url}; "
+                "give it a file or a postgresql:// URL"
+            )
+        store = open_store(records, create=True)
+        if not isinstance(store, SqlStore):
+            raise InputError("the service needs a database that several processes can open")
+        self.store = store
+        self.engine = store.engine
+        self.url = store.engine.url.render_as_string(hide_password=False)
+        folder = Path(__file__).parent / "migrations"
+        with reporting(store.location):
+            migrate(self.engine, folder, tables.VERSION_TABLE, tables.REVISION)
+            self.queue = Queue(self.engine)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.queue.close()
+        self.store.close()
+
+
+def now(connection: Connection) -> float:
+    clock = literal_column(_CLOCKS[connection.dialect.name], Double)
+    return float(connection.execute(select(clock)).scalar_one())
+
+
+def storable(text: str, length: int = 2000) -> str:
+    """Users' text, without the NULs and lone surrogates that a database refuses."""
+    return text[:length].replace("\0", "\\0").encode(errors="backslashreplace").decode()

@@ -1,0 +1,184 @@
+"""The API's work on what users send. It runs in a `Sandbox`, never in the API process.
+
+Arguments and results are JSON values. Each function also gets the database's URL and the limits.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loopwright.api.workloads import named_workload
+from loopwright.compute_dag import ComputeDAG
+from loopwright.compute_dag.evaluate import size_of
+from loopwright.errors import InputError, LoopwrightError
+from loopwright.loop_state import Schedule
+from loopwright.records.sql import SqlStore
+from loopwright.scheduler.sizes import expand_dims
+from loopwright.scheduler.task import Task, Use
+from loopwright.service import uploads
+from loopwright.service.settings import Limits
+from loopwright.target import resolve_target
+
+Json = dict[str, Any]
+
+
+@cache
+def store_at(database: str) -> SqlStore:
+    return SqlStore(database)
+
+
+def import_records(database: str, limits: Json, upload: str, origin: str | None) -> Json:
+    with Path(upload).open("rb") as file:
+        return asdict(store_at(database).import_lines(file, origin))
+
+
+def inspect_model(database: str, limits: Json, upload: str) -> Json:
+    from loopwright.api.tuning import tasks_of
+    from loopwright.frontend import import_model
+
+    with _unpacked(Path(upload), Limits(**limits)) as path:
+        tasks = tasks_of(import_model(path))
+        summary = _signature(path)
+    store_at(database).add_workloads(task.dag for task in tasks)
+    return summary | {"workload_keys": [task.dag.workload_key for task in tasks]}
+
+
+def compile_model(database: str, limits: Json, model: str, options: Json, folder: str) -> str:
+    """Returns the path of the executable, which is in `folder`."""
+    from loopwright.api.compiling import compile as compile_
+
+    store = store_at(database)
+    upload, executable = Path(folder, "upload"), Path(folder, "model.lwx")
+    uploads.fetch(store, model, upload)
+    with _unpacked(upload, Limits(**limits)) as path:
+        compile_(path, records=store, **options).save(executable)
+    return str(executable)
+
+
+def plan_job(database: str, limits: Json, request: Json, model: Json | None, folder: str) -> Json:
+    """Check a request to the end, so that no job fails later for what could be refused now."""
+    bounds, store = Limits(**limits), store_at(database)
+    target = resolve_target(request["target"])
+    if model is None:
+        dag, title = _dag_of(request, bounds)
+        combinations = expand_dims(request["dims"], [dim.name for dim in dag.dims])
+        uses = [Use(i, tuple(at[d.name] for d in dag.dims)) for i, at in enumerate(combinations)]
+        tasks = [Task(dag, title, tuple(uses))]
+        for schedule in request["initial"]:
+            Schedule.from_json(dag, schedule)
+    else:
+        if request["initial"]:
+            raise InputError("'initial' goes with a DAG or a workload, not with a model")
+        combinations, title = expand_dims(request["dims"], model["dims"]), model["name"]
+        uploads.fetch(store, model["id"], upload := Path(folder, "upload"))
+        with _unpacked(upload, bounds) as path:
+            from loopwright.api.tuning import tasks_of
+
+            tasks = tasks_of(path, dims=combinations, target=target)
+    bounds.check("job_kernels", len(tasks), "the model has {} kernels")
+    kernels = [_kernel(task, bounds) for task in tasks]
+    store.add_workloads(task.dag for task in tasks)
+    tuning = {name: request[name] for name in ("initial", "seed", "winograd")}
+    return {
+        "title": title,
+        "target": target.name,
+        "dims": combinations,
+        "kernels": kernels,
+        "tuning": tuning | {"format": 1, "tasks": [task.to_json() for task in tasks]},
+    }
+
+
+def _dag_of(request: Mapping[str, Any], limits: Limits) -> tuple[ComputeDAG, str]:
+    if request["dag"] is not None:
+        limits.check("dag_nodes", _count_nodes(request["dag"]), "the DAG has {} nodes")
+        dag = ComputeDAG.from_json(request["dag"])
+        return dag, ", ".join(map(repr, dag.outputs))
+    parameters = dict(request["workload"])
+    if not isinstance(op := parameters.pop("op", None), str):
+        raise InputError("""a workload names its operator, as in {"op": "matmul", "m": 512, ...}""")
+    title = " ".join([op, *(f"{name}={value}" for name, value in parameters.items())])
+    return named_workload(op, parameters), title
+
+
+def _count_nodes(dag: Mapping[str, Any]) -> int:
+    """Tensors and the nodes of expressions, counted before anything is decoded."""
+    count = 0
+    pending: list[Any] = [dag]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict):
+            count += "shape" in item
+            pending += item.values()
+        elif isinstance(item, list) and item:
+            count += isinstance(item[0], str)
+            pending += item
+    return count
+
+
+def _kernel(task: Task, limits: Limits) -> Json:
+    timings = []
+    for sizes in task.points:
+        dims = task.named(sizes)
+        task.dag.bind_sizes({}, dims)
+        needed = sum(
+            np.dtype(tensor.dtype).itemsize * math.prod(size_of(n, dims) for n in tensor.shape)
+            for tensor in task.dag.tensors
+        )
+        limits.check("tensor_bytes", needed, "the tensors of a kernel take {} bytes")
+        scenarios = [(use.scenario, use.calls) for use in task.uses if use.sizes == sizes]
+        weight = max(calls for _, calls in scenarios)
+        timings.append(
+            {"dims": dims, "scenarios": scenarios, "weight": weight, "flops": task.flops(sizes)}
+        )
+    return {"workload_key": task.dag.workload_key, "name": task.name, "timings": timings}
+
+
+@contextmanager
+def _unpacked(upload: Path, limits: Limits) -> Iterator[Path]:
+    """Messages name files as the user knows them, not by where the server keeps them."""
+    try:
+        yield uploads.unpack(upload, limits)
+    except LoopwrightError as error:
+        error.args = (str(error).replace(f"{upload.parent}/model/", ""),)
+        raise
+
+
+def _signature(path: Path) -> Json:
+    import onnx
+
+    graph = onnx.load(path, format="protobuf", load_external_data=False).graph
+    constants = {tensor.name for tensor in graph.initializer}
+
+    def ports(values: Sequence[Any]) -> list[Json]:
+        return [{"name": str(v.name), "type": onnx.helper.printable_type(v.type)} for v in values]
+
+    inputs = [value for value in graph.input if value.name not in constants]
+    dims = [d.dim_param for v in inputs for d in v.type.tensor_type.shape.dim if d.dim_param]
+    return {
+        "name": str(graph.name or path.stem),
+        "inputs": ports(inputs),
+        "outputs": ports(graph.output),
+        "dims": list(dict.fromkeys(dims)),
+    }
+
+
+def describe_workload(database: str, limits: Json, key: str) -> Json | None:
+    from loopwright.service.explaining import describe_dag
+
+    dag = store_at(database).workload(key)
+    return None if dag is None else describe_dag(dag) | {"dag": json.loads(dag.to_json())}
+
+
+def explain_best(database: str, limits: Json, **query: Any) -> Json | None:
+    from loopwright.service.explaining import find_best
+
+    return find_best(store_at(database), **query)

@@ -1,0 +1,83 @@
+"""Errors as application/problem+json (RFC 9457)."""
+
+import json
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from sqlalchemy import exc
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from loopwright.errors import LoopwrightError, ResourceError
+from loopwright.service.jobs import ConflictError, QueueFullError
+from loopwright.service.sandbox_child import public_name
+from loopwright.service.settings import LimitError
+
+MEDIA_TYPE = "application/problem+json"
+
+_STATUSES = (
+    (ConflictError, 409),
+    (QueueFullError, 429),
+    (LimitError, 413),
+    (ResourceError, 503),
+    (LoopwrightError, 422),
+)
+
+
+def problem(
+    status: int, detail: str, error: str = "InputError", headers: Mapping[str, str] | None = None
+) -> Response:
+    """`error` names the exception that a Python client raises for it."""
+    body = {
+        "type": "about:blank",
+        "title": HTTPStatus(status).phrase,
+        "status": status,
+        "detail": detail,
+        "error": error,
+    }
+    return Response(json.dumps(body), status, headers, MEDIA_TYPE)
+
+
+def from_error(error: LoopwrightError) -> Response:
+    status = next(status for kind, status in _STATUSES if isinstance(error, kind))
+    name = "ResourceError" if isinstance(error, ResourceError) else public_name(error)
+    headers = {"Retry-After": "5"} if status in (429, 503) else None
+    return problem(status, str(error), name, headers)
+
+
+def install_handlers(app: FastAPI) -> None:
+    database_errors = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError)
+    expected = (LoopwrightError, HTTPException, RequestValidationError, ClientDisconnect)
+    for kind in (*expected, *database_errors, Exception):
+        app.add_exception_handler(kind, _handle)
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    match error:
+        case LoopwrightError():
+            return from_error(error)
+        case HTTPException():
+            return problem(error.status_code, error.detail, headers=error.headers)
+        case RequestValidationError():
+            return problem(422, _explain(error.errors()))
+        case ClientDisconnect():
+            return problem(400, "the connection closed before the body was complete")
+        case exc.OperationalError() | exc.InterfaceError() | exc.TimeoutError():
+            return from_error(ResourceError("the service cannot reach its database; try again"))
+    return problem(500, "a bug in Loopwright; the server's log has the details", "InternalError")
+
+
+def _explain(failures: Sequence[Any]) -> str:
+    parts = []
+    for failure in failures[:8]:
+        place, *path = failure["loc"]
+        name = ".".join(map(str, path))[:120]
+        if failure["type"] == "extra_forbidden":
+            parts.append(f"unknown field {name!r}")
+        else:
+            message = failure["msg"].removeprefix("Value error, ")
+            parts.append(f"{name or place}: {message[0].lower()}{message[1:]}")
+    return "; ".join(parts)

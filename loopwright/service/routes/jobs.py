@@ -1,0 +1,121 @@
+"""Submitting, following and cancelling jobs."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+from fastapi import Header, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+
+from loopwright.service import schemas
+from loopwright.service.context import Service, service_of
+from loopwright.service.database import OUTAGES
+from loopwright.service.jobs import ACTIVE
+from loopwright.service.routes import Cursor, Id, PageSize, binary, new_router
+from loopwright.service.routes.models import find_model
+
+router = new_router("Jobs")
+
+POLL_SECONDS = 0.25
+KEEP_ALIVE_SECONDS = 10.0
+
+
+@router.post("/v1/jobs", status_code=202)
+async def submit_job(
+    request: Request,
+    response: Response,
+    body: schemas.JobRequest,
+    idempotency_key: Annotated[str | None, Header(pattern=schemas.LABEL)] = None,
+) -> schemas.JobDetail:
+    """Queue a tuning job. Sending one `Idempotency-Key` again gives the same job."""
+    service = service_of(request)
+    service.limits.check("job_seconds", body.seconds or 0, "the job asks for {} seconds")
+    job = await run_in_threadpool(service.jobs.submitted_as, idempotency_key, body)
+    if job is None:
+        await run_in_threadpool(service.jobs.check_room)
+        model = body.model and await run_in_threadpool(find_model, service, body.model)
+        errands = service.model_errands if model else service.errands
+        with TemporaryDirectory(prefix="loopwright-") as folder:
+            plan = await errands.run(
+                *("plan_job", "checking the job", "parse_seconds"),
+                request=dict(body),
+                model=model.model_dump() if model else None,
+                folder=folder,
+            )
+        job = await run_in_threadpool(service.jobs.submit, body, plan, idempotency_key)
+    response.headers["Location"] = f"/v1/jobs/{job}"
+    return await run_in_threadpool(_find, service, job)
+
+
+@router.get("/v1/jobs")
+def list_jobs(
+    request: Request,
+    state: schemas.State | None = None,
+    cursor: Cursor = None,
+    limit: PageSize = 50,
+) -> schemas.JobPage:
+    """Jobs, newest first."""
+    return service_of(request).jobs.page(state, cursor, limit)
+
+
+@router.get("/v1/jobs/{id}")
+def get_job(request: Request, id: Id) -> schemas.JobDetail:
+    """A job, with the progress of each of its kernels."""
+    return _find(service_of(request), id)
+
+
+@router.post("/v1/jobs/{id}/cancel")
+def cancel_job(request: Request, id: Id) -> schemas.JobDetail:
+    """Stop a job and keep what it has measured. One that has ended stays as it is."""
+    service = service_of(request)
+    service.jobs.cancel(id)
+    return _find(service, id)
+
+
+@router.get(
+    "/v1/jobs/{id}/events",
+    response_class=StreamingResponse,
+    responses={200: binary("text/event-stream")},
+)
+def follow_job(request: Request, id: Id) -> StreamingResponse:
+    """Server-sent events, each with the whole job: now, at every change, and at its end."""
+    service = service_of(request)
+    return StreamingResponse(
+        _events(service, _find(service, id)),
+        media_type="text/event-stream",
+        headers={"Cache-Control": "no-store", "X-Accel-Buffering": "no"},
+    )
+
+
+@router.get("/v1/workers")
+def list_workers(request: Request) -> schemas.WorkerPage:
+    """The workers that are alive, and the job that each has."""
+    return schemas.WorkerPage(items=service_of(request).fleet.workers())
+
+
+def _find(service: Service, job: str) -> schemas.JobDetail:
+    if (found := service.jobs.get(job)) is None:
+        raise HTTPException(404, f"there is no job {job!r}")
+    return found
+
+
+async def _events(service: Service, job: schemas.JobDetail) -> AsyncIterator[str]:
+    """An event holds the whole state, so a client that reconnects has missed nothing."""
+    sent, sent_at = None, time.monotonic()
+    while not service.stopping.is_set():
+        if job != sent:
+            yield f"data: {job.model_dump_json()}\n\n"
+            sent, sent_at = job, time.monotonic()
+        elif time.monotonic() - sent_at > KEEP_ALIVE_SECONDS:
+            yield ": waiting\n\n"
+            sent_at = time.monotonic()
+        if job.state not in ACTIVE:
+            return
+        await asyncio.sleep(POLL_SECONDS)
+        try:
+            job = await run_in_threadpool(_find, service, job.id)
+        except OUTAGES:
+            continue

@@ -1,0 +1,99 @@
+"""Uploading models and compiling them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, BinaryIO
+
+from fastapi import HTTPException, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+
+from loopwright.service import schemas
+from loopwright.service.context import Service, service_of
+from loopwright.service.routes import Cursor, Id, PageSize, binary, new_router
+from loopwright.service.uploads import hash_of
+
+router = new_router("Models")
+
+BYTES = "application/octet-stream"
+
+
+@router.post(
+    "/v1/models", status_code=201, openapi_extra={"requestBody": binary(BYTES, "application/zip")}
+)
+async def upload_model(
+    request: Request,
+    response: Response,
+    name: Annotated[str | None, Query(pattern=schemas.LABEL, description="For people.")] = None,
+) -> schemas.Model:
+    """The body is an ONNX file, or a zip of one with its external data."""
+    service = service_of(request)
+    async with service.upload(request) as upload:
+        digest = await run_in_threadpool(hash_of, upload)
+        if (model := await run_in_threadpool(service.models.get, digest)) is None:
+            summary = await service.model_errands.run(
+                "inspect_model", "reading the model", "parse_seconds", upload=str(upload)
+            )
+            summary["name"] = name or summary["name"]
+            model = await run_in_threadpool(service.models.add, digest, upload, summary)
+    response.headers["Location"] = f"/v1/models/{model.id}"
+    return model
+
+
+@router.get("/v1/models")
+def list_models(request: Request, cursor: Cursor = None, limit: PageSize = 50) -> schemas.ModelPage:
+    """The uploaded models."""
+    return service_of(request).models.page(cursor, limit)
+
+
+@router.get("/v1/models/{id}")
+def get_model(request: Request, id: Id) -> schemas.Model:
+    """A model's inputs, outputs, dimensions and kernels."""
+    return find_model(service_of(request), id)
+
+
+@router.delete("/v1/models/{id}", status_code=204)
+def delete_model(request: Request, id: Id) -> None:
+    """Free a model's space. Its jobs and records stay."""
+    if not service_of(request).models.delete(id):
+        raise _missing(id)
+
+
+@router.post(
+    "/v1/models/{id}/compile", response_class=StreamingResponse, responses={200: binary(BYTES)}
+)
+async def compile_model(
+    request: Request, id: Id, body: schemas.CompileRequest | None = None
+) -> StreamingResponse:
+    """The `.lwx` executable, built from the best records."""
+    service = service_of(request)
+    await run_in_threadpool(find_model, service, id)
+    with TemporaryDirectory(prefix="loopwright-") as folder:
+        made = await service.model_errands.run(
+            *("compile_model", "compiling the model", "compile_seconds"),
+            model=id,
+            options={} if body is None else body.model_dump(exclude_defaults=True),
+            folder=folder,
+        )
+        headers = {
+            "Content-Length": str(Path(made).stat().st_size),
+            "Content-Disposition": f'attachment; filename="{id[:12]}.lwx"',
+        }
+        # The open file outlives its folder, so nothing is left behind if the client goes away.
+        return StreamingResponse(_chunks(Path(made).open("rb")), 200, headers, BYTES)
+
+
+def find_model(service: Service, model: str) -> schemas.Model:
+    if (found := service.models.get(model)) is None:
+        raise _missing(model)
+    return found
+
+
+def _missing(model: str) -> HTTPException:
+    return HTTPException(404, f"there is no model {model!r}; upload it with POST /v1/models")
+
+
+def _chunks(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        yield from iter(lambda: file.read(1 << 20), b"")

@@ -1,0 +1,242 @@
+"""The JSON that the API takes and gives. OpenAPI, and so /docs, is derived from it."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from loopwright.service.queue import MAX_PRIORITY
+from loopwright.target.host import MAX_THREADS
+
+NAME = r"^[A-Za-z0-9_-]{1,64}$"  # of a job, model or workload
+LABEL = r"^[^\x00-\x1f\x7f]{1,255}$"
+
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Size = Annotated[int, Field(ge=0, le=2**62)]
+Dims = dict[str, Size | list[Size]] | list[dict[str, Size]]
+Threads = Annotated[int, Field(ge=1, le=MAX_THREADS)]
+TargetName = Annotated[str, Field(pattern=LABEL, examples=["cpu"])]
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class JobRequest(_Request):
+    """Give exactly one of `workload`, `dag` and `model`."""
+
+    workload: dict[str, Any] | None = Field(
+        None,
+        description="A named operator and its sizes. A size that is text is a dimension.",
+        examples=[{"op": "matmul", "m": 512, "n": 512, "k": 512}],
+    )
+    dag: dict[str, Any] | None = Field(None, description="What `ComputeDAG.to_json` gives.")
+    model: str | None = Field(None, pattern=NAME, description="The id of an uploaded model.")
+    seconds: float | None = Field(
+        None, gt=0, description="Time to spend, added up over the workers that share the job."
+    )
+    trials: int | None = Field(None, ge=1, le=10**9, description="Candidates to measure.")
+    dims: Dims | None = Field(None, description="The sizes that matter; lists are crossed.")
+    target: TargetName | None = Field(None, description="By default, the server's own.")
+    threads: Threads | None = Field(None, description="By default, those of the first worker.")
+    priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher goes first.")
+    seed: int = Field(0, ge=0, lt=2**32)
+    initial: list[Any] = Field([], max_length=64, description="Schedules to start from.")
+    winograd: bool = Field(True, description="Whether Winograd's convolution may be tried.")
+
+    @model_validator(mode="after")
+    def _has_one_subject(self) -> Self:
+        if sum(given is not None for given in (self.workload, self.dag, self.model)) != 1:
+            raise ValueError("give exactly one of 'workload', 'dag' and 'model'")
+        return self
+
+
+class CompileRequest(_Request):
+    """The options of `lw.compile`."""
+
+    target: TargetName | list[TargetName] | None = None
+    threads: Threads | None = None
+    dims: Dims | None = None
+    require: Literal["tuned"] | None = Field(None, description="Fail, listing each kernel missed.")
+    executor: Literal["vm"] = "vm"
+    winograd: bool = True
+
+
+class PruneRequest(_Request):
+    keep: int = Field(1, ge=1, lt=2**31, description="Records to keep beside and with each best.")
+
+
+class Timing(BaseModel):
+    """A kernel at one combination of its sizes."""
+
+    dims: dict[str, int]
+    scenarios: list[tuple[int, int]] = Field(description="Places in the job's `dims`, and calls.")
+    weight: int = Field(description="Calls in one run of the model.")
+    flops: int
+    first_seconds: float | None = None
+    best_seconds: float | None = None
+
+
+class Kernel(BaseModel):
+    workload_key: str
+    name: str
+    trials: int
+    settled: bool = Field(description="Its search has converged, or has nothing left to try.")
+    worker: str | None = Field(description="The worker that is tuning it now.")
+    error: str | None
+    timings: list[Timing]
+
+
+class Point(BaseModel):
+    seconds: float
+    trials: int
+    speedup: float = Field(description="Over the schedules that the job began with.")
+
+
+class Job(BaseModel):
+    id: str
+    state: State
+    title: str
+    model: str | None
+    target: str
+    threads: int | None
+    priority: int
+    dims: list[dict[str, int]]
+    workload_keys: list[str]
+    trials: int = Field(description="Candidates measured so far.")
+    seconds: float = Field(description="Time spent so far, added up over the workers.")
+    trials_limit: int | None
+    seconds_limit: float | None
+    error: str | None
+    waiting: str | None = Field(description="Why nothing is happening, while that is so.")
+    created: float
+    started: float | None
+    finished: float | None
+    curve: list[Point]
+
+
+class JobDetail(Job):
+    kernels: list[Kernel]
+
+
+class JobPage(BaseModel):
+    items: list[Job]
+    next: str | None = Field(description="Pass it as `cursor` for the next page.")
+
+
+class Worker(BaseModel):
+    id: str
+    machine: str
+    pid: int
+    target: str
+    threads: int
+    version: str
+    started: float
+    silent_seconds: float
+    job: str | None
+    peak_flops: float | None
+
+
+class WorkerPage(BaseModel):
+    items: list[Worker]
+
+
+class Port(BaseModel):
+    name: str
+    type: str
+
+
+class Model(BaseModel):
+    id: str = Field(description="The SHA-256 hash of the upload.")
+    name: str
+    bytes: int
+    inputs: list[Port]
+    outputs: list[Port]
+    dims: list[str]
+    workload_keys: list[str]
+
+
+class ModelPage(BaseModel):
+    items: list[Model]
+    next: str | None
+
+
+class RecordSummary(BaseModel):
+    id: str
+    workload_key: str
+    target: str
+    threads: int
+    dims: dict[str, int]
+    flops: int
+    status: str
+    latency_seconds: float
+    machine: str
+    created: float
+    peak_share: float | None = Field(None, description="Of the target's float32 peak, if known.")
+
+
+class Best(BaseModel):
+    workload_key: str
+    target: str
+    threads: int
+    dims: dict[str, int]
+    flops: int
+    latency_seconds: float | None = Field(description="Null if the schedule is borrowed.")
+    schedule: Any = Field(description="What `Schedule.from_json` takes.")
+    borrowed: bool = Field(description="It was adapted from the record in `borrowed_from`.")
+    borrowed_from: RecordSummary | None = None
+    id: str | None = Field(None, description="Of the record.")
+    loop_nest: str | None = Field(None, description="With `explain=true`.")
+    history: list[RecordSummary] | None = Field(
+        None, description="With `explain=true`: each record that was the best so far, oldest first."
+    )
+
+
+class WorkloadOutline(BaseModel):
+    workload_key: str
+    name: str | None = Field(description="What a job called it.")
+    inputs: list[str]
+    outputs: list[str]
+    dims: list[str]
+    flops: int | str
+    bests: list[RecordSummary]
+
+
+class Access(BaseModel):
+    """What the access analysis says of one tensor."""
+
+    name: str
+    dtype: str
+    shape: list[int | str]
+    kind: Literal["input", "constant", "computed"]
+    is_injective: bool
+    is_strictly_inlineable: bool
+    needs_multi_level_tiling: bool
+    is_output: bool
+    read_from: dict[str, list[list[str]]] = Field(description="The indices of each read.")
+    read_by: list[str]
+
+
+class Workload(WorkloadOutline):
+    dag: dict[str, Any] = Field(description="What `ComputeDAG.from_json` takes.")
+    text: str
+    access: list[Access] = Field(description="Producers come before their consumers.")
+
+
+class WorkloadPage(BaseModel):
+    items: list[WorkloadOutline]
+    next: str | None
+
+
+class Deleted(BaseModel):
+    deleted: int
+
+
+class Origins(BaseModel):
+    origins: dict[str, int]
+
+
+class Problem(BaseModel):
+    title: str
+    status: int
+    detail: str
+    error: str = Field(description="The exception that a Python client raises for it.")

@@ -1,0 +1,110 @@
+"""A worker's rounds. This runs in the worker's child process, which keeps one job's tuner."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from sqlalchemy import select
+
+from loopwright.errors import UnsupportedError
+from loopwright.loop_state import Schedule
+from loopwright.records.database import reporting
+from loopwright.scheduler.task import Task, TuneResult
+from loopwright.scheduler.tuner import Tuner
+from loopwright.service.errands import store_at
+from loopwright.service.sandbox_child import STOP, note
+from loopwright.service.tables import plans
+from loopwright.target import host_target
+
+NOTE_SECONDS = 0.5
+
+
+class _Session:
+    """A tuner, whose processes and cost model are worth keeping from round to round."""
+
+    def __init__(self, database: str, job: str, threads: int) -> None:
+        store = store_at(database)
+        with reporting(store.location), store.engine.connect() as connection:
+            plan = connection.execute(select(plans.c.plan).where(plans.c.job == job)).scalar_one()
+        if plan["format"] != 1:
+            raise UnsupportedError("the job was made by a later Loopwright; upgrade this worker")
+        self.tasks = [Task.from_json(task) for task in plan["tasks"]]
+        self.trials = dict.fromkeys(range(len(self.tasks)), 0)  # before the current round
+        self.resources = ExitStack()
+        self.tuner = self.resources.enter_context(
+            Tuner(
+                self.tasks,
+                store,
+                host_target(),
+                threads,
+                seed=plan["seed"],
+                initial=[Schedule.from_json(self.tasks[0].dag, s) for s in plan["initial"]],
+                winograd=plan["winograd"],
+                origin=f"job:{job}",
+            )
+        )
+
+    def run(self, places: Sequence[int], seconds: float, trials: int | None) -> dict[str, Any]:
+        noted = 0.0
+
+        def progress(result: TuneResult) -> None:
+            nonlocal noted
+            if time.monotonic() - noted > NOTE_SECONDS:
+                note(self._describe(result, places))
+                noted = time.monotonic()
+
+        result = self.tuner.run(
+            seconds=seconds, trials=trials, among=places, should_stop=STOP.is_set, progress=progress
+        )
+        report = self._describe(result, places)
+        is_over = result.stopped in ("exhausted", "converged")
+        for kernel in report["kernels"]:
+            self.trials[kernel["place"]] += kernel["trials"]
+            kernel["settled"] |= is_over
+        return report
+
+    def _describe(self, result: TuneResult, places: Sequence[int]) -> dict[str, Any]:
+        """What `Ledger.report` takes: the round so far."""
+        found = {(k.workload_key, tuple(k.dims.values())): k for k in result.kernels}
+        kernels = []
+        for place in places:
+            task = self.tasks[place]
+            points = [found[task.dag.workload_key, sizes] for sizes in task.points]
+            kernels.append(
+                {
+                    "place": place,
+                    "trials": points[0].trials - self.trials[place],
+                    "timings": [(k.first_seconds, k.best_seconds) for k in points],
+                    "settled": points[0].exhausted,
+                    "error": next((k.error for k in points if k.error), None),
+                }
+            )
+        return {"seconds": result.seconds, "trials": result.trials, "kernels": kernels}
+
+
+_open: dict[str, _Session] = {}  # at most one, by its job
+
+
+def run_round(
+    database: str, job: str, places: list[int], threads: int, seconds: float, trials: int | None
+) -> dict[str, Any]:
+    if job not in _open:
+        release()
+        _open[job] = _Session(database, job, threads)
+    try:
+        return _open[job].run(places, seconds, trials)
+    except BaseException:
+        release()  # the next round starts afresh from the records
+        raise
+
+
+def release() -> None:
+    while _open:
+        _open.popitem()[1].resources.close()
+
+
+def core_peak() -> float:
+    from loopwright.api.peak import peak_flops
+
+    return peak_flops(threads=1)

@@ -1,0 +1,236 @@
+"""A worker: takes lanes from its target's queue, and runs each round as one DBOS step.
+
+Tuning happens in a child process, so the heartbeat never waits for it, a round that will not
+stop can be killed, and a crash has a reason that someone is left to report.
+"""
+
+import contextlib
+import logging
+import os
+import platform
+import signal
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from functools import partial
+from os import PathLike
+from typing import Any, TypeVar
+
+from dbos import DBOS
+
+from loopwright import __version__
+from loopwright.errors import InternalError, LoopwrightError
+from loopwright.service.database import OUTAGES, Database, log
+from loopwright.service.fleet import Fleet
+from loopwright.service.queue import WORKFLOW
+from loopwright.service.rounds import Idle, Ledger, Round
+from loopwright.service.sandbox import Sandbox, SandboxDiedError, SandboxTimeoutError
+from loopwright.service.settings import Limits
+from loopwright.target import host_target, resolve_threads
+
+T = TypeVar("T")
+
+TUNING = "loopwright.service.tuning"
+RETRY_SECONDS = 0.5
+
+
+class _Stopping(BaseException):
+    """Leaves a workflow unfinished, for another worker: DBOS would record an Exception."""
+
+
+def new_worker_id() -> str:
+    return f"{platform.node()[:100]}-{uuid.uuid4().hex[:8]}"
+
+
+class Worker:
+    """`tuning` names the module whose functions the child process runs."""
+
+    def __init__(
+        self, database: Database, threads: int, name: str | None = None, tuning: str = TUNING
+    ) -> None:
+        self.id = name or new_worker_id()
+        self._database = database
+        self._threads = threads
+        self._target = host_target().name
+        self._limits = Limits.from_environment()
+        self._ledger = Ledger(database, self._limits)
+        self._fleet = Fleet(database, self._limits)
+        self._tuner = Sandbox(tuning, retire_above=self._limits.memory_bytes)
+        self._in_step = threading.Lock()
+        self._knows_peak = False
+        self.stopping = threading.Event()
+
+    def run(self) -> None:
+        """Work until `stopping` is set; then finish the round early and hand the job on."""
+        step = DBOS.step(name="round")(lambda lane: self._step(lane))
+
+        @DBOS.workflow(name=WORKFLOW, max_recovery_attempts=None)  # the ledger counts attempts
+        def run_lane(lane: str) -> None:
+            while step(lane):
+                pass
+
+        me = {"id": self.id, "machine": platform.node()[:255], "pid": os.getpid()}
+        me |= {"target": self._target, "threads": self._threads, "version": __version__}
+        self._tuner.start()
+        self._fleet.beat(me)
+        stopped = threading.Event()
+        heart = threading.Thread(target=self._fleet.watch, args=(stopped, me), daemon=True)
+        heart.start()
+        try:
+            self._database.queue.listen(self.id, self._target)
+            log.info("worker %s takes jobs for %s", self.id, self._target)
+            self.stopping.wait()
+        finally:
+            self.stopping.set()
+            with self._in_step:
+                self._tuner.close()
+            DBOS.destroy(destroy_registry=True)
+            stopped.set()
+            heart.join()
+            with contextlib.suppress(*OUTAGES):  # then its silence says the same
+                self._fleet.leave(self.id)
+
+    def _step(self, lane: str) -> bool:
+        """One round; whether the lane has more to do."""
+        with self._in_step:
+            try:
+                return self._next_round(lane)
+            except Exception as error:  # DBOS would end the lane, and leave its job running
+                log.exception("the lane %s failed", lane)
+                reason = f"the worker met a bug in Loopwright: {error!r}"
+                self.stopping.wait(RETRY_SECONDS)
+                return self._persist(partial(self._ledger.abandon, lane, self.id, reason))
+
+    def _next_round(self, lane: str) -> bool:
+        while not self.stopping.is_set():
+            leased = self._persist(partial(self._ledger.begin, lane, self.id, self._threads))
+            if isinstance(leased, Round):
+                self._tune(leased)
+                return True
+            if leased is Idle.LEAVE:
+                with contextlib.suppress(SandboxDiedError, SandboxTimeoutError):
+                    self._tuner.call("release", {}, seconds=self._limits.parse_seconds)
+                return False
+            self.stopping.wait(RETRY_SECONDS)
+        raise _Stopping
+
+    def _tune(self, leased: Round) -> None:
+        arguments = {
+            "database": self._database.url,
+            "job": leased.job,
+            "places": list(leased.trials_before),
+            "threads": leased.threads,
+            "seconds": leased.seconds,
+            "trials": leased.trials,
+        }
+        outcome: Callable[[], object]
+        try:
+            self._measure_peak(leased)
+            progress = self._call("run_round", arguments, leased)
+            outcome = partial(self._ledger.report, leased, progress, is_last=True)
+        except (SandboxDiedError, SandboxTimeoutError, MemoryError) as error:
+            if self._should_stop(leased):
+                return self._persist(partial(self._ledger.give_back, leased))
+            cause = "ran out of memory" if isinstance(error, MemoryError) else error
+            reason = f"the tuning process of the worker {self.id} {cause}"
+            log.warning("job %s: %s", leased.job, reason)
+            outcome = partial(self._ledger.abandon, leased.lane, self.id, reason)
+        except OUTAGES as error:  # it is tried again once the ledger can be reached
+            log.warning("job %s: %s", leased.job, error)
+            self.stopping.wait(RETRY_SECONDS)
+            outcome = partial(self._ledger.abandon, leased.lane, self.id, str(error))
+        except LoopwrightError as error:
+            outcome = partial(self._ledger.fail, leased, str(error), whole_job=False)
+        except InternalError as error:
+            reason = f"a bug in Loopwright: {error}"
+            outcome = partial(self._ledger.fail, leased, reason, whole_job=True)
+        self._persist(outcome)
+        return None
+
+    def _measure_peak(self, leased: Round) -> None:
+        """Before the first round, so that a worker disturbs nothing until it has a job."""
+        if not self._knows_peak:
+            self._fleet.record_peak(self._target, self._call("core_peak", {}, leased))
+            self._knows_peak = True
+
+    def _call(self, function: str, arguments: dict[str, Any], leased: Round) -> Any:
+        def on_note(progress: Any) -> None:
+            with contextlib.suppress(*OUTAGES):  # the next note repeats it
+                self._ledger.report(leased, progress, is_last=False)
+
+        return self._tuner.call(
+            function,
+            arguments,
+            seconds=leased.seconds + self._limits.compile_seconds,
+            should_stop=partial(self._should_stop, leased),
+            on_note=on_note,
+        )
+
+    def _should_stop(self, leased: Round) -> bool:
+        try:
+            return self.stopping.is_set() or not self._ledger.is_current(leased)
+        except OUTAGES:
+            return False
+
+    def _persist(self, action: Callable[[], T]) -> T:
+        """Wait out an outage of the database."""
+        while True:
+            try:
+                return action()
+            except OUTAGES:
+                if self.stopping.is_set():
+                    raise _Stopping from None
+                time.sleep(RETRY_SECONDS)
+
+
+@contextlib.contextmanager
+def on_termination(action: Callable[[], object]) -> Iterator[None]:
+    """Within the block, SIGINT and SIGTERM call `action`. Only the main thread gets signals."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    before = {number: signal.signal(number, lambda *_: action()) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def start_logging() -> None:
+    if not log.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+
+
+def run_worker(
+    records: str | PathLike[str] | None, threads: int | None, tuning: str = TUNING
+) -> None:
+    threads = resolve_threads(threads)
+    start_logging()
+    with Database(records) as database:
+        worker = Worker(database, threads, tuning=tuning)
+        with on_termination(worker.stopping.set):
+            worker.run()
+
+
+def _run_for_server(name: str) -> None:
+    """The server sends the database's URL, with its password, down a pipe, and holds it open."""
+    start_logging()
+    with Database(sys.stdin.readline().strip()) as database:
+        worker = Worker(database, resolve_threads(None), name)
+
+        def follow_server() -> None:
+            os.read(0, 1)
+            worker.stopping.set()
+
+        threading.Thread(target=follow_server, daemon=True).start()
+        with on_termination(worker.stopping.set):
+            worker.run()
+
+
+if __name__ == "__main__":
+    _run_for_server(sys.argv[1])

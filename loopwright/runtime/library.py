@@ -1,0 +1,67 @@
+"""Loading object code into this process, through LLVM's ORC."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from loopwright.errors import InternalError, UnsupportedError
+from loopwright.lowering.llvm import backend
+from loopwright.target import Target, host_features
+from loopwright.target.description import architecture_of
+from loopwright.target.host import host_triple
+
+_serials = itertools.count()  # ORC never lets a library's name be used again
+
+
+class Library:
+    """Objects linked with each other and with libc. They unload when this is collected."""
+
+    def __init__(self, objects: Iterable[bytes], symbols: Iterable[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        try:
+            self._tracker = builder.link(_linker(), f"loopwright{next(_serials)}")
+        except RuntimeError as error:
+            raise InternalError(f"generated code does not link: {error}") from None
+
+    def __getitem__(self, symbol: str) -> int:
+        return int(self._tracker[symbol])
+
+    def keep_forever(self) -> Library:
+        """For code that a thread or a destructor may still run while the interpreter shuts down."""
+        self._tracker.detach()
+        return self
+
+
+@cache
+def _linker() -> Any:
+    backend.initialize()
+    return llvm.create_lljit_compiler(suppress_errors=True)
+
+
+def why_unrunnable(target: Target) -> str | None:
+    """What keeps this machine from running code built for the target, if anything does."""
+    if _platform(target.triple) != _platform(host_triple()):
+        return f"{target} code is for {target.triple}, but this machine is {host_triple()}"
+    if missing := [feature for feature in target.features if feature not in host_features()]:
+        return f"{target} code needs CPU features that this machine lacks: {', '.join(missing)}"
+    return None
+
+
+def require_runnable(target: Target) -> None:
+    if reason := why_unrunnable(target):
+        raise UnsupportedError(f"{reason}. Build for this machine by leaving out target=.")
+
+
+def _platform(triple: str) -> tuple[str, str]:
+    """The architecture and the OS. Vendors and versions do not change how code is called."""
+    system = "darwin" if "apple" in triple else "linux" if "linux" in triple else triple
+    return architecture_of(triple), system

@@ -1,0 +1,119 @@
+"""Checking and converting what a user feeds to a model."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from loopwright.errors import InputError, ShapeError, suggest
+from loopwright.runtime.arrays import as_array
+from loopwright.runtime.values import DataValue
+from loopwright.vm.program import (
+    DataSpec,
+    ListSpec,
+    OptionalSpec,
+    Port,
+    Program,
+    Spec,
+    TensorSpec,
+    TupleSpec,
+)
+
+_T = TypeVar("_T")
+
+#: A recursive function that yields its inner calls, so that data of any depth needs no stack.
+Nested: TypeAlias = Generator[Any, _T, _T]
+
+_LONGEST_PATH = 120
+
+
+def unnest(call: Nested[_T]) -> _T:
+    stack = [call]
+    result: Any = None
+    while stack:
+        try:
+            stack.append(stack[-1].send(result))
+            result = None
+        except StopIteration as done:
+            stack.pop()
+            result = done.value
+    return result  # type: ignore[no-any-return]
+
+
+def checked_inputs(program: Program, feeds: Any) -> list[Any]:
+    """The values in the order of the inputs, with every tensor a contiguous, aligned array."""
+    pairs = zip(_in_order(program.inputs, feeds), program.inputs, strict=True)
+    return [unnest(_check(program, v, port.spec, f"input {port.name!r}")) for v, port in pairs]
+
+
+def _in_order(ports: Sequence[Port], feeds: Any) -> Sequence[Any]:
+    names = [port.name for port in ports]
+    if isinstance(feeds, list | tuple):
+        if len(feeds) != len(ports):
+            raise InputError(f"the model takes {list(ports)}, but got {len(feeds)} values")
+        return feeds
+    if not isinstance(feeds, Mapping):
+        example = ", ".join(f"{name!r}: ..." for name in names)
+        raise InputError(f"run takes a dict such as {{{example}}}, not {type(feeds).__name__}")
+    for name in feeds:
+        if name not in names:
+            raise InputError(f"the model has no input {name!r}; {suggest(name, names)}")
+    missing = [p for p in ports if p.name not in feeds and not isinstance(p.spec, OptionalSpec)]
+    if missing:
+        listed = ", ".join(f"{port.name!r} ({port.spec})" for port in missing)
+        raise InputError(f"missing input{'s' * (len(missing) > 1)} {listed}")
+    return [feeds.get(name) for name in names]
+
+
+def _check(program: Program, value: Any, spec: Spec, what: str) -> Nested[Any]:
+    if len(what) > _LONGEST_PATH:
+        what = f"{what[: _LONGEST_PATH // 2]}...{what[-_LONGEST_PATH // 3 :]}"
+    match spec:
+        case TensorSpec():
+            return _check_tensor(value, spec, what)
+        case OptionalSpec(element):
+            return None if value is None else (yield _check(program, value, element, what))
+        case DataSpec():
+            specs = _fields_of(program, value, spec, what)
+            items, what = value.fields, f"{what}.{value.constructor}"
+        case _:
+            if not isinstance(value, list | tuple):
+                raise InputError(f"{what} must be {spec}, not {type(value).__name__}")
+            items = value
+            specs = (spec.element,) * len(value) if isinstance(spec, ListSpec) else spec.fields
+    if len(items) != len(specs):
+        raise InputError(f"{what} must have {len(specs)} fields, but it has {len(items)}")
+    checked = []
+    for place, (item, field) in enumerate(zip(items, specs, strict=True)):
+        checked.append((yield _check(program, item, field, f"{what}[{place}]")))
+    if isinstance(spec, DataSpec):
+        return DataValue(value.constructor, tuple(checked))
+    return tuple(checked) if isinstance(spec, TupleSpec) else checked
+
+
+def _fields_of(program: Program, value: Any, spec: DataSpec, what: str) -> tuple[Spec, ...]:
+    if not isinstance(value, DataValue) or not isinstance(value.fields, list | tuple):
+        raise InputError(f"{what} must be a value of data type {spec}, not {type(value).__name__}")
+    constructors = program.datatypes[spec.name]
+    for constructor in constructors:
+        if constructor.name == value.constructor:
+            return constructor.fields
+    nearest = suggest(value.constructor, [constructor.name for constructor in constructors])
+    raise InputError(f"{what}: {spec} has no constructor {value.constructor!r}; {nearest}")
+
+
+def _check_tensor(value: Any, spec: TensorSpec, what: str) -> np.ndarray:
+    array = as_array(value, spec.dtype, what)
+    if array.ndim != len(spec.shape):
+        raise ShapeError(
+            f"{what} must be {spec}, of rank {len(spec.shape)}, but it has shape {array.shape}"
+        )
+    for axis, (extent, size) in enumerate(zip(spec.shape, array.shape, strict=True)):
+        if isinstance(extent, int) and extent != size:
+            raise ShapeError(
+                f"{what} must be {spec}, with size {extent} on axis {axis}, "
+                f"but it has shape {array.shape}"
+            )
+    return array

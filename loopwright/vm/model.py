@@ -1,0 +1,178 @@
+"""What `lw.compile` and `lw.load` return."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from loopwright.errors import InputError, UnsupportedError
+from loopwright.runtime import buffers
+from loopwright.runtime.files import replacing
+from loopwright.runtime.library import why_unrunnable
+from loopwright.target import Target, host_target, resolve_threads
+from loopwright.vm import executable
+from loopwright.vm.boundary import checked_inputs
+from loopwright.vm.executable import Executable
+from loopwright.vm.native.executor import NativeExecutor
+from loopwright.vm.program import KernelEntry, Program
+
+
+class Executor(Protocol):
+    timings: list[list[Any]] | None  # while it is set, runs add to each kernel's [calls, seconds]
+
+    def run(self, values: list[Any]) -> list[Any]: ...
+    def reset(self) -> None: ...
+    def state(self) -> list[np.ndarray]: ...
+
+
+class KernelTiming(NamedTuple):
+    """A kernel's share of one run."""
+
+    kernel: KernelEntry
+    calls: int
+    seconds: float
+
+
+class Model:
+    """A compiled model, for one target or several. Any number of threads may call it at once;
+    calls of a model that has state take turns."""
+
+    def __init__(
+        self,
+        programs: Sequence[Program | Executable],
+        threads: int | None = None,
+        memory_limit: int | None = None,
+        executor: Callable[[Program, int, int | None], Executor] | None = None,
+    ) -> None:
+        self.threads, self.memory_limit = resolve_threads(threads), _as_limit(memory_limit)
+        self._variants = [
+            item if isinstance(item, Executable) else Executable(_with_aligned_constants(item))
+            for item in programs
+        ]
+        runnable = [v for v in self._variants if not why_unrunnable(v.program.target)]
+        chosen = max(runnable, key=_merit) if runnable else self._variants[0]
+        self.program = program = chosen.program
+        self.inputs, self.outputs = list(program.inputs), list(program.outputs)
+        #: The kernels that have a workload key. `program.kernels` also has the routines.
+        self.kernels = [kernel for kernel in program.kernels if kernel.workload_key]
+        self._names = [port.name for port in program.inputs]
+        self._lock = threading.RLock()
+        self._turn: AbstractContextManager[Any] = self._lock if program.states else nullcontext()
+        self._executor: Executor | None = None
+        self._try_run: Callable[[list[Any]], list[Any] | None] | None = None
+        if runnable and executor:
+            self._executor = executor(program, self.threads, self.memory_limit)
+        elif runnable:
+            native = NativeExecutor(program, chosen.host_code, self.threads, self.memory_limit)
+            self._executor = native
+            if native.takes_plain_arrays and not program.states:
+                self._try_run = native.try_run
+
+    @property
+    def target(self) -> Target:
+        """The one whose code runs here."""
+        return self.program.target
+
+    @property
+    def targets(self) -> list[Target]:
+        return [variant.program.target for variant in self._variants]
+
+    def run(self, feeds: Mapping[str, Any] | Sequence[Any]) -> list[Any]:
+        """The outputs in order, as new arrays, from the inputs by name (or as a list in order)."""
+        if self._try_run and type(feeds) is dict and len(feeds) == len(self._names):
+            # A missing name gives None, which is refused here and explained below.
+            outputs = self._try_run(list(map(feeds.get, self._names)))
+            if outputs is not None:
+                return outputs
+        executor, values = self.require_runnable(), checked_inputs(self.program, feeds)
+        with self._turn:
+            return executor.run(values)
+
+    def profile(
+        self, feeds: Mapping[str, Any] | Sequence[Any], repeat: int = 10
+    ) -> list[KernelTiming]:
+        """Run `repeat` times; the mean calls and seconds of each kernel in `program.kernels`."""
+        if not isinstance(repeat, int) or repeat < 1:
+            raise InputError(f"repeat must be a whole number, 1 or more, not {repeat!r}")
+        executor, values = self.require_runnable(), checked_inputs(self.program, feeds)
+        with self._lock:
+            executor.timings = timings = [[0, 0.0] for _ in self.program.kernels]
+            try:
+                for _ in range(repeat):
+                    executor.run(values)
+            finally:
+                executor.timings = None
+        return [
+            KernelTiming(kernel, round(calls / repeat), seconds / repeat)
+            for kernel, (calls, seconds) in zip(self.program.kernels, timings, strict=True)
+        ]
+
+    @property
+    def state(self) -> dict[str, np.ndarray]:
+        """A copy of each state variable."""
+        if not self.program.states:
+            return {}
+        with self._turn:
+            arrays = self.require_runnable().state()
+        return {state.name: a for state, a in zip(self.program.states, arrays, strict=True)}
+
+    def reset(self) -> None:
+        """Give state its initial values again, and free the memory that is kept between calls."""
+        with self._turn:
+            self.require_runnable().reset()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every target's code and weights, with state at its initial values."""
+        chunks = executable.encode(self._variants)
+        with replacing(path) as file:
+            file.writelines(chunks)
+
+    def to_bytes(self) -> bytes:
+        """What `save` writes."""
+        return b"".join(executable.encode(self._variants))
+
+    def require_runnable(self) -> Executor:
+        if self._executor is None:
+            reasons = "; ".join(str(why_unrunnable(target)) for target in self.targets)
+            advice = f"Compile it with target={host_target().full_name!r}, or add that to the list."
+            raise UnsupportedError(f"the model cannot run here: {reasons}. {advice}")
+        return self._executor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_bytes, (self.to_bytes(), self.threads, self.memory_limit)
+
+    def __str__(self) -> str:
+        return str(self.program)
+
+    def __repr__(self) -> str:
+        targets = ", ".join(map(str, self.targets))
+        return f"<Model {self.inputs} -> {self.outputs}: {len(self.kernels)} kernels for {targets}>"
+
+
+def _from_bytes(data: bytes, threads: int, memory_limit: int | None) -> Model:
+    return Model(executable.decode(data), threads, memory_limit)
+
+
+def _merit(variant: Executable) -> tuple[bool, int, int]:
+    """Code for this very CPU comes first, then the widest vectors, then the most features."""
+    target = variant.program.target
+    return target.cpu == host_target().cpu, target.vector_bytes, len(target.features)
+
+
+def _with_aligned_constants(program: Program) -> Program:
+    return replace(program, constants=tuple(map(buffers.aligned, program.constants)))
+
+
+def _as_limit(limit: int | None) -> int | None:
+    if limit is None:
+        return None
+    is_number = isinstance(limit, int | float | np.integer) and not isinstance(limit, bool)
+    if not is_number or not 1 <= limit < float("inf"):
+        raise InputError(f"memory_limit must be a number of bytes, 1 or more, not {limit!r}")
+    return int(limit)

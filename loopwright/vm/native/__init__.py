@@ -1,0 +1,1 @@
+"""The executor that runs bytecode as machine code: a whole model is one native call."""

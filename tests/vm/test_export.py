@@ -1,0 +1,88 @@
+import shutil
+import subprocess
+
+import pytest
+
+import loopwright as lw
+from loopwright.vm import bytecode as bc
+from loopwright.vm.export import export_c
+from loopwright.vm.model import Model
+from tests.vm import handmade_programs as made
+
+needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+
+PRELUDE = r"""
+static void *slurp(const char *path, size_t bytes) {
+    void *memory = aligned_alloc(64, (bytes + 63) / 64 * 64);
+    FILE *file = fopen(path, "rb");
+    if (!file || fread(memory, 1, bytes, file) != bytes) exit(2);
+    fclose(file);
+    return memory;
+}
+"""
+
+TWO_MODELS = r"""
+int main(void) {
+    first_model model;
+    void *weights = slurp("first.weights", FIRST_WEIGHTS_BYTES);
+    if (!first_open(&model, weights, FIRST_WEIGHTS_BYTES - 1, 2)) return 3;
+    puts(model.error);
+    if (first_open(&model, weights, FIRST_WEIGHTS_BYTES, 2)) return 4;
+    int64_t x[3] = {1, -2, 3};
+    first_tensor input = {x, 1, {3}}, outputs[FIRST_OUTPUTS];
+    if (first_run(&model, &input, outputs)) puts(model.error);
+    input.rank = 0;
+    if (first_run(&model, &input, outputs)) puts(model.error);
+    x[1] = 2, input.rank = 1;
+    for (int turn = 0; turn < 3; turn++, input = outputs[0])
+        if (first_run(&model, &input, outputs)) return 5;
+    const int64_t *y = outputs[0].data, *z = outputs[1].data;
+    printf("%d: %d %d\n", (int)outputs[0].shape[0], (int)y[2], (int)z[1]);
+    first_close(&model);
+
+    model_2nd_model other;
+    void *more = slurp("2nd.weights", MODEL_2ND_WEIGHTS_BYTES);
+    if (model_2nd_open(&other, more, MODEL_2ND_WEIGHTS_BYTES, 1)) return 6;
+    model_2nd_tensor given = {x, 1, {2}}, same;
+    for (int turn = 0; turn < 2; turn++)
+        if (model_2nd_run(&other, &given, &same)) return 7;
+    printf("%d\n", (int)((const int64_t *)same.data)[1]);
+    model_2nd_close(&other);
+    return 0;
+}
+"""
+
+
+def run_c(folder, names, main):
+    includes = "".join(f'#include "{name}.h"\n' for name in names)
+    (folder / "main.c").write_text(includes + PRELUDE + main)
+    objects = [f"{name}.o" for name in names]
+    command = ["cc", "-std=c11", "-O1", "-Wall", "-Wextra", "-Werror", "main.c", *objects]
+    subprocess.run([*command, "-lm", "-pthread", "-o", "main"], cwd=folder, check=True, timeout=120)
+    return subprocess.check_output([folder / "main"], cwd=folder, timeout=60)
+
+
+@needs_cc
+def test_two_models_link_into_one_program(tmp_path):
+    paths = export_c(Model([made.quadruple()]), tmp_path / "first.o")
+    assert [path.name for path in paths] == ["first.o", "first.h", "first.weights"]
+    awkward = {'*/ "x"\n??/ é': made.VECTOR}
+    export_c(Model([made.program(awkward, awkward, [bc.Return((made.r0,))])]), tmp_path / "2nd")
+    assert run_c(tmp_path, ["first", "2nd"], TWO_MODELS).decode().splitlines() == [
+        "these are not the weights that were exported with first.h",
+        "element 1 is -2",
+        "input 'x' must have rank 1, not 0",
+        "3: 192 6",
+        "2",
+    ]
+
+
+def test_what_cannot_be_exported_is_refused(tmp_path):
+    with pytest.raises(lw.UnsupportedError, match="only tensors, not tree: Tree"):
+        export_c(Model([made.mirror()]), tmp_path / "m")
+    with pytest.raises(lw.UnsupportedError, match="saved executable"):
+        export_c(lw.load(Model([made.quadruple()]).to_bytes()), tmp_path / "m")
+    (tmp_path / "m.weights").mkdir()
+    with pytest.raises(lw.InputError, match=r"m\.weights: it is a folder"):
+        export_c(Model([made.quadruple()]), tmp_path / "m")
+    assert [path.name for path in tmp_path.iterdir()] == ["m.weights"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -34,6 +34,14 @@ class Task:
     name: str
     uses: tuple[Use, ...]
     footprint: int = 0  # bytes of all the model's weights, which pass between two calls
+
+    @staticmethod
+    def of(dag: ComputeDAG, combinations: Sequence[Mapping[str, int]]) -> Task:
+        """A DAG on its own, at each combination of its sizes."""
+        for sizes in combinations:
+            dag.bind_sizes({}, sizes)  # refuses sizes that break its requirements
+        points = [tuple(sizes[dim.name] for dim in dag.dims) for sizes in combinations]
+        return Task(dag, dag.outputs[-1].name, tuple(Use(*pair) for pair in enumerate(points)))
 
     @cached_property
     def points(self) -> tuple[tuple[int, ...], ...]:
@@ -84,6 +92,7 @@ class TuneResult:
     kernels: tuple[KernelResult, ...]
     stopped: Stop = "running"
     estimated_seconds: tuple[float | None, ...] = ()  # one run, for each of `dims`
+    first_estimated_seconds: tuple[float | None, ...] = ()  # the same, before this tuning
     dims: tuple[dict[str, int], ...] = ()
     defaulted_dims: dict[str, int] = field(default_factory=dict)
     failures: tuple[str, ...] = ()  # distinct causes of failed trials

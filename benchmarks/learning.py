@@ -1,0 +1,87 @@
+"""Does the learning earn its place? The full search, search without the model, and random picks.
+
+    python benchmarks/learning.py                       # one workload, three seeds; about 3 minutes
+    python benchmarks/learning.py dense conv matmul --trials 200 --seeds 5
+
+Each run's best schedule after so many trials is timed again, with all the others interleaved, and
+given as its speed over the default schedule's. train_cost_model.py reports the model's rank
+correlation on workloads that it was not trained on.
+"""
+
+import statistics
+
+from loopwright.scheduler.space import Space
+from report import Report, choose, note, parser_for
+
+import loopwright as lw
+from loopwright.api.workloads import attention, conv2d, dense, matmul
+from loopwright.records import open_records
+from loopwright.scheduler.task import Task
+from loopwright.scheduler.tuner import Tuner
+from loopwright.target import default_threads, host_target
+
+# None of these shapes is among those that the shipped model is trained on.
+WORKLOADS = {
+    "matmul": lambda: matmul(127, 1021, 769),
+    "dense": lambda: dense(128, 3072, 768, "gelu"),
+    "conv": lambda: conv2d(64, 64, 56, 56, padding=1, activation="relu"),
+    "attention": lambda: attention(12, 128, 64),
+}
+STRATEGIES = {"full": "full search", "no_model": "without the model", "random": "random sampling"}
+
+
+def bests_by_trials(dag, strategy, seed, marks, threads):
+    """The leader when each number of trials had been spent."""
+    leaders = {}
+
+    def watch(result):
+        leaders[result.trials] = result.schedule
+
+    options = {"seed": seed, "strategy": strategy}
+    with (
+        open_records(False) as store,
+        Tuner([Task.of(dag, [{}])], store, host_target(), threads, **options) as tuner,
+    ):
+        note(f"{strategy}, seed {seed}: {tuner.run(trials=marks[-1], progress=watch)}")
+    return [leaders[max(spent for spent in leaders if spent <= mark)] for mark in marks]
+
+
+def compare(report, name, args):
+    dag = WORKLOADS[name]()
+    marks = sorted({max(args.trials // parts, 1) for parts in (8, 4, 2, 1)})
+    runs = {
+        strategy: [
+            bests_by_trials(dag, strategy, s, marks, args.threads) for s in range(args.seeds)
+        ]
+        for strategy in STRATEGIES
+    }
+    default = Space(dag, host_target(), args.threads, {}).realize({}).schedule
+    found = [schedule for seeds in runs.values() for run in seeds for schedule in run]
+    distinct = list(dict.fromkeys([default, *found]))
+    timings = lw.measure(dag, distinct, threads=args.threads, seconds=0.25 * len(distinct))
+    speed = {timing.schedule: timings[0].seconds / timing.seconds for timing in timings}
+    report.table(f"{name}: speed over the default schedule; median (range) of {args.seeds} seeds")
+    for strategy, seeds in runs.items():
+        cells = {"": STRATEGIES[strategy]}
+        for mark, schedules in zip(marks, zip(*seeds, strict=True), strict=True):
+            speeds = [speed[schedule] for schedule in schedules]
+            spread = f"({min(speeds):.2f}-{max(speeds):.2f})"
+            cells[f"{mark} trials"] = f"{statistics.median(speeds):.2f}x {spread}"
+        report.row(cells)
+
+
+def main():
+    parser = parser_for(__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", default=["conv"], help=", ".join(WORKLOADS))
+    add("--trials", type=int, default=104, help="in each run")
+    add("--seeds", type=int, default=3)
+    add("--threads", type=int, default=min(2, default_threads()))
+    args = parser.parse_args()
+    report = Report(args)
+    for name in choose(parser, args.workloads, list(WORKLOADS)):
+        compare(report, name, args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""`lw.tune`: search for fast schedules, and record what is measured."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from loopwright.api.schedules import as_schedules, as_seed
+from loopwright.api.tasks import Work, work_of
+from loopwright.compute_dag import ComputeDAG
+from loopwright.errors import InputError, UnsupportedError
+from loopwright.records import Records, open_records, service_url
+from loopwright.scheduler.budget import Budget
+from loopwright.scheduler.measure.measurer import Measurer
+from loopwright.scheduler.sizes import Dims
+from loopwright.scheduler.task import Progress, Task, TuneResult
+from loopwright.scheduler.tuner import Tuner
+from loopwright.target import Target, host_features, host_target, resolve_target, resolve_threads
+
+if TYPE_CHECKING:
+    from loopwright.loop_state import Schedule
+
+DAG_SECONDS = 10.0
+MODEL_SECONDS = 60.0
+
+
+def tune(
+    what: Any,
+    *,
+    seconds: float | None = None,
+    trials: int | None = None,
+    dims: Dims = None,
+    inputs: Any = None,
+    initial: Schedule | Iterable[Schedule] | None = None,
+    records: Records = None,
+    target: str | Target | None = None,
+    threads: int | None = None,
+    seed: int | None = 0,
+    winograd: bool = True,
+    progress: Progress | None = None,
+) -> TuneResult:
+    """Tune a ComputeDAG, an ONNX path or ModelProto, or a graph module.
+
+    It starts from what `records` holds, and ends when `seconds` or `trials` are spent, or sooner
+    if nothing is left to gain. `dims`, or the sample `inputs`, give the sizes that matter.
+    `progress` is called with the result so far. Ctrl-C loses nothing that was measured.
+    """
+    if seconds is None and trials is None:
+        seconds = DAG_SECONDS if isinstance(what, ComputeDAG) else MODEL_SECONDS
+    budget = Budget(seconds, trials)
+    machine, starts, seed = resolve_target(target), as_schedules(initial, "initial"), as_seed(seed)
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress takes a function of the result so far, not {progress!r}")
+    if machine != host_target() and (url := service_url(records)):
+        from loopwright.api.remote import tune_remotely
+
+        return tune_remotely(
+            url,
+            what,
+            seconds=seconds,
+            trials=trials,
+            dims=dims if inputs is None else work_of(what, dims, inputs).dims,
+            initial=starts,
+            target=machine.name,
+            threads=threads,
+            seed=seed,
+            winograd=winograd,
+            progress=progress,
+        )
+    _require_hardware(machine)
+    threads = resolve_threads(threads)
+    # The workers import their modules while the model is read.
+    with Measurer(machine, threads) as measurer:
+        work = work_of(what, dims, inputs)
+        with open_records(records, create=True) as store:
+            tuner = Tuner(
+                work.tasks,
+                store,
+                machine,
+                threads,
+                seed=seed,
+                initial=starts,
+                winograd=winograd,
+                measurer=measurer,
+            )
+            report = progress and (lambda result: progress(_with_sizes(result, work)))
+            return _with_sizes(tuner.spend(budget, progress=report), work)
+
+
+def tasks_of(
+    what: Any, dims: Dims = None, inputs: Any = None, target: str | Target | None = None
+) -> list[Task]:
+    """The kernels that `tune` would work on. They are the same for every CPU."""
+    resolve_target(target)
+    return work_of(what, dims, inputs).tasks
+
+
+def _with_sizes(result: TuneResult, work: Work) -> TuneResult:
+    return replace(result, dims=tuple(work.dims), defaulted_dims=work.defaulted)
+
+
+def _require_hardware(target: Target) -> None:
+    """A generic level such as x86-64-v3 may be tuned on any machine that can run it."""
+    host = host_target()
+    if target.triple != host.triple or not host_features().issuperset(target.features):
+        raise UnsupportedError(
+            f"tuning for {target} needs a machine that can run it, and this one is {host}; "
+            "give records= the URL of a service that has such a worker"
+        )

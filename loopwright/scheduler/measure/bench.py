@@ -1,0 +1,213 @@
+"""Running binaries on made-up data. The functions here are called in a worker process."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from loopwright import lowering
+from loopwright.compute_dag.dtypes import ITEM_BYTES
+from loopwright.errors import InternalError, ResourceError, ShapeError
+from loopwright.loop_state import Schedule
+from loopwright.records.record import decode_dag
+from loopwright.runtime import buffers
+from loopwright.runtime.function import BoundCall, LoadedFunction
+from loopwright.runtime.kernel import prepare_constants
+from loopwright.scheduler.measure.binary import Binary
+from loopwright.scheduler.measure.inputs import (
+    bytes_at,
+    fill_periodically,
+    index_checks,
+    random_inputs,
+    shape_at,
+)
+from loopwright.scheduler.measure.race import Rules, Timings, run_race
+from loopwright.scheduler.measure.reference import Reference
+from loopwright.target import host_target
+
+_KEPT_BYTES = 256 << 20  # of benches that are not in use
+_COLD_BYTES = 16 << 10  # a smaller constant is fetched in no time, wherever it is
+_MAX_ROTATION = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    dag_json: str
+    sizes: tuple[int, ...]
+    threads: int
+    footprint: int = 0  # bytes of weights that pass through the caches between two calls
+
+
+def check(problem: Problem, binary: Binary) -> None:
+    """Raises InternalError if the binary computes something else than its DAG."""
+    _bench(problem).check(binary)
+
+
+def race(problem: Problem, binaries: Sequence[Binary], rules: Rules) -> Timings:
+    return _bench(problem).race(binaries, rules)
+
+
+class WeightRing:
+    """Memory that stands in for weights, whose values do not change a kernel's speed.
+
+    Successive calls get successive parts, so each finds its weights as far down the caches as a
+    model with `footprint` bytes of weights would have left them.
+    """
+
+    def __init__(self) -> None:
+        self._memory = buffers.empty((0,), np.uint8)
+        self.position = 0
+
+    def parts(self, nbytes: int, footprint: int, count: int) -> list[np.ndarray]:
+        """Up to `count` parts from `position` on; fewer if the ring is used up sooner."""
+        slots = max(min(footprint, 3 * host_target().l3_bytes) // nbytes, 1)
+        if self._memory.size < slots * nbytes:
+            self._memory = buffers.empty((slots * nbytes,), np.uint8)
+            block = np.random.default_rng(2).uniform(-0.05, 0.05, 1 << 16).astype(np.float32)
+            fill_periodically(self._memory.view(np.float32), block)
+        first = -(-self.position // nbytes) % slots
+        self.position = first * nbytes
+        starts = ((first + turn) % slots * nbytes for turn in range(min(count, slots)))
+        return [self._memory[start : start + nbytes] for start in starts]
+
+
+class Bench:
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._dag = problem, decode_dag(problem.dag_json)
+        self._sizes = {d.name: n for d, n in zip(self._dag.dims, problem.sizes, strict=True)}
+        self.nbytes = sum(
+            bytes_at(t, self._sizes) for t in self._dag.inputs + 2 * self._dag.outputs
+        )
+        if 3 * self.nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            raise ResourceError(
+                f"its arrays take {self.nbytes / 2**30:.1f} GiB, too much to measure it on this "
+                "machine; tune it at smaller sizes"
+            )
+        self._indexes_by_data = bool(index_checks(self._dag))
+        self._zero_indices = False
+        self._draw_inputs()
+        self._outputs = self._fresh_outputs()
+
+    def _draw_inputs(self, positive: bool = False) -> None:
+        drawn = random_inputs(
+            self._dag, self._sizes, positive=positive, zero_indices=self._zero_indices
+        )
+        self._inputs = [buffers.Guarded.holding(array) for array in drawn]
+
+    def _fresh_outputs(self) -> list[buffers.Guarded]:
+        return [buffers.Guarded(shape_at(t, self._sizes), t.dtype) for t in self._dag.outputs]
+
+    @cached_property
+    def _reference(self) -> Reference:
+        reference = Reference(self._dag, [g.array for g in self._inputs], self._sizes)
+        if reference.finite_share() < 0.75:  # a root or a logarithm of an input
+            self._draw_inputs(positive=True)
+            reference = Reference(self._dag, [g.array for g in self._inputs], self._sizes)
+        return reference
+
+    def check(self, binary: Binary) -> None:
+        try:
+            self._check(binary)
+        except ShapeError:
+            if self._zero_indices:
+                raise
+            # An index is computed from data in a way that took the made-up ones out of range.
+            self._zero_indices = True
+            self._draw_inputs()
+            del self._reference
+            self._check(binary)
+
+    def _check(self, binary: Binary) -> None:
+        reference = self._reference
+        schedule = Schedule.from_json(self._dag, binary.schedule_json)
+        prepared = [buffers.Guarded.holding(a) for a in self._prepared(binary)]
+        outputs = self._fresh_outputs()
+        arrays = self._arguments(binary, [g.array for g in prepared + outputs])
+        call = _load(binary, self._problem.threads).bind(arrays, self._problem.sizes, guarded=True)
+        call()
+        if not call.workspace_intact():
+            raise InternalError("the kernel wrote outside its workspace")
+        self._check_guards(prepared + outputs)
+        results = [output.array for output in outputs]
+        if problem := reference.mismatch(results, winograd=schedule.uses_winograd):
+            raise InternalError(f"the kernel gave a wrong result: {problem}")
+
+    def _check_guards(self, others: list[buffers.Guarded]) -> None:
+        if not all(guarded.intact() for guarded in self._inputs + others):
+            raise InternalError("the kernel wrote outside its arrays")
+
+    def _prepared(self, binary: Binary) -> list[np.ndarray]:
+        if not binary.packing:
+            return []
+        lowered = lowering.lower(Schedule.from_json(self._dag, binary.schedule_json), host_target())
+        pairs = zip(self._dag.inputs, self._inputs, strict=True)
+        return prepare_constants(lowered, [held.array for t, held in pairs if t.constant])
+
+    def _arguments(self, binary: Binary, rest: list[np.ndarray]) -> list[np.ndarray | None]:
+        inputs = [None if i in binary.unused else g.array for i, g in enumerate(self._inputs)]
+        return [*inputs, *rest]
+
+    def race(self, binaries: Sequence[Binary], rules: Rules) -> Timings:
+        weights = [self._replaceable(binary) for binary in binaries]
+        part = max(sum(sizes.values()) for sizes in weights)
+        footprint = self._problem.footprint if part >= _COLD_BYTES else 0
+        parts = _ring.parts(part, footprint, _MAX_ROTATION * len(binaries)) if part else []
+        calls = []
+        for place, binary in enumerate(binaries):
+            own = parts[place :: len(binaries)] if len(parts) >= 2 * len(binaries) else parts
+            calls.append(self._bind(binary, weights[place], own))
+        timings = run_race(calls, rules, cold=len(parts) > 1)
+        _ring.position += timings.runs * part
+        self._check_guards(self._outputs)
+        return timings
+
+    def _replaceable(self, binary: Binary) -> dict[int, int]:
+        """The bytes of each argument that the ring can stand in for, by its position."""
+        if self._indexes_by_data:  # a constant may hold indices
+            return {}
+        sizes = {
+            place: nbytes
+            for place, tensor in enumerate(self._dag.inputs)
+            if tensor.constant and place not in binary.unused
+            if (nbytes := bytes_at(tensor, self._sizes)) >= _COLD_BYTES
+        }
+        for place, (dtype, shape) in enumerate(binary.packing, len(self._dag.inputs)):
+            sizes[place] = math.prod(shape) * ITEM_BYTES[dtype]
+        return {place: (nbytes // 64 + 1) * 64 for place, nbytes in sizes.items()}
+
+    def _bind(self, binary: Binary, weights: dict[int, int], parts: list[np.ndarray]) -> BoundCall:
+        outputs = [output.array for output in self._outputs]
+        function = _load(binary, self._problem.threads)
+        if not weights:
+            arrays = self._arguments(binary, self._prepared(binary) + outputs)
+            return function.bind(arrays, self._problem.sizes)
+        sets = []
+        for part in parts:
+            arrays, start = self._arguments(binary, [part] * len(binary.packing) + outputs), 0
+            for place, nbytes in weights.items():
+                arrays[place], start = part[start : start + nbytes], start + nbytes
+            sets.append(arrays)
+        return function.bind_many(sets, self._problem.sizes)
+
+
+_ring = WeightRing()
+_benches: OrderedDict[Problem, Bench] = OrderedDict()
+
+
+def _bench(problem: Problem) -> Bench:
+    bench = _benches.pop(problem, None)
+    while sum(other.nbytes for other in _benches.values()) > _KEPT_BYTES:
+        _benches.popitem(last=False)
+    _benches[problem] = bench or Bench(problem)
+    return _benches[problem]
+
+
+@lru_cache(maxsize=16)
+def _load(binary: Binary, threads: int) -> LoadedFunction:
+    return LoadedFunction(binary.main, threads)

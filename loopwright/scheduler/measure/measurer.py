@@ -1,0 +1,112 @@
+"""The parent's side of measuring: compile on every core, then time with nothing else running."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Self
+
+from loopwright.compute_dag import ComputeDAG
+from loopwright.errors import InputError, InternalError, ResourceError, ScheduleError
+from loopwright.scheduler.measure import bench
+from loopwright.scheduler.measure.bench import Problem
+from loopwright.scheduler.measure.binary import Binary, build
+from loopwright.scheduler.measure.process import Failure, Worker, next_result
+from loopwright.scheduler.measure.race import Rules, Timings
+from loopwright.target import Target, default_threads
+
+if TYPE_CHECKING:
+    from loopwright.loop_state import Schedule
+
+COMPILE_SECONDS = 30.0
+RUN_SECONDS = 10.0  # on top of what a run is expected to take
+_MAX_COMPILERS = 8  # each takes about 120 MB, and more than this outrun the search
+
+
+class Measurer:
+    """`while_waiting` is called every few hundredths of a second, and may raise to give up."""
+
+    def __init__(self, target: Target, threads: int) -> None:
+        self._target = target
+        cores = min(max(threads, default_threads()), _MAX_COMPILERS)
+        self._compilers = [Worker() for _ in range(cores)]
+        self._timer = Worker()
+        self.while_waiting: Callable[[], None] = lambda: None
+
+    @property
+    def cores(self) -> int:
+        return len(self._compilers)
+
+    def start(self) -> None:
+        for worker in (self._timer, *self._compilers):
+            worker.start()
+
+    def close(self) -> None:
+        for worker in (self._timer, *self._compilers):
+            worker.stop()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def compile(self, schedules: Sequence[Schedule]) -> list[Binary | Failure]:
+        waiting = deque(enumerate(schedules))
+        running: dict[Worker, int] = {}
+        results: dict[int, Binary | Failure] = {}
+        try:
+            while waiting or running:
+                for worker in self._compilers:
+                    if waiting and worker not in running:
+                        running[worker], schedule = waiting.popleft()
+                        job = dag_json(schedule.dag), schedule.to_json(), self._target
+                        worker.submit(build, job, COMPILE_SECONDS)
+                worker, result = next_result(list(running), self.while_waiting)
+                results[running.pop(worker)] = result
+        finally:
+            for worker in running:  # or it would disturb whatever is timed next
+                worker.stop()
+        return [results[place] for place in range(len(schedules))]
+
+    def check(self, problem: Problem, binary: Binary, expected: float) -> Failure | None:
+        """`expected` is a generous guess at the seconds of one run."""
+        result: Failure | None = self._run(
+            bench.check, (problem, binary), COMPILE_SECONDS + 20 * expected
+        )
+        return result
+
+    def race(
+        self, problem: Problem, binaries: Sequence[Binary], rules: Rules, expected: float
+    ) -> Timings | Failure:
+        limit = RUN_SECONDS + rules.seconds + 20 * expected * len(binaries)
+        result: Timings | Failure = self._run(bench.race, (problem, binaries, rules), limit)
+        return result
+
+    def _run(self, function: Callable[..., Any], args: Sequence[Any], limit: float) -> Any:
+        self._timer.submit(function, args, limit)
+        try:
+            _, result = next_result([self._timer], self.while_waiting)
+        finally:
+            if self._timer.busy:
+                self._timer.stop()
+        if isinstance(result, Failure) and result.kind == "bug":
+            self._timer.stop()  # a wrong kernel may have written anywhere
+        return result
+
+
+@lru_cache(maxsize=512)
+def dag_json(dag: ComputeDAG) -> str:
+    return dag.to_json()
+
+
+def unhurried_seconds(flops: int) -> float:
+    """What even a plain scalar loop nest should stay under, for a kernel never timed before."""
+    return 1.0 + flops / 2e9
+
+
+def as_error(failure: Failure, context: str) -> Exception:
+    kinds = {"illegal": ScheduleError, "input": InputError, "bug": InternalError}
+    return kinds.get(failure.kind, ResourceError)(f"{context}: {failure.message}")

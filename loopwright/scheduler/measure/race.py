@@ -1,0 +1,92 @@
+"""Timing several kernels in turn, so that a change in the machine's speed meets them all alike."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Protocol
+
+_SAMPLE_SECONDS = 3e-4  # long enough that the call from Python does not show
+_SHORT_SECONDS = 2e-3  # a shorter kernel feels the caches and the threads that another left
+
+# After so many rounds, a contender that is this much slower than the best has lost.
+_LOST = ((24, 1.02), (12, 1.04), (6, 1.08), (3, 1.2), (2, 1.6), (1, 3.0))
+
+
+class Timed(Protocol):
+    def time(self, number: int) -> float: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    seconds: float
+    min_rounds: int = 3  # even if they take longer than `seconds`
+    max_rounds: int = 1000
+    drop_losers: bool = True
+    bar: float = 1.0  # the best time known, as a multiple of the first contender's
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """Seconds for one run, by contender and round. The first contender runs in every round."""
+
+    samples: list[list[float]]
+    runs: int = 0
+
+    @property
+    def seconds(self) -> float:
+        """Of the first contender."""
+        return median(self.samples[0])
+
+    def ratio(self, place: int) -> float:
+        """A contender's time over that of the first one beside it."""
+        pairs = zip(self.samples[place], self.samples[0], strict=False)
+        ratios = [theirs / first for theirs, first in pairs]
+        return median(ratios) if len(ratios) > 2 else min(ratios)  # a disturbance only adds time
+
+
+def run_race(calls: Sequence[Timed], rules: Rules, cold: bool = False) -> Timings:
+    deadline = time.perf_counter() + rules.seconds
+    once = [_calibrate(call) for call in calls]
+    numbers = [math.ceil(_SAMPLE_SECONDS / seconds) for seconds in once]
+    if cold:  # in step, or one contender would fetch the weights that another reads next
+        numbers = [min(numbers)] * len(calls)
+    timings = Timings([[] for _ in calls])
+    running, runs = list(range(len(calls))), len(calls)
+    for done in range(1, rules.max_rounds + 1):
+        for place in running[:: 1 if done % 2 else -1]:
+            if once[place] < _SHORT_SECONDS:
+                calls[place].time(1)
+            timings.samples[place].append(calls[place].time(numbers[place]) / numbers[place])
+            runs += numbers[place] + 1
+        if rules.drop_losers and len(calls) > 1:
+            running = _survivors(timings, running, done, rules.bar, once)
+            if len(running) == 1:
+                break
+        if done >= rules.min_rounds and time.perf_counter() > deadline:
+            break
+    return Timings(timings.samples, runs)
+
+
+def _calibrate(call: Timed) -> float:
+    """Roughly one run's seconds. The very first also maps the workspace and wakes the threads."""
+    seconds = call.time(1)
+    if seconds < _SHORT_SECONDS:
+        seconds = min(seconds, call.time(1))
+    if seconds < _SAMPLE_SECONDS / 10:
+        seconds = min(seconds, call.time(16) / 16)
+    return max(seconds, 1e-9)
+
+
+def _survivors(
+    timings: Timings, running: list[int], rounds: int, bar: float, once: list[float]
+) -> list[int]:
+    ratios = {place: timings.ratio(place) for place in running[1:]}
+    if rounds == 1:  # one sample can be one hiccup
+        ratios = {p: min(ratio, once[p] / timings.samples[0][0]) for p, ratio in ratios.items()}
+    best = min(bar, *ratios.values()) if rounds > 2 else bar
+    margin = next(margin for after, margin in _LOST if rounds >= after)
+    return [0, *(place for place, ratio in ratios.items() if ratio <= margin * best)]

@@ -1,0 +1,54 @@
+"""The schedule to keep at each size, given that every further one has a price."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+# How much slower a schedule may measure and still be preferred:
+_HOLDER = 1.005  # it is the best already, and a tie should change nothing
+_SHARED_CODE = 1.015  # another size runs it, so the kernel needs one variant fewer
+_SHARED_WEIGHTS = 1.06  # another size packs the weights its way, so they are held only once
+
+
+@dataclass(frozen=True, slots=True)
+class Entry(Generic[T]):
+    item: T
+    cost: float
+    packing: Hashable
+    is_holder: bool = False
+
+
+def settle(fields: Sequence[Sequence[Entry[T]]], weights: Sequence[float]) -> list[T]:
+    """One item from each size's field. `weights` say how much each size matters."""
+    packings = dict.fromkeys(entry.packing for field in fields for entry in field)
+
+    def regret(packing: Hashable) -> float:
+        total = 0.0
+        for field, weight in zip(fields, weights, strict=True):
+            best = min(entry.cost for entry in field)
+            costs = [_handicapped(entry) for entry in field if entry.packing == packing]
+            total += (weight + 1e-9) * min([_SHARED_WEIGHTS, *(cost / best for cost in costs)])
+        return total
+
+    held = [min(packings, key=regret)]
+    chosen: dict[int, T] = {}
+
+    def price(entry: Entry[T]) -> float:
+        cost = _handicapped(entry)
+        if entry.packing not in held:
+            return cost * _SHARED_WEIGHTS
+        return cost / _SHARED_CODE if entry.item in chosen.values() else cost
+
+    for place in sorted(range(len(fields)), key=lambda place: (-weights[place], -place)):
+        winner = min(fields[place], key=price)
+        chosen[place] = winner.item
+        held.append(winner.packing)
+    return [chosen[place] for place in range(len(fields))]
+
+
+def _handicapped(entry: Entry[T]) -> float:
+    return entry.cost / _HOLDER if entry.is_holder else entry.cost

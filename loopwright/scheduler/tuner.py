@@ -1,0 +1,282 @@
+"""The tuning loop: pick a kernel, propose a batch, compile it, time it; at the end, confirm."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Self
+
+from loopwright.errors import InputError
+from loopwright.loop_state import Schedule
+from loopwright.records import Store
+from loopwright.scheduler import allocation
+from loopwright.scheduler.budget import Budget, OutOfBudget
+from loopwright.scheduler.cost_model import CostModel
+from loopwright.scheduler.evolution import Explorer, Strategy
+from loopwright.scheduler.ledger import Ledger, Setting
+from loopwright.scheduler.lock import machine_lock
+from loopwright.scheduler.measure.measurer import Measurer, as_error
+from loopwright.scheduler.measure.process import Failure
+from loopwright.scheduler.referee import FINALISTS, Referee
+from loopwright.scheduler.task import Progress, Stop, Task, TuneResult
+from loopwright.target import Target
+
+_BATCH_PER_CORE = 4
+_CONFIRM_SHARE = 0.1  # of the time
+_CONFIRM_SECONDS = 2.0  # the most that one kernel at one size gets
+_CLOSING_SHARE = 0.2  # of the search, for coordinate descent
+_PLAY_OFF_TRIALS = 64
+_OVERRUN = 0.06  # of the time, to finish confirming
+_INTERRUPTED_SECONDS = 3.0
+_MODEL_NEEDS = 5.0, 24  # seconds and trials left: importing XGBoost costs about ten trials
+
+
+class Tuner:
+    """Owns the worker processes and the cost model, so successive runs build on each other."""
+
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        store: Store,
+        target: Target,
+        threads: int,
+        *,
+        seed: int = 0,
+        initial: Sequence[Schedule] = (),
+        winograd: bool = True,
+        origin: str = "local",
+        strategy: Strategy = "full",
+        pretrained: bool = True,
+        measurer: Measurer | None = None,
+    ) -> None:
+        self._store, self._setting = store, Setting(target, threads, winograd)
+        self._model = CostModel(seed, pretrained=pretrained)
+        self._ledgers = [Ledger(task, self._setting, self._model) for task in tasks]
+        starts = _starts_by_task(tasks, initial, winograd)
+        recorded = cache(store.bests)
+        self._explorers = {
+            ledger: Explorer(ledger, random.Random(f"{seed} {i}"), starts[i], recorded, strategy)
+            for i, ledger in enumerate(self._ledgers)
+        }
+        self._measurer = measurer or Measurer(target, threads)
+        self._referee = Referee(self._measurer, store, origin)
+
+    def __enter__(self) -> Self:
+        self._measurer.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._measurer.close()
+
+    def pick(self, among: Sequence[int] | None = None) -> int | None:
+        """The task with the largest expected gain; None if all are exhausted or have converged."""
+        self._reread([])
+        candidates = [x for x in self._chosen(among) if allocation.is_open(x, patient=False)]
+        if not candidates:
+            return None
+        return self._ledgers.index(allocation.most_promising(self._ledgers, candidates))
+
+    def run(
+        self,
+        seconds: float | None = None,
+        trials: int | None = None,
+        among: Sequence[int] | None = None,
+        should_stop: Callable[[], bool] | None = None,
+        progress: Progress | None = None,
+    ) -> TuneResult:
+        """One round, which starts from the records and ends with its winners stored."""
+        return self.spend(Budget(seconds, trials, should_stop), among, progress)
+
+    def spend(
+        self, budget: Budget, among: Sequence[int] | None = None, progress: Progress | None = None
+    ) -> TuneResult:
+        ledgers, before = self._chosen(among), self._trials()
+
+        def report(stopped: Stop = "running") -> TuneResult:
+            result = self._result(self._trials() - before, budget.elapsed, stopped)
+            if progress is not None:
+                progress(result)
+            return result
+
+        self._reread(ledgers)
+        try:
+            stopped = self._search(ledgers, budget, report)
+            if stopped == "cancelled":
+                self._confirm_briefly(ledgers)
+            else:
+                self._confirm(ledgers, budget)
+        except KeyboardInterrupt:
+            self._referee.save()
+            self._confirm_briefly(ledgers)
+            raise
+        finally:
+            self._referee.save()
+        if stopped != "cancelled" and not any(ledger.has_best for ledger in self._ledgers):
+            self._raise_first_failure(ledgers)
+        return report(stopped)
+
+    def _search(self, ledgers: list[Ledger], budget: Budget, report: Callable[[], object]) -> Stop:
+        before = self._trials()
+        try:
+            while (trials_left := budget.trials - (self._trials() - before)) > 0:
+                candidates = [x for x in ledgers if allocation.is_open(x, budget.trials < math.inf)]
+                if not candidates:
+                    return "exhausted" if all(x.exhausted for x in ledgers) else "converged"
+                reserve = self._reserve(ledgers, budget)
+                budget.check(reserve)
+                # A measurement that is under way may use up part of the reserve.
+                with self._machine(budget, reserve / 3):
+                    self._batch(candidates, budget, trials_left, reserve)
+                self._referee.save()
+                report()
+        except OutOfBudget as stop:
+            return stop.reason
+        return "trials"
+
+    @contextlib.contextmanager
+    def _machine(self, budget: Budget, reserve: float) -> Iterator[None]:
+        self._measurer.while_waiting = lambda: budget.check(reserve)
+        with machine_lock(self._measurer.while_waiting):
+            yield
+
+    def _batch(
+        self, candidates: list[Ledger], budget: Budget, trials_left: float, reserve: float
+    ) -> None:
+        start = time.monotonic()
+        jobs = self._propose(candidates, budget, trials_left, reserve)
+        binaries = self._measurer.compile([schedule for _, schedule in jobs])
+        shared = (time.monotonic() - start) / max(len(jobs), 1)
+        for (ledger, schedule), binary in zip(jobs, binaries, strict=True):
+            budget.check(reserve if ledger.has_best else 0)
+            start, played = time.monotonic(), ledger.trials // _PLAY_OFF_TRIALS
+            self._referee.prepare(ledger)
+            self._referee.judge(ledger, schedule, binary)
+            if ledger.trials // _PLAY_OFF_TRIALS > played and budget.left > 2 * reserve:
+                self._referee.play_off(ledger, min(0.3, reserve / 3))
+            ledger.seconds += shared + time.monotonic() - start
+
+    def _propose(
+        self, candidates: list[Ledger], budget: Budget, trials_left: float, reserve: float
+    ) -> list[tuple[Ledger, Schedule]]:
+        cores, seconds_left = self._measurer.cores, budget.left - reserve
+        untimed = [x for x in candidates if not x.has_best and not x.trials]
+        if untimed:  # one schedule each, so that every kernel has a record as soon as can be
+            untimed.sort(key=allocation.total_flops, reverse=True)
+            counts = dict.fromkeys(untimed[: int(min(2 * cores, trials_left))], 1)
+        else:
+            ledger = allocation.most_promising(self._ledgers, candidates)
+            each = ledger.seconds / ledger.trials if ledger.trials > 1 else 0.2
+            affordable = max(seconds_left / each, cores)
+            counts = {ledger: int(min(_BATCH_PER_CORE * cores, affordable, trials_left))}
+        closing = min(budget.left / budget.seconds if budget.left < math.inf else 1, 1)
+        closing = min(
+            closing - _CONFIRM_SHARE, trials_left / budget.trials if trials_left < math.inf else 1
+        )
+        worthwhile = seconds_left > _MODEL_NEEDS[0] and trials_left > _MODEL_NEEDS[1]
+        model = self._model if worthwhile or "xgboost" in sys.modules else None
+        jobs = []
+        for ledger, count in counts.items():
+            schedules = self._explorers[ledger].propose(
+                count, model, closing=closing < _CLOSING_SHARE
+            )
+            if not schedules:
+                ledger.exhausted = True
+                ledger.failure = ledger.failure or _NO_SCHEDULE
+            jobs += [(ledger, schedule) for schedule in schedules]
+        return jobs
+
+    def _reserve(self, ledgers: Sequence[Ledger], budget: Budget) -> float:
+        """The seconds to keep for confirming."""
+        standings = [s for x in ledgers if x.unconfirmed for s in x.standings]
+        least = sum(0.02 + 5 * FINALISTS * (s.best_seconds or 0) for s in standings)
+        wanted = min(_CONFIRM_SHARE * budget.seconds, _CONFIRM_SECONDS * len(standings))
+        return min(max(least, wanted), budget.seconds / 4)
+
+    def _confirm(
+        self, ledgers: Sequence[Ledger], budget: Budget, finalists: int = FINALISTS
+    ) -> None:
+        """The kernels that matter most go first, and get the most time."""
+        shares = allocation.shares(self._ledgers)
+        weights = {x: sum(shares[s] for s in x.standings) + 1e-3 for x in ledgers if x.unconfirmed}
+        # With no time limit, a short search is not followed by a long confirmation.
+        spare = min(budget.left, max(_CONFIRM_SHARE * budget.elapsed, 0.3))
+        spare = spare if budget.left > 2 * spare else budget.left
+        deadline = time.monotonic() + spare
+        with contextlib.suppress(OutOfBudget):  # the leaders are stored as checked already
+            for ledger in sorted(weights, key=weights.__getitem__, reverse=True):
+                part = weights[ledger] / sum(weights.values())
+                seconds = 0.85 * part * (deadline - time.monotonic())
+                seconds = min(seconds, _CONFIRM_SECONDS * len(ledger.standings))
+                with self._machine(budget, -_OVERRUN * budget.seconds):
+                    self._referee.confirm(ledger, seconds, shares, finalists)
+                del weights[ledger]
+
+    def _confirm_briefly(self, ledgers: Sequence[Ledger]) -> None:
+        """A confirmed best outranks a new leader, until the two have been timed side by side."""
+        beaten = [
+            ledger
+            for ledger in ledgers
+            if any(s.stored is not None and s.leader is not s.champion for s in ledger.standings)
+        ]
+        self._confirm(beaten, Budget(_INTERRUPTED_SECONDS, None), finalists=1)
+
+    def _reread(self, ledgers: Sequence[Ledger]) -> None:
+        """The whole history of these kernels, and the stored bests of the others."""
+        target, threads = self._setting.target.name, self._setting.threads
+        others = [ledger for ledger in self._ledgers if ledger not in ledgers]
+        keys = {ledger.task.dag.workload_key for ledger in others}
+        bests = self._store.bests(keys, target=target, threads=threads) if keys else []
+        for ledger in others:
+            ledger.resume(r for r in bests if r.workload_key == ledger.task.dag.workload_key)
+        for ledger in ledgers:
+            key = ledger.task.dag.workload_key
+            ledger.resume(self._store.find(key, target=target, threads=threads))
+
+    def _chosen(self, among: Sequence[int] | None) -> list[Ledger]:
+        return self._ledgers if among is None else [self._ledgers[index] for index in among]
+
+    def _trials(self) -> int:
+        return sum(ledger.trials for ledger in self._ledgers)
+
+    def _result(self, trials: int, seconds: float, stopped: Stop) -> TuneResult:
+        return TuneResult(
+            trials,
+            seconds,
+            tuple(row for ledger in self._ledgers for row in ledger.results()),
+            stopped,
+            allocation.estimates(self._ledgers, lambda standing: standing.best_seconds),
+            allocation.estimates(self._ledgers, lambda standing: standing.first_seconds),
+            failures=tuple(self._referee.failures),
+        )
+
+    def _raise_first_failure(self, ledgers: Sequence[Ledger]) -> None:
+        if len(ledgers) == len(self._ledgers):
+            for ledger in ledgers:
+                if ledger.failure is not None:
+                    raise as_error(ledger.failure, f"every trial of {ledger.task.name} failed")
+
+
+_NO_SCHEDULE = Failure("input", "its schedules are all illegal, or are recorded as having failed")
+
+
+def _starts_by_task(
+    tasks: Sequence[Task], initial: Sequence[Schedule], winograd: bool
+) -> list[list[Schedule]]:
+    keys = [task.dag.workload_key for task in tasks]
+    starts: list[list[Schedule]] = [[] for _ in tasks]
+    for schedule in initial:
+        if schedule.dag.workload_key not in keys:
+            raise InputError(f"an initial schedule is for another computation: {schedule.dag!r}")
+        if schedule.uses_winograd and not winograd:
+            raise InputError("an initial schedule uses Winograd, but winograd=False")
+        place = keys.index(schedule.dag.workload_key)
+        starts[place].append(Schedule.from_json(tasks[place].dag, schedule.to_json()))
+    return starts

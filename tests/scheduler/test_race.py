@@ -1,0 +1,62 @@
+"""Timing, on kernels whose true speed is known."""
+
+import random
+
+import pytest
+
+from loopwright.scheduler.measure.race import Rules, run_race
+from loopwright.scheduler.settling import Entry, settle
+
+
+class Machine:
+    """Its speed wanders between 1x and 2x, and one run in ten is interrupted."""
+
+    def __init__(self, seed):
+        self.rng, self.slowness = random.Random(seed), 1.5
+
+    def run(self, seconds):
+        self.slowness = min(max(self.slowness * self.rng.uniform(0.99, 1.01), 1), 2)
+        return seconds * self.slowness * (3 if self.rng.random() < 0.1 else 1)
+
+
+class Kernel:
+    def __init__(self, machine, seconds):
+        self.machine, self.seconds, self.calls = machine, seconds, 0
+
+    def time(self, number):
+        self.calls += 1
+        return self.machine.run(self.seconds * number)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_small_lead_shows_through_drift_and_interruptions(seed):
+    machine = Machine(seed)
+    kernels = [Kernel(machine, 5e-3 * share) for share in (1, 1.02, 0.97, 1.1, 0.99)]
+    timings = run_race(kernels, Rules(seconds=60, max_rounds=60))
+    assert min(range(5), key=timings.ratio) == 2
+    assert timings.ratio(2) == pytest.approx(0.97, abs=0.01)
+
+
+def test_a_candidate_that_is_far_off_is_dropped_at_once():
+    machine = Machine(1)
+    slow = Kernel(machine, 0.05)
+    timings = run_race([Kernel(machine, 5e-3), slow], Rules(seconds=60))
+    assert slow.calls == 2
+    assert timings.ratio(1) > 3
+
+
+def test_a_second_packing_is_kept_only_where_it_is_clearly_faster():
+    large = [Entry("wide", 100, "16 columns"), Entry("tall", 130, "64 columns")]
+
+    def winners(cost):
+        return settle(
+            [[Entry("wide", 10, "16 columns"), Entry("tall", cost, "64 columns")], large], [1, 1]
+        )
+
+    assert winners(9.7) == ["wide", "wide"]
+    assert winners(8.0) == ["tall", "wide"]
+
+
+def test_a_tie_leaves_the_stored_best_in_place():
+    assert settle([[Entry("new", 0.998, ()), Entry("old", 1, (), True)]], [1]) == ["old"]
+    assert settle([[Entry("new", 0.98, ()), Entry("old", 1, (), True)]], [1]) == ["new"]

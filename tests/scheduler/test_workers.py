@@ -1,0 +1,70 @@
+"""Worker processes, and the lock that they work under."""
+
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+import loopwright as lw
+from loopwright.scheduler.lock import machine_lock
+from loopwright.scheduler.measure.process import Failure, Worker, next_result
+
+
+@pytest.fixture(scope="module")
+def call():
+    worker = Worker()
+
+    def run(function, *args, limit=60):
+        worker.submit(function, args, limit)
+        return next_result([worker], lambda: None)[1]
+
+    yield run
+    worker.stop()
+
+
+def test_errors_keep_their_cause_and_their_kind(call):
+    bug = call(divmod, 1, 0)
+    assert bug.kind == "bug"
+    assert "ZeroDivisionError" in bug.message
+    assert call(lw.dim, "").kind == "input"
+
+
+def test_a_crash_or_a_hang_costs_one_call(call):
+    first = call(os.getpid)
+    crash = call(os.abort)
+    assert crash.kind == "bug"
+    assert "Abort" in crash.message
+    assert call(time.sleep, 600, limit=0.2) == Failure("timeout", "it did not finish within 0.2 s")
+    assert call(os.getpid) not in (first, os.getpid())
+
+
+class GaveUp(Exception):
+    pass
+
+
+def give_up():
+    raise GaveUp
+
+
+def test_the_lock_excludes_another_process_until_that_dies(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOOPWRIGHT_LOCK", str(tmp_path / "lock"))
+    script = (
+        "from loopwright.scheduler.lock import machine_lock\n"
+        "with machine_lock(): print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as holder:
+        holder.stdout.readline()
+        with pytest.raises(GaveUp), machine_lock(give_up):
+            pass
+        holder.kill()
+    with machine_lock(give_up):
+        pass
+
+
+def test_a_lock_that_cannot_be_opened_names_the_setting(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOOPWRIGHT_LOCK", str(tmp_path / "missing" / "lock"))
+    with pytest.raises(lw.ResourceError, match="LOOPWRIGHT_LOCK"), machine_lock():
+        pass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -24,7 +25,8 @@ from loopwright.vm.program import KernelEntry, Program
 
 
 class Executor(Protocol):
-    timings: list[list[Any]] | None  # while it is set, runs add to each kernel's [calls, seconds]
+    #: While it is set, runs add to each kernel's [calls, seconds], and may append (sizes, calls).
+    timings: list[list[Any]] | None
 
     def run(self, values: list[Any]) -> list[Any]: ...
     def reset(self) -> None: ...
@@ -37,6 +39,9 @@ class KernelTiming(NamedTuple):
     kernel: KernelEntry
     calls: int
     seconds: float
+    #: The sizes of its dims, in order, with how many of the calls had them. In a loop whose sizes
+    #: change, those of the last step stand for all.
+    sizes: Mapping[tuple[int, ...], int]
 
 
 class Model:
@@ -108,10 +113,8 @@ class Model:
                     executor.run(values)
             finally:
                 executor.timings = None
-        return [
-            KernelTiming(kernel, round(calls / repeat), seconds / repeat)
-            for kernel, (calls, seconds) in zip(self.program.kernels, timings, strict=True)
-        ]
+        pairs = zip(self.program.kernels, timings, strict=True)
+        return [_mean_timing(kernel, totals, repeat) for kernel, totals in pairs]
 
     @property
     def state(self) -> dict[str, np.ndarray]:
@@ -153,6 +156,15 @@ class Model:
     def __repr__(self) -> str:
         targets = ", ".join(map(str, self.targets))
         return f"<Model {self.inputs} -> {self.outputs}: {len(self.kernels)} kernels for {targets}>"
+
+
+def _mean_timing(kernel: KernelEntry, totals: list[Any], repeat: int) -> KernelTiming:
+    calls, seconds, *seen = totals
+    counts: Counter[tuple[int, ...]] = Counter()
+    for sizes, count in seen:
+        counts[sizes] += count
+    by_sizes = {sizes: round(count / repeat) for sizes, count in counts.items()}
+    return KernelTiming(kernel, round(calls / repeat), seconds / repeat, by_sizes)
 
 
 def _from_bytes(data: bytes, threads: int, memory_limit: int | None) -> Model:

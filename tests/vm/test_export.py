@@ -1,7 +1,10 @@
 import shutil
 import subprocess
 
+import numpy as np
+import onnx.parser
 import pytest
+from onnx import numpy_helper
 
 import loopwright as lw
 from loopwright.vm import bytecode as bc
@@ -52,6 +55,22 @@ int main(void) {
 }
 """
 
+DENSE = r"""
+int main(void) {
+    dense_model model;
+    void *weights = slurp("dense.weights", DENSE_WEIGHTS_BYTES);
+    const float *x = slurp("x.bin", 700 * 64 * sizeof(float));
+    if (dense_open(&model, weights, DENSE_WEIGHTS_BYTES, 2)) return 3;
+    for (int64_t rows = 0; rows <= 700; rows = rows * 99 + 7) {
+        dense_tensor input = {x, 2, {rows, 64}}, y;
+        if (dense_run(&model, &input, &y)) return 4;
+        fwrite(y.data, sizeof(float), (size_t)(y.shape[0] * y.shape[1]), stdout);
+    }
+    dense_close(&model);
+    return 0;
+}
+"""
+
 
 def run_c(folder, names, main):
     includes = "".join(f'#include "{name}.h"\n' for name in names)
@@ -75,6 +94,25 @@ def test_two_models_link_into_one_program(tmp_path):
         "3: 192 6",
         "2",
     ]
+
+
+@needs_cc
+def test_a_compiled_model_gives_the_same_outputs_without_python(tmp_path):
+    source = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["" : 17]> dense (float[n, 64] x) => (float[n, 48] y)'
+        "{ z = MatMul(x, w)  y = Softmax(z) }"
+    )
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((700, 64), np.float32), rng.standard_normal((64, 48), np.float32)
+    source.graph.initializer.append(numpy_helper.from_array(w, "w"))
+    model = lw.compile(source, records=False, threads=2)
+    export_c(model, tmp_path / "dense")
+    x.tofile(tmp_path / "x.bin")
+    got = np.frombuffer(run_c(tmp_path, ["dense"], DENSE), np.float32).reshape(-1, 48)
+    from_python = np.concatenate([model.run({"x": x[:rows]})[0] for rows in (0, 7, 700)])
+    np.testing.assert_array_equal(got, from_python)
+    powers = np.exp(x.astype(np.float64) @ w)
+    np.testing.assert_allclose(got[7:], powers / powers.sum(1, keepdims=True), atol=1e-4)
 
 
 def test_what_cannot_be_exported_is_refused(tmp_path):

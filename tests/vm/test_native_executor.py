@@ -247,6 +247,7 @@ def test_state_keeps_a_copy_of_an_input():
 def test_profile_counts_the_calls_of_one_run(model):
     (timing,) = model.profile({"x": np.arange(100)}, repeat=4)
     assert (timing.kernel.name, timing.calls) == ("double", 3) and timing.seconds > 0
+    assert timing.sizes == {(100,): 2, (2,): 1}
 
 
 def test_long_code_and_backward_jumps_span_pieces():

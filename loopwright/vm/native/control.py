@@ -23,7 +23,7 @@ def emit_control(module: ModuleText) -> None:
     _emit_push(Code(module, "lw_push", 6))
     _emit_pop(Code(module, "lw_pop", 1))
     _emit_replace(Code(module, "lw_replace", 5))
-    _emit_invoke(Code(module, "lw_invoke", 6))
+    _emit_invoke(Code(module, "lw_invoke", 7))
     _emit_resume(Code(module, at.RESUME, 1))
     _emit_finish(Code(module, at.FINISH, 1))
     _emit_reset(Code(module, at.RESET, 1))
@@ -93,7 +93,7 @@ def _emit_replace(code: Code) -> None:
 
 def _emit_invoke(code: Code) -> None:
     """Run a kernel, whose arguments lack only the workspace; non-zero after an error."""
-    session, entry, arguments, count, workspace_bytes, kernel = code.parameters
+    session, entry, arguments, count, workspace_bytes, profile_row, dims = code.parameters
     workspace, began = Local(code, 0), Local(code, 0)
     arguments[count] = 0
     with code.when(workspace_bytes > 0):
@@ -107,8 +107,10 @@ def _emit_invoke(code: Code) -> None:
         began.set(code.now())
     status = as_int(code.call(entry, arguments, session))
     with code.when(profile):
-        row = profile.at(kernel * 2)
-        row[0], row[1] = row[0] + 1, row[1] + code.now() - began.get()
+        row = profile.at(profile_row)
+        row[at.NANOSECONDS] = row[at.NANOSECONDS] + code.now() - began.get()
+        row[at.CALLS] = row[at.CALLS] + 1
+        code.call("memcpy", row.at(at.SIZES), arguments.at(count - dims), dims * WORD)
     code.call("lw_release", session, workspace.get())
     code.ret(status)
 

@@ -14,6 +14,7 @@ from loopwright.lowering import abi
 from loopwright.runtime import buffers
 from loopwright.runtime.context import new_context, take_error
 from loopwright.runtime.library import Library
+from loopwright.vm.bytecode import Invoke
 from loopwright.vm.native import bridge, objects
 from loopwright.vm.native import layout as at
 from loopwright.vm.program import Program, TensorSpec
@@ -58,7 +59,8 @@ class NativeExecutor:
             return outputs
         image = objects.Image()
         inputs = objects.pack(self._program, values, image)
-        profile = np.zeros((len(timings or ()), 2), np.int64)
+        invokes = _invokes(self._program) if timings else []
+        profile = np.zeros(sum(at.SIZES + len(invoke.sizes) for invoke in invokes), np.int64)
         try:
             session = self._idle.pop()
         except IndexError:
@@ -72,8 +74,8 @@ class NativeExecutor:
             session.words[at.PROFILE] = 0
             self._code.call[at.FINISH](session.address)
             self._idle.append(session)
-        for row, (calls, nanoseconds) in zip(timings or (), profile.tolist(), strict=True):
-            row[:] = row[0] + calls, row[1] + nanoseconds / 1e9
+        if timings:
+            _add_timings(timings, invokes, profile.tolist())
         return outputs
 
     def reset(self) -> None:
@@ -169,6 +171,21 @@ class _Session:
         for spec, fixed in zip(specs, sizes, strict=True):
             image.add(_port_words(spec), [fixed])
         return image.seal(table)
+
+
+def _invokes(program: Program) -> list[Invoke]:
+    return [i for function in program.functions for i in function.code if isinstance(i, Invoke)]
+
+
+def _add_timings(timings: list[list[Any]], invokes: Sequence[Invoke], profile: list[int]) -> None:
+    end = 0
+    for invoke in invokes:
+        begin, end = end, end + at.SIZES + len(invoke.sizes)
+        row, total = profile[begin:end], timings[invoke.kernel]
+        if row[at.CALLS]:
+            total[0] += row[at.CALLS]
+            total[1] += row[at.NANOSECONDS] / 1e9
+            total.append((tuple(row[at.SIZES :]), row[at.CALLS]))
 
 
 def _port_words(spec: TensorSpec) -> list[int]:

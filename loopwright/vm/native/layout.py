@@ -36,9 +36,12 @@ NO_LIMIT = 2**62
     USED_BYTES,
     LIMIT,
     IDLE_ARENAS,  # a list, linked through REFS
-    PROFILE,  # 0, or a table of calls and nanoseconds for each kernel
+    PROFILE,  # 0, or a row for each Invoke, in the program's order
     SESSION_WORDS,
 ) = range(abi.CONTEXT_SLOTS, abi.CONTEXT_SLOTS + 13)
+
+# A row of the profile. It ends with the sizes of the instruction's last call.
+CALLS, NANOSECONDS, SIZES = range(3)
 
 # An object is this header, then CHILDREN references, which may be 0.
 REFS, CHILDREN, BYTES, TAG, DATA, CAPACITY, BODY = range(7)

@@ -44,9 +44,10 @@ def support_text(target: Target) -> str:
 
 def program_text(program: Program) -> str:
     module = ModuleText(program.target)
-    rows = []
+    rows, profile_row = [], 0
     for place, function in enumerate(program.functions):
-        translation = _Function(module, program, function, f"lw_function{place}")
+        translation = _Function(module, program, function, f"lw_function{place}", profile_row)
+        profile_row = translation.profile_row
         rows.append(
             f"i64 ptrtoint (ptr @{translation.piece_name(0)} to i64), "
             f"i64 {function.registers}, i64 {translation.frame_words}"
@@ -88,9 +89,15 @@ class _Function:
     """Emits the pieces of one function, and lays out its frame."""
 
     def __init__(
-        self, module: ModuleText, program: Program, function: bc.Function, name: str
+        self,
+        module: ModuleText,
+        program: Program,
+        function: bc.Function,
+        name: str,
+        profile_row: int,
     ) -> None:
         self.module, self.program, self.function, self._name = module, program, function, name
+        self.profile_row = profile_row  # where that of the next Invoke begins
         code = function.code
         self.labels = {i.number: place for place, i in enumerate(code) if isinstance(i, bc.Label)}
         assigned = (i.var for i in code if isinstance(i, bc.Let | bc.Size | bc.Read | bc.Tag))
@@ -279,7 +286,9 @@ class _Piece:
             workspace = code.saturating("add", workspace, each)
         code.text.module.declare(native.symbol, "i32", ["ptr", "ptr"])
         entry, table = code.address_of(native.symbol), self._table([*words, *sizes], spare=1)
-        arguments = entry, table, len(words) + len(sizes), workspace, invoke.kernel
+        row = self._function.profile_row
+        self._function.profile_row += at.SIZES + len(sizes)
+        arguments = entry, table, len(words) + len(sizes), workspace, row, len(sizes)
         code.return_if(code.call("lw_invoke", self._session, *arguments))
 
     def _load_state(self, load: bc.LoadState) -> None:

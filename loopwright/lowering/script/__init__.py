@@ -20,7 +20,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from loopwright.compute_dag import Dim, Expr, index
+from loopwright.compute_dag import Dim, Expr
 from loopwright.errors import InputError
 from loopwright.lowering import ir
 from loopwright.lowering.script.builder import Builder, Hints, Retry
@@ -47,12 +47,11 @@ def function(
     Without `dims`, the function takes those that it uses, in order of appearance.
     Unless `checked` is false, an index out of range fails the call.
     """
-    flat = {b: ir.Buffer(b.name, b.dtype, (index.product(b.shape),)) for b in buffers}
     title = name or getattr(fn, "__name__", "script")
 
     def convert(value: Any) -> Any:
         if isinstance(value, ir.Buffer):
-            return Array(flat[value], value.shape)
+            return Array(value, value.shape)
         return type(value)(map(convert, value)) if type(value) in (tuple, list) else value
 
     hints = Hints()
@@ -63,19 +62,19 @@ def function(
             with builder.owning_block() as body:
                 returned = Interpreter(builder).run(fn, convert(args), named)
                 if result is not None:
-                    _store_result(builder, title, returned, flat[result])
+                    _store_result(builder, title, returned, Array(result, result.shape))
         except Retry:
             continue
         taken = tuple(dims) if dims is not None else _dims_of(buffers, tuple(body))
-        return ir.Function(title, tuple(flat.values()), taken, tuple(body))
+        return ir.Function(title, tuple(buffers), taken, tuple(body))
 
 
-def _store_result(builder: Builder, title: str, returned: Any, result: ir.Buffer) -> None:
+def _store_result(builder: Builder, title: str, returned: Any, result: Array) -> None:
     numbers = leaves(returned)
-    if len(numbers) != result.shape[0]:
-        raise InputError(f"{title} must return {result.shape[0]} sizes, not {returned!r}")
+    if len(numbers) != result.size:
+        raise InputError(f"{title} must return {result.size} sizes, not {returned!r}")
     for place, number in enumerate(numbers):
-        builder.store(result, (index.as_index(place),), number)
+        builder.store(result.buffer, result.element(place).args, number)
 
 
 def _dims_of(buffers: Sequence[ir.Buffer], body: ir.Block) -> tuple[Dim, ...]:

@@ -199,7 +199,7 @@ def failure(pieces: list[Any]) -> ir.Fail:
     def show(piece: Any) -> str:
         if isinstance(piece, Array) and piece.ndim <= 1 and isinstance(piece.size, int):
             shown = range(min(piece.size, abi.MAX_VALUES + 1))
-            return show([piece.buffer[piece.offset + i] for i in shown])
+            return show([piece.element(i) for i in shown])
         if isinstance(piece, tuple | list):
             return f"({', '.join(map(show, piece))})"
         if not isinstance(piece, Expr):

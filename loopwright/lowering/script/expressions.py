@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from types import FunctionType, MethodType
 from typing import Any
 
-from loopwright.compute_dag import Expr, index, scalar
+from loopwright.compute_dag import Expr, scalar
 from loopwright.errors import InputError
 from loopwright.lowering.script import source, values
 from loopwright.lowering.script.builder import Builder, NeedsUnrolling, Scope, Variable
@@ -138,7 +138,7 @@ class Evaluator(ABC):
             if isinstance(key, slice):
                 return self.items(base)[key]
             part = self.builder.locate(base, key)
-            return part if part.ndim else part.buffer[index.as_index(part.offset)]
+            return part if part.ndim else part.element()
         if not isinstance(key, Expr):
             return base[key]
         if not len(base) or not all(map(is_scalar, base)):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from loopwright.compute_dag import Expr, index, scalar
+from loopwright.compute_dag import Expr, scalar
 from loopwright.errors import InputError, LoopwrightError
 from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering import ir
@@ -136,7 +136,7 @@ class Interpreter(Evaluator):
             part = self.builder.locate(base, key)
             if part.ndim:
                 raise InputError(f"{base!r} is assigned one element at a time")
-            self.builder.store(part.buffer, (index.as_index(part.offset),), value)
+            self.builder.store(part.buffer, part.element().args, value)
         elif not isinstance(base, list):
             raise InputError(f"only arrays and lists have items to assign, not {base!r}")
         elif isinstance(key, Expr):

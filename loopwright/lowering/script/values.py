@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.compute_dag import Const, Expr, Extent, functions, index, scalar
+from loopwright.compute_dag import Const, Expr, Extent, Load, functions, index, scalar
 from loopwright.compute_dag.dtypes import FLOATS, INDEX
 from loopwright.errors import InputError
 from loopwright.lowering.ir import Buffer
@@ -17,7 +17,7 @@ from loopwright.lowering.ir import Buffer
 
 @dataclass(frozen=True, eq=False)
 class Array:
-    """A row-major view of a flat buffer. `a[i]` of a matrix is its row, as in NumPy."""
+    """A row-major view of a buffer. `a[i]` of a matrix is its row, as in NumPy."""
 
     buffer: Buffer
     shape: tuple[Any, ...]
@@ -38,6 +38,11 @@ class Array:
     @property
     def flat(self) -> Array:
         return self.reshape(self.size)
+
+    def element(self, position: Extent = 0) -> Load:
+        """The last index carries the whole offset, so that a view needs no division."""
+        rank = len(self.buffer.shape)
+        return self.buffer[(*[0] * (rank - 1), self.offset + position)[:rank]]
 
     def reshape(self, *shape: Any) -> Array:
         extents = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape

@@ -1,0 +1,155 @@
+"""`lw.compile`: from an ONNX model or a graph module to a model that runs."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from loopwright.compute_dag import ComputeDAG
+from loopwright.errors import InputError, suggest
+from loopwright.graph import ir
+from loopwright.graph.estimates import Estimates, named_dims
+from loopwright.graph.pipeline import kernels_of, prepare
+from loopwright.scheduler.chooser import open_chooser
+from loopwright.scheduler.sizes import Dims, default_size, expand_dims
+from loopwright.target import Target, resolve_target, resolve_threads
+from loopwright.vm.compiler import compile_program
+from loopwright.vm.debug import DebugExecutor
+from loopwright.vm.model import Model
+from loopwright.vm.object_cache import ObjectCache
+from loopwright.vm.program import Program
+
+if TYPE_CHECKING:
+    from loopwright.loop_state.choice import Choice
+
+
+@dataclass(frozen=True)
+class Options:
+    records: Any
+    targets: tuple[Target, ...]
+    threads: int
+    dims: Dims = None
+    executor: str = "vm"
+    require: str | None = None
+    opt_level: int = 2
+    winograd: bool = True
+    memory_limit: int | None = None
+
+
+def compile(
+    model: Any,
+    *,
+    records: Any = None,
+    target: str | Target | Sequence[str | Target] | None = None,
+    threads: int | None = None,
+    dims: Dims = None,
+    executor: Literal["vm", "debug"] = "vm",
+    require: Literal["tuned"] | None = None,
+    opt_level: int = 2,
+    winograd: bool = True,
+    memory_limit: int | None = None,
+) -> Model:
+    """Compile an ONNX path, a ModelProto or a graph module, once for inputs of every size.
+
+    Each kernel gets its best record, else a borrowed one, else the default; `require="tuned"`
+    fails instead, and lists the misses. `dims` are the sizes that matter. With a list of targets
+    the model holds code for each, and runs the best one that the machine can. `opt_level=0` turns
+    fusion and rewrites off.
+    """
+    _one_of("executor", executor, ("vm", "debug"))
+    _one_of("require", require, (None, "tuned"))
+    listed = target if isinstance(target, list | tuple) else [target]
+    if not listed:
+        raise InputError("target= is an empty list; leave it out to compile for this machine")
+    options = Options(
+        records,
+        tuple(dict.fromkeys(map(resolve_target, listed))),  # type: ignore[arg-type]
+        resolve_threads(threads),
+        dims,
+        executor,
+        require,
+        opt_level,
+        winograd,
+        memory_limit,
+    )
+    if isinstance(model, ir.Module):
+        return compile_module(model, options)
+    return _compile_onnx(require_onnx(model), options)
+
+
+def _compile_onnx(model: Any, options: Options) -> Model:
+    from loopwright.api.specializing import OnnxSource, SpecializingModel
+    from loopwright.frontend import NeedsValues
+
+    source = OnnxSource(model)
+    try:
+        module = source.module(None)
+    except NeedsValues as need:
+        # Specialising fixes sizes, so the names in `dims` may be gone by then.
+        later = replace(options, dims=None)
+        return SpecializingModel(source, str(need), lambda made: compile_module(made, later))
+    del source  # the parsed file holds a copy of every weight
+    return compile_module(module, options)
+
+
+def require_onnx(model: Any) -> Any:
+    if isinstance(model, str | bytes | os.PathLike) or type(model).__name__ == "ModelProto":
+        return model
+    advice = "; use lw.build for a ComputeDAG" * isinstance(model, ComputeDAG)
+    raise InputError(
+        "expected the path of an ONNX file, a ModelProto, or a module made by lw.graph.trace, "
+        f"not {type(model).__name__}{advice}"
+    )
+
+
+def compile_module(module: ir.Module, options: Options) -> Model:
+    prepared = prepare(module, options.opt_level)
+    combinations = expand_dims(options.dims, named_dims(prepared))
+    programs = [program_for(prepared, combinations, t, options) for t in options.targets]
+    executor = DebugExecutor if options.executor == "debug" else None
+    return Model(programs, options.threads, options.memory_limit, executor)
+
+
+def program_for(
+    prepared: ir.Module, combinations: Sequence[Mapping[str, int]], target: Target, options: Options
+) -> Program:
+    estimates = [Estimates(prepared, sizes, default_size) for sizes in combinations]
+    uses = {use.kernel.dag.workload_key: use for use in kernels_of(prepared)}
+    choices: dict[str, Choice] = {}
+    with open_chooser(
+        options.records, target, options.threads, options.dims, winograd=options.winograd
+    ) as chooser:
+        chooser.prefetch(use.kernel.dag for use in uses.values())
+        for key, use in uses.items():
+            names = [dim.name for dim in use.kernel.dag.dims]
+            seen = {sizes: None for e in estimates for sizes in count_calls(use.calls, e)}
+            wanted = [dict(zip(names, sizes, strict=True)) for sizes in seen]
+            choices[key] = chooser(use.kernel.dag, wanted)
+    misses = [key for key, choice in choices.items() if choice.source != "tuned"]
+    if options.require and misses:
+        lines = [f"\n  {key}  {uses[key].kernel.name} ({choices[key].source})" for key in misses]
+        raise InputError(
+            f"{len(misses)} of {len(choices)} kernels have no record for {target} with "
+            f"{options.threads} threads; run lw.tune with those settings first:{''.join(lines)}"
+        )
+    return compile_program(
+        prepared,
+        target,
+        lambda dag: choices[dag.workload_key],
+        lambda extent: max(estimate(extent) for estimate in estimates),
+        options.threads,
+        ObjectCache.from_environment(),
+    )
+
+
+def count_calls(calls: Sequence[Sequence[Any]], estimate: Estimates) -> Counter[tuple[int, ...]]:
+    """How many of a kernel's call sites are expected to have each combination of sizes."""
+    return Counter(tuple(map(estimate, sizes)) for sizes in calls)
+
+
+def _one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
+    if not any(value is item or (isinstance(value, str) and value == item) for item in allowed):
+        raise InputError(f"{name} cannot be {value!r}; {suggest(value, filter(None, allowed))}")

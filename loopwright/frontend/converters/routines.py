@@ -1,0 +1,105 @@
+"""Sorting, selection, scatter and scans."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from loopwright.compute_dag import index
+from loopwright.errors import InputError
+from loopwright.frontend.node import Node
+from loopwright.frontend.registry import converter
+from loopwright.graph import ops
+from loopwright.graph.ops import routines
+from loopwright.graph.values import view
+
+
+@converter("TopK")
+def top_k(node: Node) -> Any:
+    k = node.attr("k") if node.opset < 10 else node.extents(1)
+    largest = node.opset < 11 or node.attr("largest")
+    return routines.top_k(node[0], k, node.attr("axis"), bool(largest))
+
+
+@converter("NonZero")
+def nonzero(node: Node) -> Any:
+    return routines.nonzero(node[0])
+
+
+@converter("Compress")
+def compress(node: Node) -> Any:
+    return routines.compress(node[0], node[1], node.attr("axis"))
+
+
+@converter("Unique")
+def unique(node: Node) -> Any:
+    return routines.unique(node[0], node.attr("axis"), bool(node.attr("sorted")))
+
+
+@converter("NonMaxSuppression")
+def non_max_suppression(node: Node) -> Any:
+    most, overlap = node.optional(2), node.optional(3)
+    return routines.non_max_suppression(
+        node[0],
+        node[1],
+        0 if most is None else most,
+        0.0 if overlap is None else overlap,
+        node.optional(4),
+        bool(node.attr("center_point_box")),
+    )
+
+
+@converter("Scatter", "ScatterElements")
+def scatter_elements(node: Node) -> Any:
+    axis, reduction = node.attr("axis"), node.attr("reduction", "none")
+    return routines.scatter_elements(node[0], node[1], node[2], axis=axis, reduction=reduction)
+
+
+@converter("ScatterND")
+def scatter_nd(node: Node) -> Any:
+    return routines.scatter_nd(node[0], node[1], node[2], reduction=node.attr("reduction", "none"))
+
+
+@converter("TensorScatter")
+def tensor_scatter(node: Node) -> Any:
+    if (mode := node.attr("mode")) not in ("linear", "circular"):
+        raise InputError(f"mode must be 'linear' or 'circular', not {mode!r}")
+    start = np.int64(0) if node.optional(2) is None else node[2]
+    axis = node.attr("axis")
+    return routines.update_slice(node[0], node[1], start, axis=axis, wrap=mode == "circular")
+
+
+@converter("MaxUnpool")
+def max_unpool(node: Node) -> Any:
+    """The indices count within the inferred shape; an `output_shape` then pads at the ends."""
+    shape, kernel = node.shape(0), node.attr("kernel_shape")
+    rank = len(kernel)
+    strides, pads = node.attr("strides", [1] * rank), node.attr("pads", [0] * 2 * rank)
+    if not len(shape) - 2 == rank == len(strides) == len(pads) / 2:
+        raise InputError(f"kernel_shape, strides and pads do not fit an input of shape {shape}")
+    sizes = [
+        (size - 1) * strides[i] + kernel[i] - pads[i] - pads[i + rank]
+        for i, size in enumerate(shape[2:])
+    ]
+    inferred = (*shape[:2], *sizes)
+    empty = ops.zeros((index.product(inferred),), node.dtype(0))
+    result = view(routines.scatter_elements(empty, *map(ops.flatten, (node[1], node[0]))), inferred)
+    if node.optional(2) is None:
+        return result
+    if len(wanted := node.extents(2)) != len(inferred):
+        raise InputError(f"output_shape must have {len(inferred)} sizes, not {len(wanted)}")
+    return ops.pad(result, [(0, new - old) for new, old in zip(wanted, inferred, strict=True)])
+
+
+@converter("CumSum", "CumProd")
+def running(node: Node) -> Any:
+    if len(axes := node.ints(1) or []) != 1:
+        raise InputError(f"axis must be one number, not {axes}")
+    scan = routines.cumsum if node.op_type == "CumSum" else routines.cumprod
+    return scan(node[0], axes[0], bool(node.attr("exclusive")), bool(node.attr("reverse")))
+
+
+@converter("Det")
+def det(node: Node) -> Any:
+    return routines.det(node[0])

@@ -1,0 +1,157 @@
+"""A tensor with some of its parts replaced. Where indices repeat, the last update wins."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from loopwright.compute_dag import Tensor, index, scalar
+from loopwright.compute_dag.dtypes import INTEGERS
+from loopwright.errors import InputError, UnsupportedError, suggest
+from loopwright.graph.builder import prefix, require, same
+from loopwright.graph.operator import Pattern, operator
+from loopwright.graph.ops.axes import normalize_axis, replaced
+from loopwright.graph.ops.routines.defining import each_index, update
+from loopwright.lowering import ir
+from loopwright.lowering.script import Array
+
+_REDUCTIONS = ("none", "add", "mul", "max", "min")
+
+
+def _check_types(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> None:
+    if reduction not in _REDUCTIONS:
+        raise InputError(f"unknown reduction {reduction!r}; {suggest(reduction, _REDUCTIONS)}")
+    if indices.dtype not in INTEGERS:
+        raise InputError(f"indices must be integers, not {indices.dtype}")
+    if updates.dtype != x.dtype:
+        raise InputError(f"the updates must be {x.dtype}, as the data is, not {updates.dtype}")
+
+
+def _same_shape(actual: tuple[Any, ...], wanted: tuple[Any, ...]) -> None:
+    message = "the updates have the shape {}, but {} is needed"
+    require(len(actual) == len(wanted), message, actual, wanted)
+    for pair in zip(actual, wanted, strict=True):
+        same(*pair, message, actual, wanted)
+
+
+def _number(element: Any) -> Any:
+    """An index as an int64; a huge unsigned one must not pass for a negative one."""
+    return int(min(element, 2**62) if element.dtype == "uint64" else element)
+
+
+def _check_index(element: Any, size: Any, axis: int, where: str) -> None:
+    number = _number(element)
+    assert -size <= number < size, (
+        f"{where}index {number} is out of range for axis {axis}, of size {size}"
+    )
+
+
+def _position(element: Any, size: Any) -> Any:
+    number = _number(element)
+    # Clamping matters only if another thread has changed an input since it was checked.
+    return max(min(number + size if number < 0 else number, size - 1), 0)
+
+
+def _put(out: Array, at: Any, value: Any, reduction: str) -> None:
+    out[at] = value if reduction == "none" else scalar.apply(reduction, out[at], value)
+
+
+def _scatter_elements_script(
+    _: Array, indices: Array, updates: Array, out: Array, *, axis: int, reduction: str, where: str
+) -> None:
+    size = out.shape[axis]
+    for element in indices.flat:
+        _check_index(element, size, axis, where)
+
+    def visit(at: Any) -> None:
+        target = (*at[:axis], _position(indices[at], size), *at[axis + 1 :])
+        _put(out, target, updates[at], reduction)
+
+    each_index(indices.shape, visit)
+
+
+@operator(Pattern.OPAQUE)
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> ir.Function:
+    """The inverse of `take_along_axis`. A `reduction` (add, mul, max or min) combines instead."""
+    _check_types(x, indices, updates, reduction)
+    axis = normalize_axis(axis, x.ndim)
+    message = "indices of shape {} do not fit the shape {} along axis {}"
+    require(indices.ndim == x.ndim, message, indices.shape, x.shape, axis)
+    for wanted, size in replaced(list(zip(indices.shape, x.shape, strict=True)), axis):
+        require(wanted <= size, message, indices.shape, x.shape, axis)
+    _same_shape(updates.shape, indices.shape)
+    operands = [x, indices, updates]
+    return update(
+        _scatter_elements_script, operands, axis=axis, reduction=reduction, where=prefix()
+    )
+
+
+def _scatter_nd_script(
+    _: Array, indices: Array, updates: Array, out: Array, *, reduction: str, where: str
+) -> None:
+    count, depth = index.product(indices.shape[:-1]), indices.shape[-1]
+    sizes, length = out.shape[:depth], index.product(out.shape[depth:])
+    indices, updates = indices.reshape(count, depth), updates.reshape(count, length)
+    out = out.reshape(*sizes, length)
+    for row in range(count):
+        for axis, size in enumerate(sizes):
+            _check_index(indices[row, axis], size, axis, where)
+    for row in range(count):
+        part = out[[_position(indices[row, axis], size) for axis, size in enumerate(sizes)]]
+        for i in range(length):
+            _put(part, i, updates[row, i], reduction)
+
+
+@operator(Pattern.OPAQUE)
+def scatter_nd(
+    x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+) -> ir.Function:
+    """The inverse of `gather_nd`: the last axis of `indices` holds each part's coordinates."""
+    _check_types(x, indices, updates, reduction)
+    message = "indices of shape {} do not fit the shape {}"
+    require(indices.ndim > 0, message, indices.shape, x.shape)
+    if not isinstance(depth := indices.shape[-1], int):
+        raise UnsupportedError(f"the last axis of the indices needs a fixed size, not {depth}")
+    require(depth <= x.ndim, message, indices.shape, x.shape)
+    _same_shape(updates.shape, indices.shape[:-1] + x.shape[depth:])
+    return update(_scatter_nd_script, [x, indices, updates], reduction=reduction, where=prefix())
+
+
+def _update_slice_script(
+    _: Array, updates: Array, starts: Array, out: Array, *, axis: int, wrap: bool, where: str
+) -> None:
+    size, count = out.shape[axis], updates.shape[axis]
+    for element in starts.flat:
+        start = _number(element)
+        assert wrap or 0 <= start <= size - count, (
+            f"{where}{count} updates at {start} do not fit axis {axis}, of size {size}"
+        )
+    lines = index.product(out.shape[1:axis]) if starts.ndim else out.around(axis).shape[0]
+    out, updates = out.around(axis), updates.around(axis)
+    for line in range(out.shape[0]):
+        start = _number(starts.flat[line // lines]) % size
+        for step in range(count):
+            source, target = updates[line, step], out[line, (start + step) % size]
+            for i in range(source.size):
+                target[i] = source[i]
+
+
+@operator(Pattern.OPAQUE)
+def update_slice(
+    x: Tensor, updates: Tensor, start: Tensor, *, axis: int = 0, wrap: bool = False
+) -> ir.Function:
+    """`x`, with `updates` written along an axis from `start`, as into a key-value cache.
+
+    `start` is a scalar, or has an element for each index of axis 0. `wrap` makes the axis a ring.
+    """
+    _check_types(x, start, updates)
+    axis = normalize_axis(axis, x.ndim)
+    count = updates.shape[axis] if updates.ndim == x.ndim else x.shape[axis]
+    _same_shape(updates.shape, replaced(x.shape, axis, count))
+    require(count <= x.shape[axis], "updates of shape {} do not fit in {}", updates.shape, x.shape)
+    if start.ndim:
+        message = "start has the shape {}, which does not fit the shape {} along axis {}"
+        require(start.ndim == 1 and axis > 0, message, start.shape, x.shape, axis)
+        same(start.shape[0], x.shape[0], message, start.shape, x.shape, axis)
+    return update(_update_slice_script, [x, updates, start], axis=axis, wrap=wrap, where=prefix())

@@ -1,0 +1,98 @@
+"""From a prepared graph to a program: placement, lifting, the memory plan, then bytecode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from loopwright.compute_dag import Extent
+from loopwright.errors import InputError, UnsupportedError
+from loopwright.graph import ir
+from loopwright.graph.placement import place
+from loopwright.graph.traversal import captures
+from loopwright.graph.types import DataType, TensorType, TupleType, Type
+from loopwright.loop_state.choice import Chooser
+from loopwright.target import Target
+from loopwright.vm import program
+from loopwright.vm.compile_function import FunctionCompiler
+from loopwright.vm.compile_values import Unit
+from loopwright.vm.kernel_table import KernelTable
+from loopwright.vm.object_cache import ObjectCache
+from loopwright.vm.program import Port, Program, Spec
+
+
+def compile_program(
+    module: ir.Module,
+    target: Target,
+    choose: Chooser,
+    typical: Callable[[Extent], int],
+    threads: int = 1,
+    cache: ObjectCache | None = None,
+) -> Program:
+    """`module` comes from `graph.pipeline.prepare`; `typical` estimates its sizes.
+
+    `threads` is for packing constants now; the code runs on any number.
+    """
+    inputs, outputs, datatypes = signature_of(module)
+    table = KernelTable(target, threads, choose, cache or ObjectCache(None))
+    unit = Unit(table, place(module), captures(module), typical)
+    functions = [FunctionCompiler(unit, function).run() for function in unit.functions]
+    states = tuple(
+        program.State(s.name, s.type.dtype, table.constant(s).number, unit.where.states.get(s, 0))
+        for s in unit.states
+    )
+    table.cache.prune()
+    return Program(
+        target,
+        inputs,
+        outputs,
+        tuple(functions),
+        tuple(table.entries),
+        tuple(table.constants),
+        states,
+        datatypes,
+        tuple(unit.where.devices),
+    )
+
+
+def signature_of(module: ir.Module) -> tuple[tuple[Port, ...], tuple[Port, ...], dict[str, Any]]:
+    """The inputs, the outputs, and the data types in them."""
+    seen: list[DataType] = []
+
+    def spec(type_: Type) -> Spec:
+        if isinstance(type_, TensorType):
+            return program.TensorSpec(type_.dtype, tuple(map(_shown, type_.shape)))
+        if isinstance(type_, TupleType):
+            return program.TupleSpec(tuple(map(spec, type_.fields)))
+        if not isinstance(type_, DataType):
+            raise UnsupportedError(f"a model cannot take or return a function, such as {type_}")
+        match getattr(type_, "python_form", None):
+            case "list":
+                return program.ListSpec(spec(type_.constructors[1].fields[0]))
+            case "optional":
+                return program.OptionalSpec(spec(type_.constructors[1].fields[0]))
+        if type_ not in seen:
+            if any(other.name == type_.name for other in seen):
+                raise InputError(f"the model has two different data types named {type_.name!r}")
+            seen.append(type_)
+        return program.DataSpec(type_.name)
+
+    result = module.main.returns or module.main.body.result.type
+    results = result.fields if isinstance(result, TupleType) else (result,)
+    names = module.output_names or [f"output{place}" for place in range(len(results))]
+    inputs = tuple(Port(node.name, spec(node.type)) for node in module.inputs)
+    outputs = tuple(map(Port, names, map(spec, results)))
+    datatypes = {
+        data.name: tuple(
+            program.Constructor(case.name, tuple(map(spec, case.fields)))
+            for case in data.constructors
+        )
+        for data in seen  # grows as the fields are visited
+    }
+    return inputs, outputs, datatypes
+
+
+def _shown(extent: Extent) -> int | str | None:
+    if isinstance(extent, int):
+        return extent
+    return None if any(var.name.startswith("?") for var in extent.vars) else str(extent)

@@ -1,0 +1,128 @@
+"""The debug executor's objects and sizes, and their conversion from and to Python values."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from loopwright.compute_dag import Const, Dim, Expr, Extent, Op, Sum, Var
+from loopwright.compute_dag.dtypes import INDEX, INTEGER_RANGE, wrap
+from loopwright.compute_dag.evaluate import apply_node
+from loopwright.runtime.values import DataValue
+from loopwright.vm.boundary import Nested
+from loopwright.vm.bytecode import HOST
+from loopwright.vm.program import DataSpec, ListSpec, OptionalSpec, Program, Spec, TensorSpec
+
+_LOW, _HIGH = INTEGER_RANGE[INDEX]
+_EXACT: dict[str, Callable[..., Any]] = {
+    "product": lambda *factors: math.prod(factors),
+    "floordiv": lambda a, b: a // b if b else 0,
+    "mod": lambda a, b: a % b if b else 0,
+    "where": lambda test, a, b: a if test else b,
+    "min": min,
+    "max": max,
+    **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne")},
+}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tensor:
+    memory: np.ndarray  # bytes
+    shape: tuple[int, ...]
+    device: int = HOST
+
+    @staticmethod
+    def over(array: np.ndarray, device: int = HOST) -> Tensor:
+        return Tensor(array.reshape(-1).view(np.uint8), array.shape, device)
+
+    def to_array(self, dtype: str) -> np.ndarray:
+        return np.ndarray(self.shape, dtype, self.memory).copy()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Record:
+    tag: int
+    fields: tuple[Object, ...]
+
+
+Object: TypeAlias = Tensor | Record
+
+
+def evaluate(e: Extent, sizes: Mapping[Var, int]) -> int:
+    """As the bytecode defines it: arithmetic on Dims saturates, and any other wraps."""
+    if not isinstance(e, Expr):
+        return e
+    if isinstance(e, Var):
+        return sizes[e]
+    done: dict[Expr, Any] = {}
+    for node in e.walk():
+        done[node] = _apply(node, [done[arg] for arg in node.args], sizes)
+    return int(done[e])
+
+
+def _apply(node: Expr, args: list[Any], sizes: Mapping[Var, int]) -> Any:
+    if isinstance(node, Const | Var):
+        return node.value if isinstance(node, Const) else sizes[node]
+    if isinstance(node, Sum):
+        value = node.constant + sum(map(operator.mul, args, node.coefficients))
+    elif isinstance(node, Op) and node.op in _EXACT and node.args[-1].dtype == INDEX:
+        value = _EXACT[node.op](*args)
+    else:
+        arrays = [np.array(value, arg.dtype) for value, arg in zip(args, node.args, strict=True)]
+        with np.errstate(all="ignore"):
+            return np.asarray(apply_node(node, arrays)).item()
+    if _LOW <= value <= _HIGH:
+        return value
+    saturates = all(type(var) is Dim for var in node.vars)
+    return min(max(value, _LOW), _HIGH) if saturates else wrap(value, INDEX)
+
+
+def to_object(program: Program, value: Any, spec: Spec) -> Nested[Any]:
+    if isinstance(spec, TensorSpec):
+        return Tensor.over(value)
+    if isinstance(spec, ListSpec):
+        chain = Record(0, ())
+        for item in reversed(value):
+            chain = Record(1, ((yield to_object(program, item, spec.element)), chain))
+        return chain
+    if isinstance(spec, OptionalSpec):
+        tag, items = (0, ()) if value is None else (1, (value,))
+    elif isinstance(spec, DataSpec):
+        names = [constructor.name for constructor in program.datatypes[spec.name]]
+        tag, items = names.index(value.constructor), value.fields
+    else:
+        tag, items = 0, value
+    fields = []
+    for item, field in zip(items, _field_specs(program, spec, tag), strict=True):
+        fields.append((yield to_object(program, item, field)))
+    return Record(tag, tuple(fields))
+
+
+def to_python(program: Program, value: Any, spec: Spec) -> Nested[Any]:
+    if isinstance(spec, TensorSpec):
+        return value.to_array(spec.dtype)
+    items = []
+    if isinstance(spec, ListSpec):
+        while value.tag:
+            first, value = value.fields
+            items.append((yield to_python(program, first, spec.element)))
+        return items
+    for item, field in zip(value.fields, _field_specs(program, spec, value.tag), strict=True):
+        items.append((yield to_python(program, item, field)))
+    if isinstance(spec, OptionalSpec):
+        return items[0] if items else None
+    if isinstance(spec, DataSpec):
+        return DataValue(program.datatypes[spec.name][value.tag].name, tuple(items))
+    return tuple(items)
+
+
+def _field_specs(program: Program, spec: Any, tag: int) -> tuple[Spec, ...]:
+    if isinstance(spec, OptionalSpec):
+        return (spec.element,) * tag
+    owner = program.datatypes[spec.name][tag] if isinstance(spec, DataSpec) else spec
+    return owner.fields

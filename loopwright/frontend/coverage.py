@@ -1,0 +1,73 @@
+"""Finds every operator of a model that cannot be imported, before any of it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import onnx
+
+from loopwright.errors import InputError, UnsupportedError
+from loopwright.frontend import schemas
+from loopwright.frontend.registry import find_converter
+from loopwright.frontend.source import describe, domain_of, opsets_of, subgraphs
+from loopwright.graph.custom import onnx_operator
+
+Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
+
+
+def local_functions(model: onnx.ModelProto) -> Functions:
+    return {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
+
+
+def function_key(node: onnx.NodeProto) -> tuple[str, str, str]:
+    return domain_of(node.domain), node.op_type, node.overload
+
+
+def is_supported(domain: str, name: str, opset: int) -> bool:
+    if onnx_operator(domain, name) is not None:
+        return True
+    if not domain and schemas.find_schema(domain, name, opset) is None:
+        return False
+    found = find_converter(domain, name) or schemas.find_function(domain, name, opset)
+    return found is not None and schemas.is_current(domain, name, opset)
+
+
+def check_coverage(model: onnx.ModelProto) -> None:
+    """Raises one error that lists all the missing operators."""
+    missing: dict[str, list[onnx.NodeProto]] = {}
+    for node, opsets in _primitive_nodes(model):
+        domain = domain_of(node.domain)
+        if domain not in opsets and not domain:
+            raise InputError(f"{describe(node)} is a standard operator, but no opset is imported")
+        if not is_supported(domain, node.op_type, opset := opsets.get(domain, 1)):
+            name = f"{domain}.{node.op_type}" if domain else f"{node.op_type} of opset {opset}"
+            missing.setdefault(name, []).append(node)
+    if not missing:
+        return
+    lines = [
+        f"  {name}: {describe(nodes[0])}" + (f" and {len(nodes) - 1} more" * (len(nodes) > 1))
+        for name, nodes in sorted(missing.items())
+    ]
+    oldest, newest = schemas.OLDEST_OPSET, schemas.NEWEST_OPSET
+    advice = "lw.register_op adds an operator of your own."
+    if not oldest <= opsets_of(model.opset_import).get("", oldest) <= newest:
+        advice = f"Opsets {oldest} to {newest} are supported; convert the model to one of them."
+    heading = "the model uses operators that are not supported:"
+    raise UnsupportedError("\n".join([heading, *lines, advice]))
+
+
+def _primitive_nodes(model: onnx.ModelProto) -> Iterator[tuple[onnx.NodeProto, dict[str, int]]]:
+    """The nodes of the graph, of its subgraphs and of the functions it calls, but not the calls."""
+    functions, entered = local_functions(model), set()
+    outermost = opsets_of(model.opset_import)
+    pending: list[tuple[Iterable[onnx.NodeProto], dict[str, int]]] = [(model.graph.node, outermost)]
+    while pending:
+        nodes, opsets = pending.pop()
+        for node in nodes:
+            pending += [(graph.node, opsets) for graph in subgraphs(node)]
+            if (key := function_key(node)) not in functions:
+                yield node, opsets
+            elif key not in entered:
+                entered.add(key)
+                body = functions[key]
+                pending.append((body.node, outermost | opsets_of(body.opset_import)))

@@ -1,0 +1,108 @@
+"""Attention as one computation, so that its scores need never be whole in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from loopwright.compute_dag import Expr, Tensor, cast, compute, reduce_axis, where
+from loopwright.compute_dag import functions as fn
+from loopwright.errors import InputError, ShapeError, suggest
+from loopwright.graph.broadcasting import broadcast_indices, broadcast_read, broadcast_shapes
+from loopwright.graph.builder import require
+from loopwright.graph.operator import Pattern, operator
+from loopwright.graph.ops.numerics import check_floats, widen
+
+#: What can happen to a score before the softmax: (operands taken, the new score).
+STEPS: dict[str, tuple[int, Callable[..., Expr]]] = {
+    "add": (1, lambda score, bias: score + widen(bias)),
+    "subtract": (1, lambda score, bias: score - widen(bias)),
+    "multiply": (1, lambda score, factor: score * widen(factor)),
+    "divide": (1, lambda score, divisor: score / widen(divisor)),
+    "maximum": (1, lambda score, floor: fn.maximum(score, widen(floor))),
+    "tanh": (0, fn.tanh),
+    "keep": (2, lambda score, mask, fill: where(mask, score, widen(fill))),
+    "drop": (2, lambda score, mask, fill: where(mask, widen(fill), score)),
+}
+
+
+@operator(Pattern.HEAVY)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *operands: Tensor,
+    scale: float | None = None,
+    steps: Sequence[str] = (),
+    nan_to_zero: bool = False,
+) -> Tensor:
+    """softmax(scale * query @ key^T) @ value, each operand being [*batch, length, depth].
+
+    `steps` name entries of `STEPS`. They change the scaled scores in order, and take the
+    `operands` in order; ("add",) applies an additive mask. `scale` defaults to depth ** -0.5.
+    With `nan_to_zero`, a row whose softmax is NaN (all of it masked, say) attends to nothing.
+    """
+    _check(query, key, value, operands, steps)
+    rows, depth, keys = query.shape[-2], query.shape[-1], key.shape[-2]
+    batch = broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+    square = (*batch, rows, keys)
+    for operand in operands:
+        message = "a mask of shape {} does not fit scores of shape {}"
+        joined = broadcast_shapes(square, operand.shape)
+        require(len(joined) == len(square), message, operand.shape, square)
+        for extent, wanted in zip(joined, square, strict=True):
+            require(extent == wanted, message, operand.shape, square)
+
+    def read(tensor: Tensor, outer: Sequence[Expr], *inner: Expr) -> Expr:
+        return widen(tensor[*broadcast_indices(tensor.shape[:-2], outer, batch), *inner])
+
+    def dot(*at: Expr) -> Expr:
+        d = reduce_axis(depth, "d")
+        return fn.sum(read(query, at[:-2], at[-2], d) * read(key, at[:-2], at[-1], d), d)
+
+    def adjusted(*at: Expr) -> Expr:
+        factor = 1 / fn.sqrt(cast(depth, scores.dtype)) if scale is None else scale
+        given = (broadcast_read(t, at, square) for t in operands)
+        return _apply(steps, scores[at] * factor, given)
+
+    def power(*at: Expr) -> Expr:
+        # A NaN or an infinite peak leaves only NaNs and zeros, so the whole row becomes zero.
+        result = fn.exp(logits[at] - peak[at[:-1]])
+        return where(fn.isnan(result), 0, result) if nan_to_zero else result
+
+    def weigh(*at: Expr) -> Expr:
+        j = reduce_axis(keys, "j")
+        return fn.sum(powers[*at[:-1], j] * read(value, at[:-2], j, at[-1]), j)
+
+    m, n = reduce_axis(keys, "j"), reduce_axis(keys, "j")
+    scores = compute(square, dot, "scores")
+    logits = compute(square, adjusted, "logits") if steps or scale != 1 else scores
+    peak = compute(square[:-1], lambda *i: fn.max(logits[*i, m], m), "peak")
+    powers = compute(square, power, "exp")
+    total = compute(square[:-1], lambda *i: fn.sum(powers[*i, n], n), "total")
+    share = compute(square[:-1], lambda *i: where(total[i] == 0, 0, 1 / total[i]), "share")
+    weighted = compute((*batch, rows, value.shape[-1]), weigh, "weighted")
+    return compute(
+        weighted.shape, lambda *i: cast(weighted[i] * share[i[:-1]], query.dtype), "attention"
+    )
+
+
+def _apply(steps: Sequence[str], score: Expr, operands: Iterator[Expr]) -> Expr:
+    for step in steps:
+        count, change = STEPS[step]
+        score = cast(change(score, *[next(operands) for _ in range(count)]), score.dtype)
+    return score
+
+
+def _check(
+    query: Tensor, key: Tensor, value: Tensor, operands: Sequence[Tensor], steps: Sequence[str]
+) -> None:
+    check_floats("attention", query, key, value)
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        raise ShapeError("attention's query, key and value each need a length and a depth axis")
+    require(query.shape[-1] == key.shape[-1], "the query and key must have one depth")
+    require(key.shape[-2] == value.shape[-2], "the key and value must have one length")
+    for step in steps:
+        if step not in STEPS:
+            raise InputError(f"attention has no step {step!r}; {suggest(step, STEPS)}")
+    if (wanted := sum(STEPS[step][0] for step in steps)) != len(operands):
+        raise InputError(f"the steps {list(steps)} take {wanted} operands, not {len(operands)}")

@@ -1,0 +1,235 @@
+"""Convolutions over any number of spatial axes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from loopwright.compute_dag import Const, Expr, Extent, Tensor, compute, index, scalar, where
+from loopwright.compute_dag import functions as fn
+from loopwright.compute_dag.dtypes import FLOATS
+from loopwright.errors import InputError, ShapeError, UnsupportedError
+from loopwright.graph.builder import require
+from loopwright.graph.operator import Pattern, operator
+from loopwright.graph.ops.numerics import (
+    check_floats,
+    is_one,
+    narrow,
+    reduction_over,
+    widen,
+)
+from loopwright.graph.ops.windows import Layout, Window, padded, windows, within
+
+
+@operator(Pattern.HEAVY)
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    strides: Sequence[int] = (),
+    pads: Sequence[Extent] = (),
+    dilations: Sequence[int] = (),
+    groups: int = 1,
+    channels_last: bool = False,
+) -> Tensor:
+    """Correlate `x` with `weight[outputs, channels / groups, *taps]`; integers sum in int32."""
+    layout = Layout(channels_last)
+    batch, channels, space = layout.split(x.shape)
+    _check_operands("conv", x, weight, groups)
+    outputs, depth, *sizes = weight.shape
+    require(
+        channels == depth * groups, "the weights take {} channels, not {}", depth * groups, channels
+    )
+    require(outputs % groups == 0, "the {} filters must divide into {} groups", outputs, groups)
+    sliding = windows(sizes, strides, dilations, pads)
+    counts = output_lengths(sliding, space)
+    reach = [window.reach(count) for window, count in zip(sliding, counts, strict=True)]
+    source = padded(x, layout, [window.before for window in sliding], reach, Const(0, x.dtype))
+    per_group = index.as_extent(outputs // groups)
+
+    def total(n: Expr, group: Extent, member: Extent, positions: Sequence[Expr]) -> Expr:
+        (*taps, c), loops = reduction_over([*sizes, depth])
+        at = [w.at(p, tap) for w, p, tap in zip(sliding, positions, taps, strict=True)]
+        pixel = source[layout.join(n, group * depth + c, at)]
+        return fn.sum(widen(pixel) * widen(weight[group * per_group + member, c, *taps]), loops)
+
+    result = _by_group("conv", layout, batch, groups, per_group, counts, total)
+    return narrow(result, x.dtype) if x.dtype in FLOATS else result
+
+
+def output_lengths(
+    sliding: Sequence[Window], space: Sequence[Extent], ceil_mode: bool = False
+) -> list[Extent]:
+    counts = [w.count(length, ceil_mode) for w, length in zip(sliding, space, strict=True)]
+    for window, count in zip(sliding, counts, strict=True):
+        require(count >= 0, "a window of {} is larger than the padded input", window.span)
+    return counts
+
+
+def _check_operands(op: str, x: Tensor, weight: Tensor, groups: int) -> None:
+    if weight.ndim != x.ndim:
+        raise ShapeError(f"{op} of shape {x.shape} needs {x.ndim}-D weights, not {weight.shape}")
+    if groups < 1:
+        raise InputError(f"{op} needs at least one group, not {groups}")
+    if x.dtype in FLOATS or weight.dtype in FLOATS:
+        check_floats(op, x, weight)
+
+
+def _by_group(
+    name: str,
+    layout: Layout,
+    batch: Extent,
+    groups: int,
+    per_group: Extent,
+    space: Sequence[Extent],
+    total: Callable[[Expr, Extent, Extent, Sequence[Expr]], Expr],
+) -> Tensor:
+    """The image whose channel `group * per_group + member` is given by `total`."""
+    shape = layout.join(batch, groups * per_group, space)
+
+    def direct(*at: Expr) -> Expr:
+        n, o, positions = layout.split(at)
+        return total(n, 0, o, positions) if groups == 1 else total(n, o, 0, positions)
+
+    if groups == 1 or is_one(per_group):
+        return compute(shape, direct, name)
+
+    # With an axis of its own for the group, every index in the sum stays affine.
+    def apart(*at: Expr) -> Expr:
+        if layout.channels_last:
+            return total(at[0], at[-2], at[-1], at[1:-2])
+        return total(at[0], at[1], at[2], at[3:])
+
+    def merged(*at: Expr) -> Expr:
+        o = at[place]
+        return grouped[*at[:place], o // per_group, o % per_group, *at[place + 1 :]]
+
+    place = len(shape) - 1 if layout.channels_last else 1
+    grouped = compute((*shape[:place], groups, per_group, *shape[place + 1 :]), apart, name)
+    return compute(shape, merged, f"{name}_channels")
+
+
+@dataclass(frozen=True, slots=True)
+class _Phases:
+    """Neighbouring phases of one axis of a transposed convolution that have equally many taps.
+
+    Output `q * stride + first + p` is the sum over t < taps of
+    `x[q - lag + t * hop] * weight[tap + p - t * step]`.
+    """
+
+    first: int
+    count: int
+    taps: int
+    tap: int = 0
+    step: int = 0
+    lag: int = 0
+    hop: int = 0
+
+
+def _phases(window: Window) -> list[_Phases]:
+    size, stride, dilation = window.size, window.stride, window.dilation
+    if not isinstance(size, int):
+        raise UnsupportedError(f"conv_transpose needs a window of known size, not {size}")
+    step = stride // math.gcd(stride, dilation)
+    by_phase = {k * dilation % stride: range(k, size, step) for k in range(min(step, size))}
+    runs: list[_Phases] = []
+    for _, run in itertools.groupby(
+        range(stride), lambda p: len(by_phase.get(p, ())) if dilation == 1 else p
+    ):
+        members = list(run)
+        if taps := by_phase.get(members[0]):
+            lag, hop = taps[-1] * dilation // stride, step * dilation // stride
+            runs.append(_Phases(members[0], len(members), len(taps), taps[-1], step, lag, hop))
+    return runs
+
+
+@operator(Pattern.HEAVY)
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    strides: Sequence[int] = (),
+    pads: Sequence[Extent] = (),
+    dilations: Sequence[int] = (),
+    groups: int = 1,
+    channels_last: bool = False,
+) -> Tensor:
+    """The gradient of `conv`, with `weight[channels, outputs / groups, *taps]`.
+
+    `pads` crop the result; a negative one extends it with zeros. Outputs at the same offset
+    within a stride use the same taps, so each such phase is a small convolution of its own, and
+    nothing is multiplied by the zeros that the textbook form inserts.
+    """
+    layout = Layout(channels_last)
+    batch, channels, space = layout.split(x.shape)
+    _check_operands("conv_transpose", x, weight, groups)
+    check_floats("conv_transpose", x)
+    require(channels == weight.shape[0], "conv_transpose takes {} channels", weight.shape[0])
+    require(
+        channels % groups == 0, "conv_transpose cannot divide {} into {} groups", channels, groups
+    )
+    sliding = windows(weight.shape[2:], strides, dilations, pads)
+    lengths = [w.reach(n) - w.before - w.after for w, n in zip(sliding, space, strict=True)]
+    for length in lengths:
+        require(length >= 0, "the pads are larger than its output")
+    runs = [_phases(window) for window in sliding]
+    lags = [max(run.lag for run in axis) for axis in runs]
+    skipped = [index.as_extent(w.before // w.stride) for w in sliding]
+    steps = [
+        index.as_extent((length - 1 + w.before) // w.stride + 1 - skip)
+        for w, length, skip in zip(sliding, lengths, skipped, strict=True)
+    ]
+    source = padded(
+        x,
+        layout,
+        [lag - skip for lag, skip in zip(lags, skipped, strict=True)],
+        [count + lag for count, lag in zip(steps, lags, strict=True)],
+        Const(0, x.dtype),
+    )
+    parts = {
+        part: _phase_sums(source, weight, layout, groups, steps, lags, part)
+        for part in itertools.product(*runs)
+    }
+
+    def interleave(*at: Expr) -> Expr:
+        n, o, positions = layout.split(at)
+        rows = list(zip(positions, sliding, skipped, strict=True))
+        step = [(p + w.before) // w.stride - skip for p, w, skip in rows]
+        phase = [(p + w.before) % w.stride for p, w, _ in rows]
+        channel = [o] if groups == 1 else [o // weight.shape[1], o % weight.shape[1]]
+        value: Expr = Const(0, x.dtype)
+        for part, sums in parts.items():
+            own = [p - run.first for p, run in zip(phase, part, strict=True)]
+            chosen = within(own, [run.count for run in part])
+            value = where(chosen, scalar.cast(sums[n, *step, *own, *channel], x.dtype), value)
+        return value
+
+    return compute(layout.join(batch, groups * weight.shape[1], lengths), interleave, "interleave")
+
+
+def _phase_sums(
+    source: Tensor,
+    weight: Tensor,
+    layout: Layout,
+    groups: int,
+    steps: Sequence[Extent],
+    lags: Sequence[int],
+    part: Sequence[_Phases],
+) -> Tensor:
+    """[batch, *steps, *phases, (group,) output] for one run of phases on each axis."""
+    rank, depth = len(part), index.as_extent(weight.shape[0] // groups)
+
+    def total(n: Expr, *at: Expr) -> Expr:
+        (*taps, c), loops = reduction_over([*(run.taps for run in part), depth])
+        channel = c if groups == 1 else at[-2] * depth + c
+        rows = list(zip(part, taps, at[:rank], at[rank : 2 * rank], lags, strict=True))
+        pixel = [q + lag - run.lag + t * run.hop for run, t, q, _, lag in rows]
+        tap = [run.tap + p - t * run.step for run, t, _, p, _ in rows]
+        value = widen(source[layout.join(n, channel, pixel)])
+        return fn.sum(value * widen(weight[channel, at[-1], *tap]), loops)
+
+    outputs = (weight.shape[1],) if groups == 1 else (groups, weight.shape[1])
+    shape = (source.shape[0], *steps, *(run.count for run in part), *outputs)
+    return compute(shape, total, "conv_transpose")

@@ -1,0 +1,104 @@
+"""Layers that are several operators. Fusion makes each of them one kernel again."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from loopwright.errors import InputError, ShapeError
+from loopwright.graph.builder import prefix, require
+from loopwright.graph.ir import Node
+from loopwright.graph.ops.linear import contract, matmul
+from loopwright.graph.ops.normalization import normalize
+from loopwright.graph.values import as_node, view
+
+_TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
+
+
+def _affine(x: Node, scale: Any, bias: Any) -> Node:
+    x = x if scale is None else x * scale
+    return x if bias is None else x + bias
+
+
+def dense(x: Any, weight: Any, bias: Any = None) -> Node:
+    """`x @ weight + bias`."""
+    return _affine(matmul(x, weight), None, bias)
+
+
+def layer_norm(
+    x: Any, scale: Any = None, bias: Any = None, axes: Sequence[int] = (-1,), epsilon: float = 1e-5
+) -> Node:
+    """`x` with mean 0 and variance 1 over `axes`, times `scale`, plus `bias`."""
+    return _affine(normalize(x, axes=axes, epsilon=epsilon), scale, bias)
+
+
+def rms_norm(x: Any, scale: Any = None, axes: Sequence[int] = (-1,), epsilon: float = 1e-5) -> Node:
+    """`x` with mean square 1 over `axes`, times `scale`."""
+    return _affine(normalize(x, axes=axes, epsilon=epsilon, center=False), scale, None)
+
+
+def along(vector: Any, x: Node, axis: int = 1) -> Node:
+    """A value for each position of one axis of `x`, shaped to broadcast against it."""
+    vector = as_node(vector)
+    if not -x.ndim <= axis < x.ndim:
+        raise ShapeError(f"{prefix()}shape {x.shape} has no axis {axis}")
+    size = vector.tensor_type.size
+    require(size == x.shape[axis], "expected {} values, one a channel, not {}", x.shape[axis], size)
+    return view(vector, (x.shape[axis], *[1] * (x.ndim - 1 - axis % x.ndim)))
+
+
+def batch_norm(
+    x: Any, scale: Any, bias: Any, mean: Any, variance: Any, epsilon: float = 1e-5, axis: int = 1
+) -> Node:
+    """Batch normalisation for inference: one multiplication and one addition for each channel."""
+    x = as_node(x)
+    wide = "float64" if x.dtype == "float64" else "float32"
+    scale, bias, mean, variance = (
+        along(vector, x, axis).astype(wide) for vector in (scale, bias, mean, variance)
+    )
+    factor = scale / (variance + epsilon) ** 0.5
+    return _affine(x.astype(wide), factor, bias - mean * factor).astype(x.dtype)
+
+
+def einsum(equation: str, *operands: Any) -> Node:
+    """NumPy's `einsum`. Operands are contracted two at a time, from the left."""
+    nodes = [as_node(operand) for operand in operands]
+    labels, result = _parse(equation, [node.ndim for node in nodes])
+    if len(nodes) == 1:
+        alone: Node = contract(*nodes, labels=labels, result=result)
+        return alone
+    total, held = nodes[0], labels[0]
+    for place in range(1, len(nodes)):
+        wanted = set(result).union(*labels[place + 1 :])
+        kept = [label for label in dict.fromkeys(held + labels[place]) if label in wanted]
+        kept = result if place == len(nodes) - 1 else kept
+        total, held = contract(total, nodes[place], labels=(held, labels[place]), result=kept), kept
+    return total
+
+
+def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[int]], list[int]]:
+    """The labels of each operand and of the result. Those under an ellipsis are negative."""
+    problem = f"{prefix()}the equation {equation!r} does not fit operands of ranks {list(ranks)}"
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(ranks):
+        raise InputError(problem)
+
+    def expand(term: str, hidden: int) -> list[int]:
+        if not (match := _TERM.fullmatch(term)):
+            raise InputError(problem)
+        return [*map(ord, match[1]), *range(-hidden if match[2] else 0, 0), *map(ord, match[3])]
+
+    pairs = zip(terms, ranks, strict=True)
+    labels = [expand(term, rank - len(term.replace(".", ""))) for term, rank in pairs]
+    counts = Counter(label for own in labels for label in own)
+    if arrow:
+        result = expand(right, sum(label < 0 for label in counts))
+    else:
+        result = sorted(label for label, count in counts.items() if label < 0 or count == 1)
+    fits = list(map(len, labels)) == list(ranks) and len(set(result)) == len(result)
+    if not fits or not set(result) <= set(counts):
+        raise InputError(problem)
+    return labels, result

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,14 +13,7 @@ from loopwright.compute_dag import ComputeDAG, Expr
 from loopwright.compute_dag.dtypes import ITEM_BYTES
 from loopwright.errors import InputError, suggest
 from loopwright.scheduler.sizes import Dims, defaulted_dims, expand_dims
-from loopwright.scheduler.task import Task, Use
-
-if TYPE_CHECKING:
-    from loopwright.graph.pipeline import KernelUse
-
-Calls = Counter[tuple[int, ...]]  # how often one run calls a kernel at each of its sizes
-
-_MAX_SIZES = 4  # of one kernel in one run; a loop may call it at hundreds
+from loopwright.scheduler.task import Task
 
 
 class Work(NamedTuple):
@@ -70,33 +63,12 @@ def _sizes_shown_by(dag: ComputeDAG, sample: Mapping[str, Any] | Sequence[Any]) 
 
 
 def _of_model(model: Any, dims: Dims, inputs: Any) -> Work:
-    raise NotImplementedError
+    from loopwright.api.model_tasks import model_tasks
 
-
-def _tasks(kernels: Sequence[KernelUse], runs: Sequence[Mapping[str, Calls]]) -> list[Task]:
-    footprint = sum(_streamed_bytes(use.kernel.dag) * len(use.calls) for use in kernels)
-    tasks = []
-    for kernel in (use.kernel for use in kernels):
-        uses = [
-            Use(scenario, sizes, calls)
-            for scenario, run in enumerate(runs)
-            for sizes, calls in _thinned(run.get(kernel.dag.workload_key, Counter())).items()
-        ]
-        if uses:
-            tasks.append(Task(kernel.dag, kernel.name, tuple(uses), footprint))
-    return tasks
-
-
-def _thinned(calls: Calls) -> Calls:
-    """A few sizes from the smallest to the largest, each standing for those next to it."""
-    ordered = sorted(calls, key=math.prod)
-    if len(ordered) <= _MAX_SIZES:
-        return calls
-    thinned: Calls = Counter()
-    for rank, sizes in enumerate(ordered):
-        step = round(rank * (_MAX_SIZES - 1) / (len(ordered) - 1))
-        thinned[ordered[step * (len(ordered) - 1) // (_MAX_SIZES - 1)]] += calls[sizes]
-    return thinned
+    found = model_tasks(model, dims, inputs)
+    streamed = sum(_streamed_bytes(t.dag) * max(use.calls for use in t.uses) for t in found.tasks)
+    tasks = [replace(task, footprint=min(task.footprint, streamed)) for task in found.tasks]
+    return Work(tasks, found.dims, found.defaulted_dims)
 
 
 def _streamed_bytes(dag: ComputeDAG) -> int:

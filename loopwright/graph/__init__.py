@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from loopwright.graph import ops
 from loopwright.graph.builder import constant, named, require
 from loopwright.graph.control import (
     assign,
@@ -14,20 +15,21 @@ from loopwright.graph.control import (
     state,
     while_loop,
 )
+from loopwright.graph.custom import register_op, register_shape_function, unregister
 from loopwright.graph.functions import function, trace
 from loopwright.graph.ir import Module, Node
-from loopwright.graph.operator import Pattern
-from loopwright.graph.types import Data, DataType, FunctionType, TensorType
+from loopwright.graph.ops import *  # noqa: F403
+from loopwright.graph.types import DataType, FunctionType, TensorType
 from loopwright.graph.values import sizes_of
+from loopwright.runtime.values import DataValue
 
 __all__ = [
     "Any",
-    "Data",
     "DataType",
+    "DataValue",
     "FunctionType",
     "Module",
     "Node",
-    "Pattern",
     "TensorType",
     "assign",
     "constant",
@@ -39,9 +41,13 @@ __all__ = [
     "match",
     "named",
     "on_device",
+    "register_op",
+    "register_shape_function",
     "require",
     "sizes_of",
     "state",
     "trace",
+    "unregister",
     "while_loop",
 ]
+__all__ += ops.__all__

@@ -40,6 +40,7 @@ class Scope:
         self.known: Knowledge = Knowledge(parent.known if parent else None)
         #: Work that need not be done twice. Its guards have run, since they came earlier.
         self.memo: ChainMap[Hashable, Any] = parent.memo.new_child() if parent else ChainMap()
+        self.rewriting: bool = parent.rewriting if parent else False  # or else tracing
         self.parameters: list[ir.Parameter] = []
         self.nodes: list[Node] = []
         self._tokens: list[Any] = []

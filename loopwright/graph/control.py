@@ -16,7 +16,6 @@ from loopwright.graph.ir import Node
 from loopwright.graph.types import (
     ANY,
     Constructor,
-    Data,
     DataType,
     TensorType,
     TupleType,
@@ -25,6 +24,7 @@ from loopwright.graph.types import (
     dims_of,
 )
 from loopwright.graph.values import as_condition, as_node
+from loopwright.runtime.values import DataValue
 
 
 def let(name: str, value: Any) -> Node:
@@ -144,11 +144,11 @@ def _widen(before: Type, after: Type, what: str) -> Type:
     return before
 
 
-def construct(constructor: Constructor, values: Sequence[Any]) -> Node | Data:
+def construct(constructor: Constructor, values: Sequence[Any]) -> Node | DataValue:
     if len(values) != len(constructor.fields):
         raise InputError(f"{constructor} has {len(constructor.fields)} fields, not {len(values)}")
     if builder.open_scope() is None:
-        return Data(constructor.name, tuple(values))
+        return DataValue(constructor.name, tuple(values))
     args = tuple(
         conform(value, type_, f"field {place} of {constructor}")
         for place, (value, type_) in enumerate(zip(values, constructor.fields, strict=True))

@@ -110,7 +110,7 @@ def _closable_gaps(drafts: Sequence[Draft]) -> set[Gap]:
         loose = list(_loose_indices(draft))
         for load in draft.loads:
             paired: set[tuple[int, Gap]] = set()
-            for place, theirs in enumerate(_gaps(load.source)[: len(load.args) - 1]):
+            for place, theirs in enumerate(_gaps(load.source)[: max(len(load.args) - 1, 0)]):
                 ours = by_axes.get((id(load.args[place]), id(load.args[place + 1])))
                 if ours and (ours[1].extent, ours[2].extent) == (
                     theirs[1].extent,

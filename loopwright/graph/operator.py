@@ -15,10 +15,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property, update_wrapper
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -30,6 +30,9 @@ from loopwright.graph import builder, folding, ir
 from loopwright.graph.ir import Node
 from loopwright.graph.types import TensorType, TupleType, dims_in
 from loopwright.lowering import ir as loop_ir
+
+if TYPE_CHECKING:
+    from loopwright.graph.shape_functions import ShapeFunction
 
 
 class Pattern(IntEnum):
@@ -101,9 +104,7 @@ class Operator:
     #: NumPy's way to the result, from arrays and the same attributes, where the general one is
     #: slow. False keeps the operator out of constant folding.
     fold: Callable[..., Any] | bool = True
-    priority: int = 0
-    #: Replaces the shapes that `function` gives; see `custom.register_shape_function`.
-    reshaper: Callable[[Definition, Sequence[Node]], Definition] | None = field(default=None)
+    priority: int = 0  # above 0 for a user's
 
     def __post_init__(self) -> None:
         self.signature = inspect.signature(self.function)
@@ -115,10 +116,18 @@ class Operator:
         update_wrapper(self, self.function, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if builder.current().rewriting:  # a pass means the operator that it names
+            return self.apply(*self.bind(args, kwargs))
+        if (chosen := OVERRIDES.get(self.name, self)).priority > self.priority:
+            return chosen(*args, **kwargs)
+        if (shaper := SHAPE_FUNCTIONS.get(self.name)) is not None:
+            return shaper.apply(self, *self.bind(args, kwargs))
+        return self.apply(*self.bind(args, kwargs))
+
+    def bind(self, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+        """The operands and the attributes among the arguments of a call."""
         from loopwright.graph.values import as_operands, sizes_of
 
-        if (chosen := OPERATORS.get(self.name, self)).priority > self.priority:
-            return chosen(*args, **kwargs)
         try:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -131,20 +140,18 @@ class Operator:
         with builder.concerning(self.name):
             operands = as_operands([attrs.pop(p.name) for p in self.operands])
             attrs.update({name: sizes_of(attrs[name]) for name in self.values})
-        return self.apply(operands, attrs)
+        return operands, attrs
 
     def apply(self, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         """`operands` has a node, a list of nodes or None for each tensor parameter."""
         scope = builder.current()
-        args, layout = _flatten(operands)
+        args, layout = flatten(operands)
         attrs = {name: map_attribute(value, builder.simplify) for name, value in attrs.items()}
         with builder.concerning(self.name):
             types = tuple((builder.shape_now(arg), arg.dtype) for arg in args)
             key = (self, layout, types, _key(attrs))
             if (definition := scope.memo.get(key)) is None:
                 definition = scope.memo[key] = self._define(args, layout, attrs)
-            if self.reshaper is not None:
-                definition = self.reshaper(definition, args)
             return self.emit(args, attrs, definition)
 
     def invoke(self, function: Any, layout: Any, items: Sequence[Any], attrs: Any) -> Any:
@@ -223,7 +230,9 @@ class Operator:
         return f"<operator {self.name}>"
 
 
-OPERATORS: dict[str, Operator] = {}
+OPERATORS: dict[str, Operator] = {}  # the built-in ones
+OVERRIDES: dict[str, Operator] = {}  # users', each with the highest priority for its name
+SHAPE_FUNCTIONS: dict[str, ShapeFunction] = {}  # likewise
 
 
 def operator(
@@ -253,7 +262,7 @@ def operands_of(node: ir.Apply) -> list[Any]:
     return unflatten(node.definition.layout, node.args)
 
 
-def _flatten(operands: Sequence[Any]) -> tuple[tuple[Node, ...], Any]:
+def flatten(operands: Sequence[Any]) -> tuple[tuple[Node, ...], Any]:
     args: list[Node] = []
     layout: list[Any] = []
     for operand in operands:

@@ -14,7 +14,8 @@ from loopwright.compute_dag.evaluate import evaluate, evaluate_expr, size_of
 from loopwright.errors import ShapeError, UnsupportedError
 from loopwright.graph import ir
 from loopwright.graph.ir import Block, Node
-from loopwright.graph.types import Data, DataType, TupleType, tensors_of
+from loopwright.graph.types import DataType, TupleType, tensors_of
+from loopwright.runtime.values import DataValue
 
 Env = ChainMap[Any, Any]
 
@@ -76,9 +77,9 @@ class Reference:
             case ir.Call():
                 return self._block(args[0].function.body, args[1:], args[0].env)
             case ir.Construct():
-                return Data(node.constructor.name, tuple(args))
+                return DataValue(node.constructor.name, tuple(args))
             case ir.Match(args=[Node(type=DataType() as data_type)]):
-                return self._block(node.cases[data_type[args[0][0]].tag], args[0][1], env)
+                return self._block(node.cases[data_type[args[0].constructor].tag], args[0].fields, env)
             case ir.Fetch():
                 return self.states.get(node.state, node.state.initial)
             case ir.Assign():

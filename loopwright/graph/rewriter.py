@@ -84,6 +84,7 @@ class Rewriter:
             self.sizes[dim] = builder.fresh_dim()
 
     def copy_block(self, block: Block, scope: Scope) -> Block:
+        scope.rewriting = True
         with scope:
             for old in block.parameters:
                 self.made[old] = scope.parameter(replace(old, type=self.type_of(old.type)))

@@ -13,6 +13,7 @@ from loopwright.errors import InputError, ShapeError, suggest
 
 if TYPE_CHECKING:
     from loopwright.graph.ir import Node
+    from loopwright.runtime.values import DataValue
 
 #: An unknown extent in a declared type. Two of them need not be equal, so the type of a tensor
 #: value never holds one: each becomes a Dim of its own.
@@ -101,13 +102,6 @@ class DataType:
         return self.name
 
 
-class Data(typing.NamedTuple):
-    """A value of a data type outside a graph, as models take and return them."""
-
-    constructor: str
-    fields: tuple[typing.Any, ...]
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Constructor:
     data_type: DataType
@@ -115,7 +109,7 @@ class Constructor:
     tag: int
     fields: tuple[Type, ...]
 
-    def __call__(self, *fields: typing.Any) -> Node | Data:
+    def __call__(self, *fields: typing.Any) -> Node | DataValue:
         """A node while a function is being traced; otherwise a value to pass to a model."""
         from loopwright.graph.control import construct
 

@@ -1,5 +1,7 @@
 """Common operators by name, for the command line and the service: `matmul m=512 n=512 k=512`."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -70,7 +72,7 @@ def conv2d(
     activation: str = "none",
     dtype: str = "float32",
 ) -> ComputeDAG:
-    """An NCHW image under constant weights [filters, channels / groups, kernel, kernel] and bias."""
+    """An NCHW image under constant square filters, plus a constant bias."""
     if channels % groups or filters % groups:
         raise ShapeError(f"{groups} groups do not divide {channels} channels and {filters} filters")
     reach = (kernel - 1) * dilation + 1
@@ -194,7 +196,7 @@ def _value(op: str, parameter: inspect.Parameter, value: Any) -> Extent | str:
         if value not in _CHOICES[name]:
             raise InputError(f"{op} has no {name} {value!r:.80}; {suggest(value, _CHOICES[name])}")
         return str(value)
-    may_vary = parameter.annotation is not int
+    may_vary = parameter.annotation == "Extent"
     if may_vary and isinstance(value, str) and value.isidentifier():
         return dim(value)
     least = 0 if name == "padding" else 1

@@ -76,7 +76,7 @@ class Record:
             latency_seconds=None if latency_seconds is None else float(latency_seconds),
             drift=float(drift),
             error=None if error is None else error[:MAX_ERROR_LENGTH],
-            schedule_json=_compact(json.loads(schedule.to_json())),
+            schedule_json=_canonical(json.loads(schedule.to_json())),
             dag_json=_encode_dag(dag),
         )
         _check(record._fields())
@@ -134,7 +134,7 @@ class Record:
 
     def to_line(self) -> str:
         """The record as one line of JSON, without a line end. It is the same in every store."""
-        head = _compact({"format": FORMAT, **self._fields()})
+        head = json.dumps({"format": FORMAT, **self._fields()}, separators=(",", ":"))
         return f'{head[:-1]},"schedule":{self.schedule_json},"dag":{self.dag_json}}}'
 
     @classmethod
@@ -155,7 +155,9 @@ class Record:
             # Tools that rewrite JSON turn 1.0 into 1, which must not make a second record.
             plain |= {name: data[name] + 0.0 for name in _REAL if data[name] is not None}
             return cls(
-                **plain, schedule_json=_compact(data["schedule"]), dag_json=_compact(data["dag"])
+                **plain,
+                schedule_json=_canonical(data["schedule"]),
+                dag_json=_canonical(data["dag"]),
             )
         except InputError:
             raise
@@ -190,7 +192,7 @@ def decode_dag(text: str) -> ComputeDAG:
 
 @lru_cache(maxsize=512)
 def _encode_dag(dag: ComputeDAG) -> str:
-    return dag.to_json()
+    return _canonical(json.loads(dag.to_json()))
 
 
 @lru_cache(maxsize=1024)
@@ -200,8 +202,8 @@ def _check_replays(dag_json: str, schedule_json: str) -> None:
     Schedule.from_json(decode_dag(dag_json), schedule_json)
 
 
-def _compact(data: Any) -> str:
-    return json.dumps(data, separators=(",", ":"), allow_nan=False)
+def _canonical(data: Any) -> str:
+    return json.dumps(data, separators=(",", ":"), sort_keys=True, allow_nan=False)
 
 
 def _is_number(value: Any, low: float, high: float) -> bool:

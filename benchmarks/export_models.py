@@ -1,0 +1,150 @@
+"""Export the benchmark's models that are published only for PyTorch.
+
+pip install torch transformers onnx onnxscript      # in an environment of its own
+python benchmarks/export_models.py --models models [--dynamo] [NAME ...]
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from torch import nn
+
+PER_IMAGE = {0: "batch"}
+PER_TOKEN = {0: "batch", 1: "seq"}
+
+
+class Block(nn.Module):
+    """ResNet-18's residual block. The attributes are named as in the published weights."""
+
+    def __init__(self, channels: int, filters: int) -> None:
+        super().__init__()
+        stride = filters // channels
+        self.conv1 = nn.Conv2d(channels, filters, 3, stride, 1, bias=False)
+        self.conv2 = nn.Conv2d(filters, filters, 3, 1, 1, bias=False)
+        self.bn1, self.bn2 = nn.BatchNorm2d(filters), nn.BatchNorm2d(filters)
+        shrink = [nn.Conv2d(channels, filters, 1, stride, bias=False), nn.BatchNorm2d(filters)]
+        self.downsample = nn.Sequential(*(shrink if stride > 1 else []))
+
+    def forward(self, x):
+        inner = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))
+        return (inner + self.downsample(x)).relu()
+
+
+class ResNet18(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
+        self.layer1, self.layer2, self.layer3, self.layer4 = (
+            nn.Sequential(Block(max(width // 2, 64), width), Block(width, width))
+            for width in (64, 128, 256, 512)
+        )
+        self.fc = nn.Linear(512, 1000)
+        self.load_state_dict(
+            load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+        )
+
+    def forward(self, pixels):
+        x = nn.functional.max_pool2d(self.bn1(self.conv1(pixels)).relu(), 3, 2, 1)
+        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+        return self.fc(nn.functional.adaptive_avg_pool2d(x, 1).flatten(1))
+
+
+class FirstOutput(nn.Module):
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *inputs):
+        return self.inner(*inputs)[0]
+
+
+class Decoder(nn.Module):
+    """DistilGPT-2 with its cache as plain inputs and outputs: keys, values, keys, values, ..."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inner = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+
+    def forward(self, *inputs):
+        tokens, mask, positions, *past = inputs
+        cache = transformers.DynamicCache(config=self.inner.config)
+        for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
+            layer.lazy_initialization(keys, values)
+            layer.keys, layer.values = keys, values
+        answer = self.inner(
+            tokens, past_key_values=cache, attention_mask=mask, position_ids=positions
+        )
+        return answer.logits, *(
+            part for layer in cache.layers for part in (layer.keys, layer.values)
+        )
+
+
+def classifier(module):
+    return module, {"pixel_values": (torch.rand(2, 3, 224, 224), PER_IMAGE)}, {"logits": PER_IMAGE}
+
+
+def resnet50():
+    network = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    return classifier(FirstOutput(network))
+
+
+def distilbert():
+    network = transformers.DistilBertModel.from_pretrained("distilbert/distilbert-base-uncased")
+    mask = torch.ones(2, 9, dtype=torch.long).tril(7)  # padded, so that masking is traced
+    inputs = {"input_ids": (mask * 2000, PER_TOKEN), "attention_mask": (mask, PER_TOKEN)}
+    return FirstOutput(network), inputs, {"last_hidden_state": PER_TOKEN}
+
+
+def distilgpt2_kv():
+    inputs = {
+        "input_ids": (torch.full((2, 4), 464), PER_TOKEN),
+        "attention_mask": (torch.ones(2, 11, dtype=torch.long).triu(), {0: "batch", 1: "total"}),
+        "position_ids": (torch.arange(7, 11).repeat(2, 1), PER_TOKEN),
+    }
+    outputs = {"logits": PER_TOKEN}
+    for slot in (f"{layer}.{part}" for layer in range(6) for part in ("key", "value")):
+        inputs[f"past_key_values.{slot}"] = torch.rand(2, 12, 7, 64), {0: "batch", 2: "past"}
+        outputs[f"present.{slot}"] = {0: "batch", 2: "total"}
+    return Decoder(), inputs, outputs
+
+
+# Each gives a module, its inputs (an example and its dynamic axes), and its outputs' dynamic axes.
+MODELS = {
+    "resnet18": lambda: classifier(ResNet18()),
+    "resnet50": resnet50,
+    "distilbert": distilbert,
+    "distilgpt2_kv": distilgpt2_kv,
+}
+
+
+def export(name: str, file: Path, dynamo: bool) -> None:
+    module, inputs, outputs = MODELS[name]()
+    examples, axes = zip(*inputs.values(), strict=True)
+    if dynamo:
+        how = {"dynamic_shapes": axes if isinstance(module, ResNet18) else (axes,)}
+    else:
+        how = {"dynamic_axes": dict(zip(inputs, axes, strict=True)) | outputs, "opset_version": 17}
+    names = {"input_names": list(inputs), "output_names": list(outputs)}
+    torch.onnx.export(
+        module.eval(), examples, file, dynamo=dynamo, external_data=False, **names, **how
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
+    parser.add_argument("--models", type=Path, default=Path("models"), help="the folder to fill")
+    parser.add_argument("--dynamo", action="store_true", help="use PyTorch's newer exporter")
+    args = parser.parse_args()
+    if not set(args.names) <= set(MODELS):
+        parser.error(f"the models are {', '.join(MODELS)}")
+    args.models.mkdir(parents=True, exist_ok=True)
+    for name in args.names or MODELS:
+        export(name, file := args.models / f"{name}{'_dynamo' * args.dynamo}.onnx", args.dynamo)
+        print(file)

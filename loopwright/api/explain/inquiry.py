@@ -1,0 +1,120 @@
+"""Compiling and timing a model or a DAG, in order to explain it."""
+
+import json
+import statistics
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from loopwright.api.explain.report import Code, Explanation, KernelReport
+from loopwright.api.roofline import Work, measure_roofline, work_of
+from loopwright.api.samples import blaming, samples_for
+from loopwright.api.schedules import measure
+from loopwright.compute_dag import ComputeDAG, Extent
+from loopwright.compute_dag.evaluate import size_of
+from loopwright.compute_dag.serialize import decode_expr
+from loopwright.errors import InputError
+from loopwright.loop_state import Schedule
+from loopwright.records import Records, open_records
+from loopwright.runtime.library import why_unrunnable
+from loopwright.scheduler.chooser import ScheduleChooser
+from loopwright.scheduler.lock import machine_lock
+from loopwright.scheduler.sizes import Dims, expand_dims
+from loopwright.target import Target, host_target, resolve_target, resolve_threads
+from loopwright.vm.model import KernelTiming, Model
+from loopwright.vm.program import KernelEntry
+
+T = TypeVar("T")
+
+_TIMING_SECONDS = 0.5
+
+
+def explain_model(
+    model: Model, title: str, *, dims: Dims = None, inputs: Mapping[str, Any] | None = None
+) -> Explanation:
+    """One run on `inputs`, or else on made-up inputs of the sizes in `dims`."""
+    sample = _only(samples_for(model.inputs, dims, inputs))
+    seconds = roofline = None
+    if why_unrunnable(model.target):
+        kernels = [_report(entry, None, {}, model.target) for entry in model.kernels]
+    else:
+        with machine_lock(), blaming(sample):
+            seconds, timings = _profile(model, sample.feeds)
+            roofline = measure_roofline(model.threads)
+        timings.sort(key=lambda timing: -timing.seconds)
+        kernels = [_report(t.kernel, t.seconds, t.sizes, model.target) for t in timings]
+    return Explanation(title, model.target, model.threads, sample.sizes, seconds, kernels, roofline)
+
+
+def _profile(model: Model, feeds: Mapping[str, Any]) -> tuple[float, list[KernelTiming]]:
+    """Medians over several runs: of the whole, and of each kernel."""
+    model.run(feeds)
+    whole: list[float] = []
+    runs = []
+    while len(whole) < 3 or (sum(whole) < _TIMING_SECONDS and len(whole) < 200):
+        start = time.perf_counter()
+        model.run(feeds)
+        whole.append(time.perf_counter() - start)
+        runs.append(model.profile(feeds, repeat=1))
+    return statistics.median(whole), [
+        same[0]._replace(seconds=statistics.median(timing.seconds for timing in same))
+        for same in zip(*runs, strict=True)
+    ]
+
+
+def _report(
+    entry: KernelEntry, seconds: float | None, calls: Mapping[tuple[int, ...], int], target: Target
+) -> KernelReport:
+    """`calls` counts the calls at each combination of the kernel's sizes."""
+    count, work = sum(calls.values()), Work()
+    if entry.workload_key is None:
+        return KernelReport(entry.name, entry.source, count, seconds, work)
+    dag = ComputeDAG.from_json(entry.notes["dag"])
+    points = [{d.name: size for d, size in zip(dag.dims, at, strict=True)} for at in calls]
+    for sizes, times in zip(points, calls.values(), strict=True):
+        work = work.plus(work_of(dag, sizes), times)
+    variants = [(decode_expr(when), text) for text, when in json.loads(entry.notes["variants"])]
+    largest = max(points, key=lambda sizes: size_of(dag.flops, sizes), default=None)
+    text = variants[-1][1] if largest is None else _variant_at(variants, largest)
+    code = Code(Schedule.from_json(dag, text), target)
+    return KernelReport(entry.name, entry.source, count, seconds, work, code)
+
+
+def explain_dag(
+    dag: ComputeDAG,
+    *,
+    records: Records = None,
+    dims: Dims = None,
+    target: str | None = None,
+    threads: int | None = None,
+) -> Explanation:
+    """By default at the largest sizes that are recorded."""
+    machine, count = resolve_target(target), resolve_threads(threads)
+    with open_records(records) as store:
+        if not dims and (best := store.best(dag.workload_key, machine.name, count)):
+            dims = best.dims_for(dag)
+        sizes = _only(expand_dims(dims, [dim.name for dim in dag.dims]))
+        choice = ScheduleChooser(store, machine, count, sizes)(dag)
+    schedule = _variant_at([(v.when, v.schedule) for v in choice.variants], sizes)
+    seconds = roofline = None
+    if machine == host_target():
+        (timing,) = measure(dag, [schedule], dims=sizes, threads=count)
+        seconds = timing.seconds
+        with machine_lock():
+            roofline = measure_roofline(count)
+    name = dag.names[dag.outputs[0]]
+    kernel = KernelReport(
+        name, choice.source, 1, seconds, work_of(dag, sizes), Code(schedule, machine)
+    )
+    return Explanation(dag.workload_key, machine, count, sizes, seconds, [kernel], roofline)
+
+
+def _variant_at(variants: Sequence[tuple[Extent, T]], sizes: Mapping[str, int]) -> T:
+    return next((found for when, found in variants if size_of(when, sizes)), variants[-1][1])
+
+
+def _only(combinations: Iterable[T]) -> T:
+    first, *others = combinations
+    if others:
+        raise InputError("explain looks at one run, so give one size for each dimension")
+    return first

@@ -1,0 +1,79 @@
+"""`loopwright bench`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from loopwright.api.units import duration, sizes
+from loopwright.cli import options
+from loopwright.cli.output import emit_json, emit_table, remark, times
+from loopwright.errors import InputError
+
+if TYPE_CHECKING:
+    from loopwright.api.bench import Outcome
+
+
+def bench(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file or an executable.")],
+    against: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="LIBRARY,...", help="onnxruntime, openvino, or both. Needs an ONNX file."
+        ),
+    ] = None,
+    dim: options.DimSizes = None,
+    inputs: options.SampleFile = None,
+    records: options.RecordsAt = None,
+    threads: options.Threads = None,
+    seconds: Annotated[
+        float, typer.Option(metavar="S", min=0, max=3600, help="For each engine at each size.")
+    ] = 2.0,
+    as_json: options.AsJson = False,
+) -> None:
+    """Time a model, alone or in turns with other libraries.
+
+    Each engine gets the same inputs and threads, in a process that is stopped between its turns.
+    """
+    from loopwright.api.bench import OURS, Match, check_peers
+    from loopwright.api.samples import blaming, samples_for
+
+    check_peers(
+        peers := [name.strip().lower() for names in against or () for name in names.split(",")]
+    )
+    dims, feeds = options.dims_from(dim), options.read_arrays(inputs) if inputs else None
+    if peers and options.is_executable(model):
+        raise InputError(f"{peers[0]} cannot open {model}; give the ONNX file instead")
+    compiled = options.model_from(model, options.records_from(records), threads, dims=dims)
+    samples = samples_for(compiled.inputs, dims, feeds)
+    if others := [port for port in compiled.outputs if port.dtype is None]:
+        raise InputError(f"bench compares tensors, which the output {others[0]} is not")
+    tuned = sum(kernel.source == "tuned" for kernel in compiled.kernels)
+    remark(f"{tuned} of {len(compiled.kernels)} kernels are tuned; threads: {compiled.threads}")
+    results = []
+    with Match(model, {OURS: compiled}, peers, compiled.threads) as match:
+        for sample in samples:
+            with blaming(sample):
+                results.append(
+                    (sample.sizes, match.play(sample.feeds, rounds=9, seconds=seconds / 9))
+                )
+    if as_json:
+        cases = [{"dims": at, **outcome.to_json()} for at, outcome in results]
+        facts = {"target": compiled.target.name, "threads": compiled.threads}
+        emit_json(facts | {"kernels": len(compiled.kernels), "tuned": tuned, "cases": cases})
+        return
+    headers = ["sizes", *(f">{name}" for name in match.contenders)]
+    headers += [">speedup", ">quartiles", ">error"] * bool(peers)
+    emit_table(headers, [[sizes(at) or "fixed", *_cells(outcome)] for at, outcome in results])
+
+
+def _cells(outcome: Outcome) -> list[str]:
+    from loopwright.api.bench import OURS
+
+    cells = [duration(outcome.timings.seconds(name)) for name in outcome.timings.rounds]
+    if outcome.peers:
+        low, high = outcome.timings.spread(OURS, outcome.rival)
+        cells += [times(outcome.speedup()), f"{low:.2f}-{high:.2f}", f"{outcome.errors[OURS]:.1e}"]
+    return cells

@@ -1,0 +1,113 @@
+"""`loopwright explain`."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from loopwright.api.units import duration, sizes
+from loopwright.cli import options
+from loopwright.cli.output import count_of, emit_json, emit_table, emit_text, remark
+from loopwright.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from loopwright.api.explain import Explanation, KernelReport
+
+_USUAL = ["dag", "access", "schedule"]
+
+
+def explain(
+    what: options.What,
+    parameters: options.Parameters = None,
+    kernel: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Look into this kernel of a model: its name or key."),
+    ] = None,
+    show: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="LEVEL,...",
+            help="Any of dag, access, schedule, loops, llvm and asm, or all. "
+            "Default for one kernel: the first three.",
+        ),
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write all of it as one page, with plots.")
+    ] = None,
+    dim: options.DimSizes = None,
+    inputs: options.SampleFile = None,
+    records: options.RecordsAt = None,
+    target: options.TargetName = None,
+    threads: options.Threads = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show where the time goes, and each kernel's code."""
+    from loopwright.api.explain import LEVELS, explain_dag, explain_model, render_page
+    from loopwright.runtime.files import replacing
+
+    where, dims, levels = options.records_from(records), options.dims_from(dim), _levels(show)
+    subject = options.subject_from(what, parameters, where)
+    if isinstance(subject, Path):
+        if html is not None:
+            options.refuse_overwriting(html, subject)
+        feeds = options.read_arrays(inputs) if inputs else None
+        model = options.model_from(subject, where, threads, dims=dims, target=target)
+        found = explain_model(model, subject.name, dims=dims, inputs=feeds)
+    elif inputs is None:
+        found = explain_dag(subject, records=where, dims=dims, target=target, threads=threads)
+        found = dataclasses.replace(found, title=" ".join([what, *(parameters or ())]))
+    else:
+        raise InputError("--inputs is for models; --dim gives a computation's sizes")
+    chosen = found.kernels if kernel is None else _named(found, kernel)
+    if not levels and (as_json or kernel is not None or not isinstance(subject, Path)):
+        levels = _USUAL
+    if html is not None:
+        page = render_page(found).encode(errors="replace")
+        with replacing(html) as file:
+            file.write(page)
+        remark(f"Wrote {html}")
+    if as_json:
+        emit_json(found.to_json(chosen, levels))
+        return
+    _print_summary(found)
+    for each in chosen:
+        for level in levels if each.code else ():
+            emit_text(f"\n{LEVELS[level]} of {each.name} ({each.workload_key}):")
+            emit_text(each.code and each.code.text(level), indent=2)
+    if not levels and html is None:
+        remark("\n--kernel NAME looks into one kernel; --html FILE writes all of them, with plots.")
+
+
+def _levels(show: list[str] | None) -> list[str]:
+    from loopwright.api.explain import LEVELS
+
+    names = [name.strip() for names in show or () for name in names.split(",")]
+    if unknown := [name for name in names if name not in (*LEVELS, "all")]:
+        raise InputError(f"--show has no level {unknown[0]!r}; {suggest(unknown[0], LEVELS)}")
+    return [level for level in LEVELS if level in names or "all" in names]
+
+
+def _named(found: Explanation, name: str) -> list[KernelReport]:
+    chosen = [k for k in found.kernels if k.name == name]
+    chosen = chosen or [k for k in found.kernels if (k.workload_key or "").startswith(name)]
+    if not chosen:
+        names = [k.name for k in found.kernels]
+        raise InputError(f"no kernel has the name or key {name!r}; {suggest(name, names)}")
+    return chosen
+
+
+def _print_summary(found: Explanation) -> None:
+    where = f"{found.target}, {count_of(found.threads, 'thread')} {sizes(found.dims)}".strip()
+    if found.roofline is None:
+        emit_text(f"{found.title} for {where}: not timed, since it is for another machine\n")
+    else:
+        emit_text(f"{found.title} on {where}: {duration(found.seconds)}")
+        print(
+            f"Roofline: {found.roofline.flops_per_second / 1e9:.0f} GFLOP/s, "
+            f"{found.roofline.cache_bytes_per_second / 1e9:.0f} GB/s from cache, "
+            f"{found.roofline.memory_bytes_per_second / 1e9:.0f} GB/s from memory\n"
+        )
+    emit_table(*found.table())

@@ -1,0 +1,82 @@
+"""What commands print: results on stdout, remarks on stderr, and no decoration when piped."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+Rows = Sequence[Sequence[object]]
+
+
+class Exit(IntEnum):
+    OK = 0
+    FAILED = 1  # the command ran, and the answer is no
+    BAD_INPUT = 2
+    UNSUPPORTED = 3
+    NO_RESOURCE = 4
+    BUG = 70
+    INTERRUPTED = 130
+
+
+def remark(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def emit_json(data: Any) -> None:
+    # JSON has no infinity or NaN, so they become null.
+    print(json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None), indent=2))
+
+
+def printable(value: object) -> str:
+    """Names come from models and records, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
+def emit_text(text: object, indent: int = 0) -> None:
+    for line in str(text).split("\n"):
+        print(" " * indent * bool(line) + printable(line))
+
+
+def count_of(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def rich_table(headers: Sequence[str], rows: Rows) -> Table:
+    """A header that starts with ">" is aligned to the right."""
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        right = header.startswith(">")
+        table.add_column(
+            Text(header.removeprefix(">")), justify="right" if right else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    return table
+
+
+def emit_table(headers: Sequence[str], rows: Rows) -> None:
+    if sys.stdout.isatty():
+        from rich.console import Console
+
+        Console().print(rich_table(headers, rows))
+        return
+    lines = [[h.removeprefix(">") for h in headers], *([*map(printable, row)] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    formats = [f"{'>' if h[:1] == '>' else '<'}{w}" for h, w in zip(headers, widths, strict=True)]
+    for line in lines:
+        print("  ".join(map(format, line, formats)).rstrip())
+
+
+def times(ratio: float | None) -> str:
+    return "-" if ratio is None or not math.isfinite(ratio) else f"{ratio:.2f}x"

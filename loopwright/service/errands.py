@@ -42,11 +42,10 @@ def import_records(database: str, limits: Json, upload: str, origin: str | None)
 
 
 def inspect_model(database: str, limits: Json, upload: str) -> Json:
-    from loopwright.api.tuning import tasks_of
-    from loopwright.frontend import import_model
-
     with _unpacked(Path(upload), Limits(**limits)) as path:
-        tasks = tasks_of(import_model(path))
+        from loopwright.api.tuning import tasks_of
+
+        tasks = tasks_of(path)
         summary = _signature(path)
     store_at(database).add_workloads(task.dag for task in tasks)
     return summary | {"workload_keys": [task.dag.workload_key for task in tasks]}

@@ -105,6 +105,6 @@ def release() -> None:
 
 
 def core_peak() -> float:
-    from loopwright.api.peak import peak_flops
+    from loopwright.api.roofline import peak_flops
 
     return peak_flops(threads=1)

@@ -1,0 +1,200 @@
+"""Tuning as a job of a service, for a target that this machine is not."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import tempfile
+import time
+import uuid
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from loopwright.compute_dag import ComputeDAG
+from loopwright.errors import InputError, LoopwrightError, ResourceError, UnsupportedError
+from loopwright.records.client import ServiceClient
+from loopwright.records.remote import RemoteStore
+from loopwright.scheduler.sizes import Dims, defaulted_dims, expand_dims
+from loopwright.scheduler.task import KernelResult, Progress, Stop, TuneResult
+
+if TYPE_CHECKING:
+    import onnx
+
+    from loopwright.loop_state import Schedule
+
+log = logging.getLogger("loopwright")
+
+RECONNECT_SECONDS = 60  # a job outlives a restart of the service, so its client should too
+
+Json = Mapping[str, Any]
+
+
+def tune_remotely(
+    url: str,
+    what: object,
+    *,
+    seconds: float | None = None,
+    trials: int | None = None,
+    dims: Dims = None,
+    initial: Iterable[Schedule] = (),
+    target: str | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+    winograd: bool = True,
+    progress: Progress | None = None,
+) -> TuneResult:
+    """Submit a job and follow it to its end. Ctrl-C cancels it; what it measured is kept."""
+    with RemoteStore(url) as store:
+        client = store.client
+        subject, names = _send(client, what)
+        request = subject | {
+            "seconds": seconds,
+            "trials": trials,
+            "dims": expand_dims(dims, names),
+            "initial": [json.loads(schedule.to_json()) for schedule in initial],
+            "target": target,
+            "threads": threads,
+            "seed": seed,
+            "winograd": winograd,
+        }
+        headers = {"Idempotency-Key": uuid.uuid4().hex}
+        (job_id,) = client.json("POST", "/v1/jobs", "id", json=request, headers=headers)
+        try:
+            for job in _follow(client, job_id):
+                result = _result(job, defaulted_dims(dims, names))
+                if progress is not None:
+                    progress(result)
+        except KeyboardInterrupt:
+            with contextlib.suppress(LoopwrightError):
+                client.request("POST", f"/v1/jobs/{job_id}/cancel", timeout=5)
+            raise
+        if job["state"] == "failed":
+            raise ResourceError(f"the job {job_id} at {client.url} failed: {job['error']}")
+        return _with_schedules(result, what, job, store) if isinstance(what, ComputeDAG) else result
+
+
+def _send(client: ServiceClient, what: object) -> tuple[dict[str, Any], list[str]]:
+    """How a request names `what`, and the names of its dimensions."""
+    if isinstance(what, ComputeDAG):
+        return {"dag": json.loads(what.to_json())}, [dim.name for dim in what.dims]
+    import onnx
+
+    if not isinstance(what, str | os.PathLike | bytes | onnx.ModelProto):
+        raise UnsupportedError(
+            f"a service tunes a DAG or an ONNX model, not a {type(what).__name__}; "
+            "tune it on a machine of its target"
+        )
+    name = {"name": Path(what).name} if isinstance(what, str | os.PathLike) else {}
+    with _as_upload(what) as file:
+        chunks = iter(lambda: file.read(1 << 20), b"")
+        model, names = client.json("POST", "/v1/models", "id", "dims", content=chunks, params=name)
+    return {"model": model}, names
+
+
+@contextlib.contextmanager
+def _as_upload(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Iterator[BinaryIO]:
+    """The model's bytes, or a zip of them with the files that they refer to."""
+    from loopwright.frontend.source import read_model
+
+    model, folder = read_model(source)
+    external = sorted(_external_files(model)) if folder else []
+    with tempfile.TemporaryFile() as file:
+        if folder is None or not external:
+            file.write(model.SerializeToString())
+        else:
+            with zipfile.ZipFile(file, "w") as archive:
+                archive.writestr(zipfile.ZipInfo("model.onnx"), model.SerializeToString())
+                for name in external:
+                    archive.write(_inside(folder, name), name)
+        file.seek(0)
+        yield file
+
+
+def _external_files(model: onnx.ModelProto) -> set[str]:
+    import onnx
+    from google.protobuf.message import Message
+
+    found: set[str] = set()
+    pending: list[Any] = [model]
+    while pending:
+        if isinstance(message := pending.pop(), onnx.TensorProto):
+            found.update(entry.value for entry in message.external_data if entry.key == "location")
+            continue
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                pending += [value] if isinstance(value, Message) else value
+    return found
+
+
+def _inside(folder: Path, name: str) -> Path:
+    """A model must not be able to make its user upload their other files."""
+    path = (folder / name).resolve()
+    if not path.is_relative_to(folder.resolve()) or not path.is_file():
+        raise InputError(f"the external data {name!r} is not a file in the model's folder")
+    return path
+
+
+def _follow(client: ServiceClient, job_id: str) -> Iterator[Json]:
+    """Each state of the job, up to its last."""
+    heard, told = time.monotonic(), None
+    while True:
+        try:
+            with client.stream("GET", f"/v1/jobs/{job_id}/events") as response:
+                for line in response.iter_lines():
+                    heard = time.monotonic()
+                    if not line.startswith("data: "):
+                        continue
+                    yield (job := json.loads(line.removeprefix("data: ")))
+                    if job["state"] not in ("queued", "running"):
+                        return
+                    if job["waiting"] not in (None, told):
+                        log.warning("job %s: %s", job_id, told := job["waiting"])
+        except ResourceError as error:
+            if time.monotonic() - heard > RECONNECT_SECONDS:
+                raise ResourceError(f"lost sight of the job {job_id}: {error}") from error
+        time.sleep(1)
+
+
+def _result(job: Json, defaulted: dict[str, int]) -> TuneResult:
+    kernels = []
+    estimates: list[float | None] = [0.0] * len(job["dims"])
+    for kernel in job["kernels"]:
+        for timing in kernel["timings"]:
+            own = {name: kernel[name] for name in ("name", "workload_key", "trials", "error")}
+            measured = {name: value for name, value in timing.items() if name != "scenarios"}
+            kernels.append(KernelResult(**own, **measured))
+            best = timing["best_seconds"]
+            for place, calls in timing["scenarios"]:
+                total = estimates[place]
+                estimates[place] = None if total is None or best is None else total + calls * best
+    return TuneResult(
+        trials=job["trials"],
+        seconds=job["seconds"],
+        kernels=tuple(kernels),
+        stopped=_why_stopped(job),
+        estimated_seconds=tuple(estimates),
+        dims=tuple(job["dims"]),
+        defaulted_dims=defaulted,
+    )
+
+
+def _why_stopped(job: Json) -> Stop:
+    if job["state"] != "succeeded":
+        return "cancelled" if job["state"] == "cancelled" else "running"
+    if job["trials_limit"] and job["trials"] >= job["trials_limit"]:
+        return "trials"
+    return "converged" if all(kernel["settled"] for kernel in job["kernels"]) else "seconds"
+
+
+def _with_schedules(
+    result: TuneResult, dag: ComputeDAG, job: Json, store: RemoteStore
+) -> TuneResult:
+    bests = store.bests([dag.workload_key], target=job["target"], threads=job["threads"])
+    schedules = {record.sizes: record.replay(dag) for record in bests}
+    kernels = [replace(k, schedule=schedules.get(tuple(k.dims.values()))) for k in result.kernels]
+    return replace(result, kernels=tuple(kernels))

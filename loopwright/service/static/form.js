@@ -1,0 +1,68 @@
+// The form that submits a job.
+import { post } from "./api.js";
+import { h, template } from "./dom.js";
+
+const SUGGESTED = { batch: 1, channels: 64, filters: 64, height: 56, width: 56, heads: 12 };
+const numberOrText = (text) => (/^\d+$/.test(text) ? Number(text) : text);
+
+function parameterFields(parameters) {
+  if (!parameters) {
+    return [h("label", { class: "wide" }, "An .onnx file, or a .zip with its external data",
+      h("input", { name: "file", type: "file", accept: ".onnx,.zip", required: "" }))];
+  }
+  return parameters.map(([name, fallback]) =>
+    h("label", {}, name,
+      h("input", { "data-parameter": name, required: "", value: fallback ?? SUGGESTED[name] ?? 512 })));
+}
+
+function parseDims(text) {
+  const pairs = text.replaceAll(/\s*([=,])\s*/g, "$1").split(/\s+/).map((item) => {
+    const match = item.match(/^(.+)=(\d+(?:,\d+)*)$/);
+    if (!match) throw new Error(`Write sizes as length=16,128, not “${item}”.`);
+    return [match[1], match[2].split(",").map(Number)];
+  });
+  return Object.fromEntries(pairs);
+}
+
+async function requestOf(form) {
+  const fields = form.elements;
+  const request = {};
+  for (const name of ["seconds", "trials", "threads", "priority"]) {
+    if (fields[name].value) request[name] = Number(fields[name].value);
+  }
+  if (fields.target.value.trim()) request.target = fields.target.value.trim();
+  if (fields.dims.value.trim()) request.dims = parseDims(fields.dims.value.trim());
+  if (fields.subject.value === "model") {
+    const [file] = fields.file.files;
+    request.model = (await post(`models?name=${encodeURIComponent(file.name)}`, file)).id;
+  } else {
+    request.workload = { op: fields.subject.value };
+    for (const input of form.querySelectorAll("[data-parameter]")) {
+      request.workload[input.dataset.parameter] = numberOrText(input.value.trim());
+    }
+  }
+  return request;
+}
+
+export function jobForm() {
+  const form = template("job-form");
+  const operators = JSON.parse(form.dataset.operators);
+  const [error, button] = [form.querySelector(".error"), form.querySelector("button")];
+  const showParameters = () => form.querySelector(".parameters")
+    .replaceChildren(...parameterFields(operators[form.elements.subject.value]));
+  form.elements.subject.addEventListener("change", showParameters);
+  showParameters();
+  form.addEventListener("submit", async (event) => {
+    event.preventDefault();
+    [error.hidden, button.disabled] = [true, true];
+    try {
+      const job = await post("jobs", JSON.stringify(await requestOf(form)));
+      location.hash = `#/jobs/${job.id}`;
+    } catch (refusal) {
+      [error.textContent, error.hidden] = [refusal.message, false];
+    } finally {
+      button.disabled = false;
+    }
+  });
+  return form;
+}

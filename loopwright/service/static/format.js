@@ -1,0 +1,26 @@
+export const NONE = "–";
+
+const digits = (value) => (value >= 100 ? value.toFixed(0) : value.toPrecision(3));
+
+export function latency(seconds) {
+  if (seconds == null) return NONE;
+  if (seconds >= 1) return `${digits(seconds)} s`;
+  return seconds >= 1e-3 ? `${digits(seconds * 1e3)} ms` : `${digits(seconds * 1e6)} µs`;
+}
+
+export function duration(seconds) {
+  if (seconds < 10) return `${+seconds.toFixed(1)} s`;
+  if (seconds < 180) return `${Math.round(seconds)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
+}
+
+export const rate = (flops, seconds = 1) =>
+  flops && seconds ? `${digits(flops / seconds / 1e9)} GFLOP/s` : NONE;
+
+export const times = (ratio) => (ratio ? `${ratio.toFixed(2)}×` : NONE);
+export const percent = (share) => `${Math.round(share * 100)}%`;
+export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+export const sizes = (dims) => Object.entries(dims).map((pair) => pair.join("=")).join(" ");
+
+export const moment = (seconds) =>
+  new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });

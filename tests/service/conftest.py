@@ -1,0 +1,17 @@
+import pytest
+
+from tests.service.harness import Server
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """An API with no worker, on SQLite."""
+    with Server(tmp_path_factory.mktemp("service") / "records.db") as running:
+        yield running
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database(request, tmp_path):
+    if request.param == "sqlite":
+        return tmp_path / "records.db"
+    return request.getfixturevalue("postgres_url")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("loopwright")
 
+_FEW = 8
 _SHORT = 8  # a loop this short is unrolled whole or left alone, so its exact length matters
 _LONG = 64  # past this, a loop is tiled the same way over a wide range of lengths
 
@@ -62,24 +64,27 @@ def nearest_records(
     threads: int,
     records: Iterable[Record],
     *,
+    count: int,
     close_only: bool,
+    hurried: bool = False,
 ) -> list[Record]:
-    """The records of workloads with this structure and this kind of vector unit, nearest first."""
+    """The `count` nearest records among those with this structure and kind of vector unit."""
     ours = loop_lengths(dag, sizes)
     found, rows = [], []
     for record in records:
         theirs = _comparable_lengths(record, dag, target)
-        if theirs is not None and (not close_only or is_close(ours, theirs)):
+        if theirs is not None and (not close_only or is_close(ours, theirs)) and _searched(record):
             found.append(record)
             rows.append(_position(theirs, record.threads, record.target != target.name))
-    if len(found) < 2:
-        return found
-    from sklearn.neighbors import NearestNeighbors
+    here = _position(ours, threads, False)
+    if hurried or len(found) <= _FEW:  # scikit-learn takes over a second to import
+        order = sorted(range(len(found)), key=lambda place: math.dist(rows[place], here))
+    else:
+        from sklearn.neighbors import NearestNeighbors
 
-    index = NearestNeighbors(n_neighbors=len(found), algorithm="brute").fit(rows)
-    distances, order = index.kneighbors([_position(ours, threads, False)])
-    ranked = zip(distances[0].round(6), (found[place] for place in order[0]), strict=True)
-    return [record for _, record in sorted(ranked, key=lambda pair: (pair[0], pair[1].id))]
+        index = NearestNeighbors(n_neighbors=count).fit(rows)
+        order = index.kneighbors([here], return_distance=False)[0]
+    return [found[place] for place in order[:count]]
 
 
 def adapt(space: Space, threads: int, records: Iterable[Record]) -> Iterator[Candidate]:
@@ -89,8 +94,6 @@ def adapt(space: Space, threads: int, records: Iterable[Record]) -> Iterator[Can
             values = record.replay().origin
         except LoopwrightError as error:
             log.warning("skipping record %s, which cannot be replayed: %s", record.id, error)
-            continue
-        if not values:  # made by hand, for its own shapes
             continue
         try:
             candidate = space.realize(values)
@@ -102,6 +105,12 @@ def adapt(space: Space, threads: int, records: Iterable[Record]) -> Iterator[Can
         except ScheduleError:
             continue
         yield candidate
+
+
+def _searched(record: Record) -> bool:
+    """A schedule that was made by hand has no decisions to take again."""
+    stored = json.loads(record.schedule_json)
+    return isinstance(stored, dict) and bool(stored.get("origin"))
 
 
 def _position(lengths: Iterable[int], threads: int, foreign: bool) -> list[float]:

@@ -78,7 +78,7 @@ class ScheduleChooser:
             return Choice(variants_for(dag, anchors), "tuned")
         space = self._space(dag, largest)
         near = nearest_records(
-            dag, largest, self._target, self._threads, self._all_bests, close_only=True
+            dag, largest, self._target, self._threads, self._all_bests, count=1, close_only=True
         )
         if borrowed := next(adapt(space, self._threads, near), None):
             return Choice((Variant(borrowed.schedule),), "borrowed")

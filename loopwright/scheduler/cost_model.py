@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import gzip
 import math
+import operator
 from collections import deque
-from collections.abc import Hashable, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ PRETRAINED = Path(__file__).with_name("cost_model.json.gz")
 _ROWS_PER_GROUP = 600  # the newest; with the limit below, they bound training time and memory
 _ROWS_PER_FIT = 2000
 _MIN_ROWS = 8
+_ROUNDS = 30
 _PARAMETERS = {
     "objective": "reg:squarederror",
     "tree_method": "hist",
@@ -42,11 +44,15 @@ class CostModel:
     Costs are comparable only within a group: one kernel at one combination of sizes.
     """
 
-    def __init__(self, seed: int = 0, *, pretrained: bool = True) -> None:
-        self._seed, self._pretrained = seed, pretrained
+    def __init__(
+        self, seed: int = 0, *, pretrained: bool = True, call: Callable[..., Any] = operator.call
+    ) -> None:
+        """`call(function, *args)` runs what needs XGBoost; the tuner does that in a worker."""
+        self._seed, self._pretrained, self._call = seed % 2**31, pretrained, call
         self._groups: dict[Hashable, deque[tuple[np.ndarray, float]]] = {}
-        self._booster: Booster | None = None
+        self._trees: bytes | None = None
         self._rows = self._fitted_rows = 0
+        self.is_loaded = False
 
     def observe(self, group: Hashable, row: np.ndarray, cost: float) -> None:
         """An infinite cost stands for a failure."""
@@ -57,17 +63,8 @@ class CostModel:
         """Higher is faster. The model is trained again once a tenth of its data is new."""
         if self._rows - self._fitted_rows >= max(_MIN_ROWS, min(self._rows, _ROWS_PER_FIT) // 10):
             self._fit()
-        matrix = np.stack(rows)
-        scores = self._prior(matrix)
-        if self._booster is not None:
-            scores = self._booster.inplace_predict(matrix, base_margin=scores)
-        return scores
-
-    def _prior(self, matrix: np.ndarray) -> np.ndarray:
-        shipped = load_pretrained() if self._pretrained else None
-        if shipped is None:
-            return np.full(len(matrix), 0.5, np.float32)
-        return np.asarray(shipped.inplace_predict(matrix))
+        self.is_loaded = True
+        return np.asarray(self._call(_score, np.stack(rows), self._pretrained, self._trees))
 
     def _fit(self) -> None:
         self._fitted_rows = self._rows
@@ -75,7 +72,26 @@ class CostModel:
         groups = [list(group) for group in self._groups.values()]
         rows = np.stack([row for group in groups for row, _ in group[-share:]])
         speeds = np.concatenate([relative_speeds([c for _, c in g])[-share:] for g in groups])
-        self._booster = train(rows, speeds, 30, self._prior(rows), seed=self._seed % 2**31)
+        self._trees = self._call(_fit_residual, rows, speeds, self._pretrained, self._seed)
+
+
+def _score(rows: np.ndarray, pretrained: bool, trees: bytes | None = None) -> np.ndarray:
+    shipped = load_pretrained() if pretrained else None
+    scores = np.full(len(rows), 0.5) if shipped is None else shipped.inplace_predict(rows)
+    if trees is not None:
+        scores = _booster(trees).inplace_predict(rows, base_margin=scores)
+    return np.asarray(scores)
+
+
+def _fit_residual(rows: np.ndarray, speeds: np.ndarray, pretrained: bool, seed: int) -> bytes:
+    return bytes(train(rows, speeds, _ROUNDS, _score(rows, pretrained), seed=seed).save_raw())
+
+
+@lru_cache(maxsize=1)
+def _booster(trees: bytes) -> Booster:
+    import xgboost
+
+    return xgboost.Booster({"nthread": 1}, model_file=bytearray(trees))
 
 
 def relative_speeds(costs: Sequence[float]) -> np.ndarray:
@@ -103,10 +119,6 @@ def load_pretrained(path: Path = PRETRAINED) -> Booster | None:
     """None if there is no such file, or it was trained on other features."""
     if not path.exists():
         return None
-    import xgboost
-
-    booster = xgboost.Booster(
-        {"nthread": 1}, model_file=bytearray(gzip.decompress(path.read_bytes()))
-    )
+    booster = _booster(gzip.decompress(path.read_bytes()))
     current = booster.attr("features") == str(features.VERSION)
     return booster if current and booster.num_features() == features.WIDTH else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -13,7 +14,7 @@ import numpy as np
 from loopwright.errors import ScheduleError
 from loopwright.loop_state import Schedule
 from loopwright.records import Record
-from loopwright.scheduler.borrowing import adapt, nearest_records
+from loopwright.scheduler.borrowing import adapt, nearest_records, structure
 from loopwright.scheduler.cost_model import CostModel
 from loopwright.scheduler.ledger import Ledger, Standing
 from loopwright.scheduler.space import Candidate, Decision, Space
@@ -37,8 +38,10 @@ class Explorer:
         rng: random.Random,
         initial: Sequence[Schedule],
         recorded: Callable[[], Sequence[Record]],
+        peers: Sequence[Ledger] = (),
         strategy: Strategy = "full",
     ) -> None:
+        self._peers, self._hurried = peers, False
         self._ledger, self._rng, self._strategy = ledger, rng, strategy
         self._openers = self._first_schedules(initial)
         self._seeds = self._later_seeds(recorded) if strategy != "random" else iter(())
@@ -46,9 +49,11 @@ class Explorer:
         self._picked: dict[Schedule, None] = {}
         self._decisions = lru_cache(maxsize=64)(_realize_origin)
 
-    def propose(self, count: int, model: CostModel | None, *, closing: bool) -> list[Schedule]:
+    def propose(
+        self, count: int, model: CostModel | None, *, closing: bool = False, hurried: bool = False
+    ) -> list[Schedule]:
         """Up to `count` new schedules; none if the space is exhausted."""
-        self._picked = {}
+        self._picked, self._hurried = {}, hurried
         self._batches += 1
         self._take(self._openers, count)
         before = len(self._picked)
@@ -58,6 +63,7 @@ class Explorer:
         standing = self._ledger.standings[-self._batches % len(self._ledger.standings)]
         if len(self._picked) < count and self._strategy != "random":
             model = model if self._strategy == "full" else None
+            self._take(self._from_peers(standing), min(len(self._picked) + 1, count))
             if closing or (self._ledger.stale > _STALL and self._rng.random() < 0.5):
                 self._take(self._descend(standing, count, model), count)
             elif count > 3 and self._rng.random() < 0.5:  # what the model would never choose
@@ -91,12 +97,28 @@ class Explorer:
         for standing in self._ledger.standings[::-1]:
             others = [record for record in recorded() if record != standing.stored]
             near = nearest_records(
-                dag, standing.sizes, setting.target, setting.threads, others, close_only=False
+                dag,
+                standing.sizes,
+                setting.target,
+                setting.threads,
+                others,
+                count=_BORROWED,
+                close_only=False,
+                hurried=self._hurried,
             )
-            borrowed = itertools.islice(adapt(standing.space, setting.threads, near), _BORROWED)
+            borrowed = adapt(standing.space, setting.threads, near)
             lists.append([*borrowed, *standing.space.constructed()])
         for row in itertools.zip_longest(*lists):
             yield from (candidate.schedule for candidate in row if candidate is not None)
+
+    def _from_peers(self, standing: Standing) -> Iterator[Schedule]:
+        """What this run has found for the model's other kernels of the same structure."""
+        ours = structure(self._ledger.task.dag)
+        alike = [x for x in self._peers if x is not self._ledger and structure(x.task.dag) == ours]
+        improved = [s for x in alike for s in x.standings if s.best_cost < (s.first_cost or 0)]
+        improved.sort(key=lambda other: abs(math.log((other.flops + 1) / (standing.flops + 1))))
+        leaders = [other.leader for other in improved[:_BORROWED] if other.leader]
+        return _realized(standing.space, [leader.schedule.origin for leader in leaders])
 
     def _evolve(self, standing: Standing, count: int, model: CostModel | None) -> list[Schedule]:
         """Two generations, the second bred from those of the first that the model likes."""

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from loopwright.loop_state import Schedule
-from loopwright.records import Record, Store
+from loopwright.records import Record, Status, Store
 from loopwright.scheduler.ledger import Ledger, Standing, Trial
 from loopwright.scheduler.measure.binary import Binary
 from loopwright.scheduler.measure.measurer import Measurer
@@ -56,7 +56,7 @@ class Referee:
         else:
             trial.binary = binary
             if self._measure(ledger, trial):
-                status = "checked" if trial.checked else "measured"
+                status: Status = "checked" if trial.checked else "measured"
                 for standing, cost in zip(ledger.standings, trial.costs, strict=True):
                     self._unsaved.append(standing.record(schedule, cost, status))
                     standing.first_cost = standing.first_cost or cost

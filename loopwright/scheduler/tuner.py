@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import random
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -33,7 +32,8 @@ _CLOSING_SHARE = 0.2  # of the search, for coordinate descent
 _PLAY_OFF_TRIALS = 64
 _OVERRUN = 0.06  # of the time, to finish confirming
 _INTERRUPTED_SECONDS = 3.0
-_MODEL_NEEDS = 5.0, 24  # seconds and trials left: importing XGBoost costs about ten trials
+_UNHURRIED_SECONDS = 30.0
+_MODEL_NEEDS = 3.0, 16  # seconds and trials left: importing XGBoost costs several trials
 
 
 class Tuner:
@@ -55,15 +55,17 @@ class Tuner:
         measurer: Measurer | None = None,
     ) -> None:
         self._store, self._setting = store, Setting(target, threads, winograd)
-        self._model = CostModel(seed, pretrained=pretrained)
+        self._measurer = measurer or Measurer(target, threads)
+        self._model = CostModel(seed, pretrained=pretrained, call=self._measurer.call)
         self._ledgers = [Ledger(task, self._setting, self._model) for task in tasks]
         starts = _starts_by_task(tasks, initial, winograd)
         recorded = cache(store.bests)
         self._explorers = {
-            ledger: Explorer(ledger, random.Random(f"{seed} {i}"), starts[i], recorded, strategy)
+            ledger: Explorer(
+                ledger, random.Random(f"{seed} {i}"), starts[i], recorded, self._ledgers, strategy
+            )
             for i, ledger in enumerate(self._ledgers)
         }
-        self._measurer = measurer or Measurer(target, threads)
         self._referee = Referee(self._measurer, store, origin)
 
     def __enter__(self) -> Self:
@@ -181,11 +183,14 @@ class Tuner:
             closing - _CONFIRM_SHARE, trials_left / budget.trials if trials_left < math.inf else 1
         )
         worthwhile = seconds_left > _MODEL_NEEDS[0] and trials_left > _MODEL_NEEDS[1]
-        model = self._model if worthwhile or "xgboost" in sys.modules else None
+        model = self._model if worthwhile or self._model.is_loaded else None
         jobs = []
         for ledger, count in counts.items():
             schedules = self._explorers[ledger].propose(
-                count, model, closing=closing < _CLOSING_SHARE
+                count,
+                model,
+                closing=closing < _CLOSING_SHARE,
+                hurried=seconds_left < _UNHURRIED_SECONDS,
             )
             if not schedules:
                 ledger.exhausted = True

@@ -29,8 +29,8 @@ class Bounded(NamedTuple):
 
 
 def widen(array: Any) -> np.ndarray:
-    array = np.asarray(array)
-    return array.astype(np.float64, copy=False) if array.dtype.kind == "f" else array
+    plain = np.asarray(array)
+    return plain.astype(np.float64, copy=False) if plain.dtype.kind == "f" else plain
 
 
 def distance(a: Any, b: Any) -> np.ndarray:

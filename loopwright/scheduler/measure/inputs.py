@@ -40,7 +40,7 @@ def random_inputs(
         array = buffers.empty(shape_at(tensor, sizes), tensor.dtype)
         count = min(array.size, _PERIOD)
         if tensor in limits:
-            block = rng.integers(1 if zero_indices else limits[tensor], size=count)
+            block: np.ndarray = rng.integers(1 if zero_indices else limits[tensor], size=count)
         elif tensor.dtype in FLOATS:
             # Weights are scaled as trained ones are, or a sum would saturate what follows it.
             scale = 2 / math.sqrt(max(terms, 4)) if tensor.constant and tensor.ndim > 1 else 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -74,7 +75,7 @@ class Measurer:
     def check(self, problem: Problem, binary: Binary, expected: float) -> Failure | None:
         """`expected` is a generous guess at the seconds of one run."""
         result: Failure | None = self._run(
-            bench.check, (problem, binary), COMPILE_SECONDS + 20 * expected
+            bench.check, (problem, binary), COMPILE_SECONDS + 20 * expected, self._timer
         )
         return result
 
@@ -82,18 +83,29 @@ class Measurer:
         self, problem: Problem, binaries: Sequence[Binary], rules: Rules, expected: float
     ) -> Timings | Failure:
         limit = RUN_SECONDS + rules.seconds + 20 * expected * len(binaries)
-        result: Timings | Failure = self._run(bench.race, (problem, binaries, rules), limit)
+        result: Timings | Failure = self._run(
+            bench.race, (problem, binaries, rules), limit, self._timer
+        )
         return result
 
-    def _run(self, function: Callable[..., Any], args: Sequence[Any], limit: float) -> Any:
-        self._timer.submit(function, args, limit)
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run the cost model in a worker, where the budget can cut it short like anything else."""
+        result = self._run(function, args, math.inf, self._compilers[0])
+        if isinstance(result, Failure):
+            raise as_error(result, "the cost model failed")
+        return result
+
+    def _run(
+        self, function: Callable[..., Any], args: Sequence[Any], limit: float, worker: Worker
+    ) -> Any:
+        worker.submit(function, args, limit)
         try:
-            _, result = next_result([self._timer], self.while_waiting)
+            _, result = next_result([worker], self.while_waiting)
         finally:
-            if self._timer.busy:
-                self._timer.stop()
+            if worker.busy:
+                worker.stop()
         if isinstance(result, Failure) and result.kind == "bug":
-            self._timer.stop()  # a wrong kernel may have written anywhere
+            worker.stop()  # a wrong kernel may have written anywhere
         return result
 
 

@@ -16,6 +16,9 @@ from loopwright.scheduler.measure.process import Failure
 
 def serve(descriptor: int) -> None:
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
+    # XGBoost imports scikit-learn if it can, for wrappers that are not used here. That would take
+    # three times as long as the rest of it.
+    sys.modules["sklearn"] = None  # type: ignore[assignment]
     for module in ("binary", "bench"):  # before the first call's time limit starts
         import_module(f"{__package__}.{module}")
     connection: Connection[Any, Any] = Connection(descriptor)

@@ -112,7 +112,8 @@ class _Analysis:
         self.now[block] = -1
         for parameter in block.parameters:
             self.define(parameter, block)
-        for self.now[block], node in enumerate(self.found.order[block]):
+        for position, node in enumerate(self.found.order[block]):
+            self.now[block] = position
             self.visit(node, block)
         self.now[block] = len(block.nodes)
         self.use(block.result, escapes=True)

@@ -1,4 +1,4 @@
-"""One function's bytecode: explicit allocation, kernel calls, branches, and loops from tail calls."""
+"""One function's bytecode: allocation, kernel calls, branches, and loops made from tail calls."""
 
 from __future__ import annotations
 

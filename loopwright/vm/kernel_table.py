@@ -55,7 +55,9 @@ class KernelTable:
         """The packed or transformed forms of a kernel's constant inputs."""
         if kernel.prepare is None:
             return []
-        if (key := (kernel, *sources)) not in self._constants:
+        if (
+            key := (kernel.prepare.code, json.dumps(kernel.prepared), *sources)
+        ) not in self._constants:
             if kernel not in self._preparers:
                 self._preparers[kernel] = LoadedFunction(kernel.prepare, self.threads)
             made = [buffers.empty(shape, dtype) for dtype, shape in kernel.prepared]

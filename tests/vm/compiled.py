@@ -1,0 +1,16 @@
+"""Compiling graphs for tests."""
+
+import pytest
+
+import loopwright as lw
+
+on_both_executors = pytest.mark.parametrize("executor", ["vm", "debug"])
+
+
+def compiled(body, *types, **options):
+    options = {"records": False, "threads": 1, **options}
+    return lw.compile(lw.graph.trace(body, *types), **options)
+
+
+def instructions(model, kind):
+    return [i for function in model.program.functions for i in function.code if type(i) is kind]

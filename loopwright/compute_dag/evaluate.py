@@ -116,10 +116,9 @@ def _evaluate_tensor(
         return np.broadcast_to(value, (rows, terms))
 
     for start in range(0, result.size, step):
-        points = np.arange(start, min(start + step, result.size))[:, None]
-        values.update(
-            zip(tensor.axes, np.unravel_index(points, shape) if shape else (), strict=True)
-        )
+        points = np.arange(start, min(start + step, result.size))
+        places = np.unravel_index(points, shape) if shape else ()
+        values.update(zip(tensor.axes, (place[:, None] for place in places), strict=True))
         for stray, check in strays:
             if (wrong := over_chunk(stray, len(points))).any():
                 position, extent = (over_chunk(a, len(points))[wrong][0] for a in check.args[:2])

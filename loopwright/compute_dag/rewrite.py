@@ -56,22 +56,24 @@ def substitute(e: Expr, values: Mapping[Any, Extent]) -> Expr:
     """Replace variables, all at once. An axis must be replaced by a value within its range."""
     done: dict[Expr, Expr] = {var: index.as_index(value) for var, value in values.items()}
     replaced = frozenset(values)
-
-    def visit(node: Expr) -> Expr:
-        if (known := done.get(node)) is not None:
-            return known
-        if node.vars.isdisjoint(replaced):
-            return node
-        if isinstance(node, Reduce):
-            axes = tuple(Axis(a.name, visit(a.extent), True, a.serial) for a in node.axes)
+    stack = [e]
+    while stack:
+        node = stack[-1]
+        if node in done:
+            stack.pop()
+        elif node.vars.isdisjoint(replaced):
+            done[stack.pop()] = node
+        elif isinstance(node, Reduce):
+            axes = tuple(
+                Axis(a.name, substitute(a.extent, values), True, a.serial) for a in node.axes
+            )
             inner = {**values, **dict(zip(node.axes, axes, strict=True))}
-            result: Expr = Reduce(node.op, substitute(node.args[0], inner), axes)
+            done[stack.pop()] = Reduce(node.op, substitute(node.args[0], inner), axes)
+        elif waiting := [arg for arg in node.args if arg not in done]:
+            stack += waiting
         else:
-            result = rebuild(node, tuple([visit(arg) for arg in node.args]))
-        done[node] = result
-        return result
-
-    return visit(e)
+            done[stack.pop()] = rebuild(node, tuple([done[arg] for arg in node.args]))
+    return done[e]
 
 
 def substitute_extent(extent: Extent, values: Mapping[Any, Extent]) -> Extent:

@@ -193,6 +193,8 @@ def where(condition: Operand, a: Operand, b: Operand) -> Expr:
     yes, no = unify(a, b)
     if isinstance(test, Const):
         return yes if test.value else no
+    if is_op(yes, "where") and yes.args[2] is no and not yes.args[0].reads:
+        test, yes = apply("and", test, yes.args[0]), yes.args[1]
     return yes if yes is no else Op("where", (test, yes, no), yes.dtype)
 
 

@@ -94,6 +94,7 @@ class Allocate:
     buffer: Buffer
     body: Block
     offset: Extent | None = None
+    in_registers: bool = False  # a register tile: whole vectors, at indices that unrolling fixes
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,3 +193,12 @@ def map_exprs(stmt: Stmt, rule: Callable[[Expr], Expr]) -> Stmt:
         case Fail():
             return Fail(stmt.message, tuple(map(rule, stmt.values)))
     return stmt
+
+
+def rewrite_statements(function: Function, rule: Callable[[Stmt], Stmt]) -> Function:
+    """Apply `rule` to every statement, outer ones first."""
+
+    def visit(block: Block) -> Block:
+        return tuple([map_blocks(rule(stmt), visit) for stmt in block])
+
+    return replace(function, body=visit(function.body))

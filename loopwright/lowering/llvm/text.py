@@ -132,6 +132,10 @@ class FunctionText:
         self.do(f"{ref} = {instruction}")
         return Value(type_, ref)
 
+    def pure(self, type_: str, instruction: str) -> Value:
+        """An instruction that has no effect but its value, and cannot trap."""
+        return self.emit(type_, instruction)
+
     def do(self, instruction: str) -> None:
         if self.terminated:
             self.start(self.fresh())  # unreachable, but the text must still be well formed
@@ -154,27 +158,28 @@ class FunctionText:
         self.lines, self.terminated = saved
 
     def alloca(self, type_: str, align: int = 8) -> Value:
-        with self.writing_to(self._allocas):
-            return self.emit("ptr", f"alloca {type_}, align {align}")
+        pointer = Value("ptr", self.fresh("%v"))
+        self._allocas.append(f"  {pointer.ref} = alloca {type_}, align {align}")
+        return pointer
 
     def binary(self, op: str, a: Value, b: Value) -> Value:
-        return self.emit(a.type, f"{op} {a}, {b.ref}")
+        return self.pure(a.type, f"{op} {a}, {b.ref}")
 
     def compare(self, op: str, a: Value, b: Value) -> Value:
         """`op` is an instruction with its predicate: "icmp slt"."""
-        return self.emit(vector_of("i1", lanes_of(a.type)), f"{op} {a}, {b.ref}")
+        return self.pure(vector_of("i1", lanes_of(a.type)), f"{op} {a}, {b.ref}")
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:
-        return self.emit(a.type, f"select {condition}, {a}, {b}")
+        return self.pure(a.type, f"select {condition}, {a}, {b}")
 
     def convert(self, op: str, value: Value, type_: str) -> Value:
-        return self.emit(type_, f"{op} {value} to {type_}")
+        return self.pure(type_, f"{op} {value} to {type_}")
 
     def offset(self, pointer: Value, count: Value | int, element: str = "i64") -> Value:
         step = i64(count) if isinstance(count, int) else count
         if step.ref == "0":
             return pointer
-        return self.emit("ptr", f"getelementptr {element}, {pointer}, {step}")
+        return self.pure("ptr", f"getelementptr {element}, {pointer}, {step}")
 
     def load(self, type_: str, pointer: Value, align: int = 8) -> Value:
         return self.emit(type_, f"load {type_}, {pointer}, align {align}")
@@ -234,7 +239,7 @@ class FunctionText:
         yield CountedLoop(counter, preheader, latch, after)
         self.start(latch)
         self.do(f"{following} = add nsw {counter}, {step}")
-        self.branch(self.compare("icmp slt", Value("i64", following), end), top, after)
+        self.branch(self.emit("i1", f"icmp slt i64 {following}, {end.ref}"), top, after)
         self.start(after)
 
     def fail(

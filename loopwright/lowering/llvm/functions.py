@@ -1,0 +1,206 @@
+"""Statements and whole functions as LLVM IR, called as `abi` describes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from loopwright.compute_dag import Axis, Expr, index
+from loopwright.loop_state.loops import LoopKind
+from loopwright.lowering import abi, ir
+from loopwright.lowering.llvm.expressions import Expressions
+from loopwright.lowering.llvm.memory import Predicate
+from loopwright.lowering.llvm.scopes import ScopedText
+from loopwright.lowering.llvm.text import NULL, ModuleText, Value, i32, i64
+
+
+def emit_function(module: ModuleText, function: ir.Function, symbol: str) -> None:
+    """`function` has been through `passes.finish`."""
+    text = ScopedText(module, symbol, ["ptr", "ptr"], "")
+    arguments, context = text.parameters
+    body = _Statements(text, context, function)
+    for place, buffer in enumerate(function.buffers):
+        body.exprs.pointers[buffer] = text.load("ptr", text.offset(arguments, place))
+    for place, dim in enumerate(function.dims, len(function.buffers)):
+        body.exprs.variables[dim] = text.load("i64", text.offset(arguments, place))
+    body.workspace = text.load("ptr", text.offset(arguments, len(function.buffers + function.dims)))
+    body.block(function.body)
+    text.ret(i32(0))
+
+
+def _written(block: ir.Block) -> frozenset[Hashable]:
+    return frozenset(s.buffer for s in ir.walk(block) if isinstance(s, ir.Store | ir.Allocate))
+
+
+class _Statements:
+    def __init__(self, text: ScopedText, context: Value, function: ir.Function) -> None:
+        self.text, self.context, self.function = text, context, function
+        self.exprs = Expressions(text, context)
+        self.workspace = NULL  # the shared part, or in a parallel task the thread's own
+        self.exits: list[dict[str, str]] = []  # where `break` and `continue` go
+
+    def block(self, block: ir.Block) -> None:
+        for stmt in block:
+            self.statement(stmt)
+
+    def statement(self, stmt: ir.Stmt) -> None:
+        text, exprs = self.text, self.exprs
+        match stmt:
+            case ir.Store():
+                exprs.store(stmt)
+            case ir.For(kind=LoopKind.SERIAL):
+                self.serial(stmt, i64(0), exprs.value(stmt.extent))
+            case ir.For(kind=LoopKind.UNROLLED):
+                self.unrolled(stmt)
+            case ir.For(kind=LoopKind.VECTOR):
+                self.vector(stmt)
+            case ir.For():
+                self.parallel(stmt)
+            case ir.If():
+                self.conditional(stmt)
+            case ir.While():
+                self.repeat(stmt)
+            case ir.Let(var, value, body):
+                self.with_variable(var, exprs.known(value), body)
+            case ir.Allocate():
+                self.allocate(stmt)
+            case ir.Prefetch(buffer, (offset,), ahead):
+                exprs.known(index.ZERO)
+                address = text.offset(exprs.address(buffer, offset), ahead, "i8")
+                text.call("void", "llvm.prefetch.p0", address, i32(0), i32(2), i32(1))
+            case ir.Fail(message, values):
+                exprs.fail(message, [exprs.value(value) for value in values])
+            case ir.Jump("return"):
+                text.ret(i32(0))
+                text.may_leave()
+            case ir.Jump(jump):
+                text.jump(self.exits[-1][jump])
+                text.may_leave()
+
+    def with_variable(self, var: Expr, value: Value | int, body: ir.Block) -> None:
+        variables = self.exprs.variables
+        outer = variables.get(var)
+        variables[var] = value
+        self.block(body)
+        if outer is None:
+            del variables[var]
+        else:
+            variables[var] = outer
+
+    def serial(self, stmt: ir.For, begin: Value, end: Value) -> None:
+        with self.text.counted(begin, end, _written(stmt.body)) as loop:
+            self.exits.append({"break": loop.after, "continue": loop.latch})
+            self.with_variable(stmt.var, loop.counter, stmt.body)
+            self.exits.pop()
+
+    def unrolled(self, stmt: ir.For) -> None:
+        extent = self.exprs.known(stmt.extent)
+        if isinstance(extent, int):
+            for position in range(extent):
+                self.with_variable(stmt.var, position, stmt.body)
+            return
+        for position in range(int(stmt.var.hi) + 1):
+            with (
+                self.text.when(self.text.compare("icmp sgt", extent, i64(position))),
+                self.text.region(),
+            ):
+                self.with_variable(stmt.var, position, stmt.body)
+
+    def vector(self, stmt: ir.For) -> None:
+        assert isinstance(stmt.var, Axis)
+        exprs, count = self.exprs, self.exprs.known(stmt.extent)
+        if isinstance(count, int) and count <= 0:
+            return
+        exprs.lane, exprs.lanes = stmt.var, int(stmt.var.extent.hi)
+        known = isinstance(count, int)
+        mask = None if isinstance(count, int) else exprs.first_lanes(count)
+        with exprs.under(Predicate(count if known else exprs.lanes, mask)):  # type: ignore[arg-type]
+            self.block(stmt.body)
+        exprs.variables.pop(stmt.var, None)
+        exprs.lane, exprs.lanes = None, 1
+
+    def conditional(self, stmt: ir.If) -> None:
+        text, exprs = self.text, self.exprs
+        condition = exprs.known(stmt.condition)
+        if isinstance(condition, int):
+            self.block(stmt.body if condition else stmt.otherwise)
+        elif condition.type != "i1":
+            with exprs.under(exprs.memory.restrict(exprs.predicate, condition)):
+                self.block(stmt.body)
+        else:
+            labels, join = (text.fresh(), text.fresh()), text.fresh()
+            text.branch(condition, *labels)
+            for label, block in zip(labels, (stmt.body, stmt.otherwise), strict=True):
+                text.start(label)
+                with text.region():
+                    self.block(block)
+                text.jump(join)
+            text.start(join)
+
+    def repeat(self, stmt: ir.While) -> None:
+        text = self.text
+        top, inside, after = text.fresh(), text.fresh(), text.fresh()
+        for buffer in _written(stmt.body):
+            text.wrote(buffer)
+        text.start(top)
+        with text.region():
+            text.branch(self.exprs.value(stmt.condition), inside, after)
+            text.start(inside)
+            self.exits.append({"break": after, "continue": top})
+            self.block(stmt.body)
+            self.exits.pop()
+            text.jump(top)
+        text.start(after)
+
+    def allocate(self, stmt: ir.Allocate) -> None:
+        text, exprs, buffer = self.text, self.exprs, stmt.buffer
+        if stmt.offset is None:
+            assert isinstance(buffer.nbytes, int)
+            align = 8 if buffer.nbytes <= 8 else text.module.target.vector_bytes
+            pointer = text.alloca(f"[{max(buffer.nbytes, 1)} x i8]", align)
+        else:
+            pointer = text.offset(self.workspace, exprs.value(index.as_index(stmt.offset)), "i8")
+        exprs.pointers[buffer] = pointer
+        if stmt.in_registers:
+            exprs.registers.add(buffer)
+        text.wrote(buffer)
+        self.block(stmt.body)
+        del exprs.pointers[buffer]
+
+    def parallel(self, stmt: ir.For) -> None:
+        """The body becomes a task; what it can see travels in a closure of 64-bit slots."""
+        text, exprs, function = self.text, self.exprs, self.function
+        shared, per_thread = map(
+            index.as_index, (function.shared_workspace, function.thread_workspace)
+        )
+        scratch = text.offset(self.workspace, exprs.value(shared), "i8")
+        variables = {v: known for v, known in exprs.variables.items() if isinstance(known, Value)}
+        captured = [scratch, exprs.value(per_thread), *exprs.pointers.values(), *variables.values()]
+        closure = text.alloca(f"[{len(captured)} x i64]")
+        for place, value in enumerate(captured):
+            text.store(value, text.offset(closure, place))
+
+        name = f"{text.name}.task{len(text.module.functions)}"
+        task = ScopedText(text.module, name, ["ptr", "ptr", "i64", "i64", "i64"], "internal")
+        context, slots, begin, end, worker = task.parameters
+        base, size, *seen = (
+            task.load(v.type, task.offset(slots, i)) for i, v in enumerate(captured)
+        )
+        inner = _Statements(task, context, function)
+        inner.workspace = task.offset(base, task.binary("mul", worker, size), "i8")
+        inner.exprs.pointers = dict(zip(exprs.pointers, seen, strict=False))
+        inner.exprs.variables = exprs.variables | dict(
+            zip(variables, seen[len(exprs.pointers) :], strict=True)
+        )
+        inner.serial(stmt, begin, end)
+        task.ret(i32(0))
+
+        count = exprs.value(stmt.extent)
+        with text.when(text.compare("icmp sgt", count, i64(0))), text.region():
+            run = text.load("ptr", text.offset(self.context, abi.PARALLEL_FOR))
+            text.call("void", run, self.context, task.address, closure, count)
+            status = text.load("i64", text.offset(self.context, abi.STATUS))
+            with text.when(text.compare("icmp ne", status, i64(0))), text.region():
+                text.ret(text.convert("trunc", status, "i32"))
+        text.may_leave()
+        for buffer in _written(stmt.body):
+            text.wrote(buffer)

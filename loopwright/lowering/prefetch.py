@@ -1,0 +1,67 @@
+"""The hints that a prefetch step puts at the start of a loop's body."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from loopwright.compute_dag import Axis, Const, Expr, Load, index, scalar
+from loopwright.compute_dag.dtypes import ITEM_BYTES
+from loopwright.compute_dag.rewrite import substitute
+from loopwright.loop_state.bounds import BoundLoop
+from loopwright.loop_state.loops import LoopKind
+from loopwright.lowering.ir import Block, Prefetch
+
+_LINE = 64
+_MAX_LINES = 8
+
+
+def prefetches(read: Load, loops: Sequence[BoundLoop], ahead: int) -> Block:
+    """For the last of the enclosing `loops`. Nothing, where `read` has no steady stride in it."""
+    var = loops[-1].var
+    if var is None or loops[-1].loop.kind is LoopKind.VECTOR or any(i.reads for i in read.args):
+        return ()
+    running = [(bound.var, bound.extent) for bound in loops if bound.var is not None]
+    offset = index.flat_offset(read.args, read.source.shape)
+    inner = [v for v in offset.vars - {v for v, _ in running} if isinstance(v, Axis)]
+    offset = substitute(offset, dict.fromkeys(inner, 0))
+    stride = _stride(offset, var)
+    if stride <= 0:
+        return ()
+    lines = -(-stride * ITEM_BYTES[read.dtype] // _LINE)
+    if not ahead:
+        offset, passes = _in_next_panel(offset, stride, running)
+        lines = -(-lines // int(max(passes.lo, 1)))
+    indices = (*[index.ZERO] * (len(read.args) - 1), offset)
+    count = lines if lines <= _MAX_LINES else 1
+    return tuple(Prefetch(read.source, indices, ahead + line * _LINE) for line in range(count))
+
+
+def _stride(offset: Expr, var: Axis) -> int:
+    parts = index.split_by(offset, var)
+    return int(parts[0].value) if parts is not None and isinstance(parts[0], Const) else 0
+
+
+def _in_next_panel(
+    offset: Expr, stride: int, running: list[tuple[Axis, Expr]]
+) -> tuple[Expr, Expr]:
+    """An offset that crosses the next panel once during all the passes over this one.
+
+    The panel is what the innermost loops walk; the loops around them that leave the offset alone
+    are the passes. Fetching at their pace keeps the demand on memory even.
+    """
+    walking = []
+    while running and (step := _stride(offset, running[-1][0])) > 0 and running[-1][0].reduces:
+        walking.append((running.pop()[0], step))
+    if not walking:
+        return offset + stride, index.ONE
+    position: Expr = index.ZERO
+    passes: Expr = index.ONE
+    while running and running[-1][0] not in offset.vars:
+        var, extent = running.pop()
+        position, passes = position + var * passes, passes * extent
+    start = substitute(offset, {var: 0 for var, _ in walking})
+    panel = walking[-1][0].extent * walking[-1][1]
+    pace = index.ceildiv(stride, scalar.apply("max", passes, 1))
+    return start + panel + (
+        position * (panel // stride) + (offset - start) // stride
+    ) * pace, passes

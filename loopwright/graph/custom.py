@@ -61,7 +61,9 @@ def _register(
 ) -> Operator:
     if unknown:
         known = list(inspect.signature(_register).parameters)[1:-1]
-        raise InputError(f"register_op has no option {min(unknown)!r}; {suggest(min(unknown), known)}")
+        raise InputError(
+            f"register_op has no option {min(unknown)!r}; {suggest(min(unknown), known)}"
+        )
     if not callable(function):
         raise InputError(f"register_op takes a function, not {function!r}; a name goes in name=")
     if pattern not in _PATTERNS:

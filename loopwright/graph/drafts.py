@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from loopwright.compute_dag import Axis, Expr, Extent, Load, Reduce, Tensor, index, scalar
-from loopwright.compute_dag.rewrite import rebuild, replace_loads, substitute, transform
+from loopwright.compute_dag.rewrite import rebuild, substitute
 from loopwright.compute_dag.serialize import distinct
 
 
@@ -45,6 +45,17 @@ class Draft:
 
 def _changes(axes: Iterable[Axis], values: Iterable[Expr]) -> dict[Axis, Expr]:
     return {axis: value for axis, value in zip(axes, values, strict=True) if value is not axis}
+
+
+def replace_loads(e: Expr, rule: Callable[[Load], Expr]) -> Expr:
+    """Applies the rule once to each read, even where simplifying leaves nothing but that read."""
+    done: dict[Expr, Expr] = {}
+    for node in e.walk():
+        args = tuple([done[arg] for arg in node.args])
+        done[node] = (
+            rule(Load(node.source, args)) if isinstance(node, Load) else rebuild(node, args)
+        )
+    return done[e]
 
 
 def reachable(outputs: Sequence[Draft], drafts: Sequence[Draft]) -> list[Draft]:
@@ -119,13 +130,8 @@ def freeze(drafts: Sequence[Draft]) -> list[Tensor]:
             axis: Axis.fresh(name, axis.extent, axis.reduces)
             for axis, name in zip(draft.axes + draft.over, names, strict=True)
         }
-
-        def rule(node: Expr, fresh: Mapping[Expr, Axis] = fresh) -> Expr:
-            if isinstance(node, Load):
-                return Load(made[node.source], node.args)
-            return fresh.get(node, node)
-
-        body = transform(draft.term, rule)
+        body = replace_whole(draft.term, fresh)
+        body = replace_loads(body, lambda load: Load(made[load.source], load.args))
         if draft.over:
             body = Reduce(draft.reduction, body, tuple(fresh[axis] for axis in draft.over))
         axes = tuple(fresh[axis] for axis in draft.axes)

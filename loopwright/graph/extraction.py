@@ -137,6 +137,8 @@ class _Sketch:
         def rule(node: Expr) -> Expr:
             if not isinstance(node, Load):
                 return axes[node] if node in axes else self.known.simplify_node(node)
+            if isinstance(node.source, Draft):  # what is left of a choice that has been settled
+                return node
             source = sources[node.source]
             if isinstance(source, Draft):
                 return source.element(node.args) if source in self.lazy else Load(source, node.args)

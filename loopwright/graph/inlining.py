@@ -22,12 +22,14 @@ def _choose(module: ir.Module) -> set[ir.Function]:
     functions = functions_of(module)
     refers = {f: [n for n in used_in(f.body) if isinstance(n, ir.Function)] for f in functions}
     uses = Counter(callee for callees in refers.values() for callee in callees)
-    sizes: dict[ir.Function, int] = {}
+    sizes = {function: sum(1 for _ in nodes_in(function.body)) for function in functions}
+    chosen = set()
     for function in reversed(functions[1:]):
         if not _reaches(function, function, refers):
-            callees = (sizes.get(callee, _SMALL) for callee in refers[function])
-            sizes[function] = sum(1 for _ in nodes_in(function.body)) + sum(callees)
-    return {function for function, size in sizes.items() if size <= _SMALL or uses[function] == 1}
+            sizes[function] += sum(sizes[callee] for callee in refers[function])
+            if sizes[function] <= _SMALL or uses[function] == 1:
+                chosen.add(function)
+    return chosen
 
 
 def _reaches(

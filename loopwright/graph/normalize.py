@@ -11,8 +11,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from loopwright.compute_dag import Axis, Expr, Load, Sum, index, scalar
 from loopwright.compute_dag.expr import is_op
-from loopwright.compute_dag.rewrite import replace_loads, substitute
-from loopwright.graph.drafts import Draft
+from loopwright.compute_dag.rewrite import substitute
+from loopwright.graph.drafts import Draft, replace_loads
 
 Gap = tuple[Draft, Axis, Axis]  # between two neighbouring axes
 

@@ -79,7 +79,9 @@ class Reference:
             case ir.Construct():
                 return DataValue(node.constructor.name, tuple(args))
             case ir.Match(args=[Node(type=DataType() as data_type)]):
-                return self._block(node.cases[data_type[args[0].constructor].tag], args[0].fields, env)
+                return self._block(
+                    node.cases[data_type[args[0].constructor].tag], args[0].fields, env
+                )
             case ir.Fetch():
                 return self.states.get(node.state, node.state.initial)
             case ir.Assign():

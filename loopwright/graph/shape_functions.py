@@ -78,7 +78,9 @@ class ShapeFunction:
             args, keywords = call.op.invoke(lambda *a, **k: (a, k), call.layout, items, call.attrs)
             arguments = (self.function, args, out, call.returned.append)
             name = f"shape_of_{call.op.name}"
-            return script.function(_store, [*buffers, out], *arguments, keywords=keywords, name=name)
+            return script.function(
+                _store, [*buffers, out], *arguments, keywords=keywords, name=name
+            )
 
         return Operator("shape_function", shape_function, Pattern.OPAQUE, fold=False)
 

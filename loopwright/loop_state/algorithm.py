@@ -49,15 +49,14 @@ def cached(definition: Definition, name: str) -> tuple[Definition, Definition]:
     return local, Definition(definition.name, definition.axes, copy, role="copy")
 
 
-def sole_read(reader: Definition, source: str) -> Load:
-    """The one load of `source`, which must be made at every point."""
-    if source not in reader.reads:
-        raise ScheduleError(
-            f"{reader.name} does not read {source!r}; {suggest(source, reader.reads)}"
-        )
-    load, *others = reader.reads[source]
-    if others:
-        raise ScheduleError(f"{reader.name} reads {source} at more than one index")
+def _read_to_pack(reader: Definition, source: str, layout: tuple[Piece, ...]) -> Load:
+    """The load of `source` over the layout's axes, which must be made at every point."""
+    loads, placed = reader.reads[source], {name for name, _ in layout}
+    if len(loads) > 1:
+        loads = [x for x in loads if placed == {v.name for v in x.vars if isinstance(v, Axis)}]
+    if len(loads) != 1:
+        raise ScheduleError(f"the layout's axes must single out one read of {source} by {reader.name}")
+    (load,) = loads
     for node, guards in guarded_nodes(reader.term):
         if (node is load and guards) or (is_op(node, "checked") and _contains(node.args[2], load)):
             raise ScheduleError(f"{reader.name} reads {source} under a condition or a check")
@@ -87,7 +86,7 @@ def packed(
     name: str,
 ) -> tuple[Definition, Definition]:
     """A copy of what `reader` reads from `source`, in blocks of the reader's own axes."""
-    load = sole_read(reader, source)
+    load = _read_to_pack(reader, source, layout)
     if dtype is not None and not np.can_cast(load.dtype, dtype):
         raise ScheduleError(f"packing {source} as {dtype} would lose some {load.dtype} values")
     strides = _strides(reader, load, layout)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from loopwright.compute_dag import Axis, Const, Expr, Var, index, scalar
 from loopwright.compute_dag.rewrite import substitute
-from loopwright.loop_state.iteration import Limit, axis_values, spans_of
+from loopwright.loop_state.iteration import Limit, axis_values, spans_of, swept_values
 from loopwright.loop_state.loops import Loop
 from loopwright.loop_state.stage import Stage, Stages, enclosing, readers_of
 from loopwright.loop_state.windows import union, window_of
@@ -36,6 +36,21 @@ class BoundStage:
     guard: Expr  # the stage runs only if this holds
     loops: tuple[BoundLoop, ...]
     values: dict[Axis, Expr]  # each of the definition's axes, in terms of loop variables
+    spans: dict[str, Expr]
+
+    def values_beyond(self, fixed: set[Var]) -> dict[Axis, Expr]:
+        """`values`, in a form that shows their range while the loops that are not fixed run."""
+        leaves = {b.loop.name: index.ZERO if b.var is None else b.var for b in self.loops}
+        moving = {b.loop.name for b in self.loops if b.var not in fixed}
+        local = swept_values(self.stage, self.spans, leaves, moving)
+        return _absolute(self.stage, self.regions, local)
+
+
+def _absolute(stage: Stage, regions: tuple[Region, ...], local: dict[str, Expr]) -> dict[Axis, Expr]:
+    definition = stage.definition
+    pairs = zip(definition.axes, regions, strict=True)
+    values = {axis: region.start + local[axis.name] for axis, region in pairs}
+    return values | {axis: local[axis.name] for axis in definition.reduce_axes}
 
 
 def infer_bounds(stages: Stages) -> dict[str, BoundStage]:
@@ -48,12 +63,8 @@ def infer_bounds(stages: Stages) -> dict[str, BoundStage]:
 
 def _regions(stage: Stage, stages: Stages, bound: dict[str, BoundStage]) -> tuple[Region, ...]:
     whole = tuple(Region(index.ZERO, axis.extent, axis.extent) for axis in stage.definition.axes)
-    reads = [
-        (load, bound[reader.name].values)
-        for reader in readers_of(stages, stage.name)
-        for load in reader.definition.reads[stage.name]
-    ]
-    if stage.site is None or not reads:
+    readers = [bound[reader.name] for reader in readers_of(stages, stage.name)]
+    if stage.site is None or not readers:
         return whole
     fixed: set[Var] = {
         loop.var
@@ -61,6 +72,12 @@ def _regions(stage: Stage, stages: Stages, bound: dict[str, BoundStage]) -> tupl
         for loop in bound[site.stage].loops[: stages[site.stage].place_of(site.loop) + 1]
         if loop.var is not None
     }
+    reads = [
+        (load, values)
+        for reader in readers
+        for values in [reader.values_beyond(fixed)]
+        for load in reader.stage.definition.reads[stage.name]
+    ]
     regions = []
     for place, everything in enumerate(whole):
         positions = dict.fromkeys(substitute(load.args[place], values) for load, values in reads)
@@ -95,9 +112,7 @@ def _bind(stage: Stage, regions: tuple[Region, ...], serial: int) -> BoundStage:
         for loop, var in zip(stage.loops, variables, strict=True)
     }
     local, limits = axis_values(stage, spans, leaves)
-    values = {axis: local[axis.name] for axis in definition.reduce_axes}
     for axis, region in zip(definition.axes, regions, strict=True):
-        values[axis] = region.start + local[axis.name]
         if region.count is not region.size:
             limits.append((local[axis.name], region.count))
     own = {var for var in variables if var is not None}
@@ -109,7 +124,7 @@ def _bind(stage: Stage, regions: tuple[Region, ...], serial: int) -> BoundStage:
         else:
             own.discard(var)
             loops.append(BoundLoop(loop, var, *_cut(var, own, limits)))
-    return BoundStage(stage, regions, guard, tuple(loops), values)
+    return BoundStage(stage, regions, guard, tuple(loops), _absolute(stage, regions, local), spans)
 
 
 def _cut(var: Axis, inner: set[Axis], limits: list[Limit]) -> tuple[Expr, Expr]:

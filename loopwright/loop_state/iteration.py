@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
-from loopwright.compute_dag import Const, Expr, index
-from loopwright.loop_state.loops import Split
+from loopwright.compute_dag import Axis, Const, Expr, index
+from loopwright.loop_state.loops import Fuse, Split
 from loopwright.loop_state.stage import Stage
 
 Limit = tuple[Expr, Expr]  # (value, limit): only the iterations with value < limit run
@@ -31,13 +31,38 @@ def axis_values(
     values = dict(leaves)
     limits = []
     for relation in reversed(stage.relations):
+        values |= _undo(relation, spans, values)
         if isinstance(relation, Split):
-            value = values[relation.outer] * relation.factor + values[relation.inner]
-            values[relation.parent] = value
             whole = spans[relation.parent]
             if spans[relation.outer] * spans[relation.inner] is not whole:
-                limits.append((value, whole))
-        else:
-            fused, inner = values[relation.fused], spans[relation.inner]
-            values[relation.outer], values[relation.inner] = fused // inner, fused % inner
+                limits.append((values[relation.parent], whole))
     return values, limits
+
+
+def swept_values(
+    stage: Stage, spans: Mapping[str, Expr], leaves: Mapping[str, Expr], moving: Set[str]
+) -> dict[str, Expr]:
+    """Every loop's value while the `moving` loops run.
+
+    A loop whose parts all move is one new axis, so it stays within its extent even where the
+    parts would overshoot.
+    """
+    values, whole = dict(leaves), set(moving)
+    for relation in reversed(stage.relations):
+        parts: tuple[str, ...]
+        if isinstance(relation, Split):
+            parts, moves = (relation.parent,), {relation.outer, relation.inner} <= whole
+        else:
+            parts, moves = (relation.outer, relation.inner), relation.fused in whole
+        values |= _undo(relation, spans, values)
+        if moves:
+            whole.update(parts)
+            values |= {p: Axis(p, spans[p], serial=-3) for p in parts if spans[p] is not index.ONE}
+    return values
+
+
+def _undo(relation: Split | Fuse, spans: Mapping[str, Expr], values: Mapping[str, Expr]) -> dict[str, Expr]:
+    if isinstance(relation, Split):
+        return {relation.parent: values[relation.outer] * relation.factor + values[relation.inner]}
+    fused, inner = values[relation.fused], spans[relation.inner]
+    return {relation.outer: fused // inner, relation.inner: fused % inner}

@@ -1,0 +1,99 @@
+"""Rules that change how a reduction is computed: Winograd, integer dot products and rfactor."""
+
+from __future__ import annotations
+
+import math
+
+from loopwright.compute_dag.dtypes import ITEM_BYTES
+from loopwright.loop_state.dot_product import narrow_operands
+from loopwright.loop_state.winograd import Convolution, match_convolution
+from loopwright.lowering.math import has_dot_product
+from loopwright.scheduler.rules.draft import Draft, ceil_div, long_axes
+
+_MEMORY_BYTES_PER_CYCLE = 12  # for weights that no cache holds, partly hidden by prefetching
+_LONG_REDUCTION = 1 << 16
+
+
+def choose_algorithms(draft: Draft) -> None:
+    for name in reversed(draft.schedule.stages):
+        definition = draft.definition(name)
+        if definition.reduction is None or not draft.is_free(name) or draft.stage(name).layout:
+            continue
+        if draft.allows_winograd and (convolution := match_convolution(definition)) is not None:
+            _winograd(draft, name, convolution)
+        elif narrow_operands(definition) is not None:
+            _dot_product(draft, name)
+        else:
+            _rfactor(draft, name)
+
+
+def _winograd(draft: Draft, name: str, convolution: Convolution) -> None:
+    cycles = {tile: _winograd_cycles(draft, name, convolution, tile) for tile in (0, 2, 4)}
+    ranked = sorted(cycles, key=cycles.__getitem__)
+    close = [tile for tile in ranked if cycles[tile] < 2 * cycles[ranked[0]]]
+    if tile := draft.about(name)("winograd", "sketch", (0, 2, 4), ranked[0], promising=close):
+        draft.schedule = draft.schedule.winograd(name, tile)
+
+
+def _winograd_cycles(draft: Draft, name: str, convolution: Convolution, tile: int) -> float:
+    """A rough estimate; a tile of 0 is the direct convolution."""
+    definition = draft.definition(name)
+    image, filters, positions, taps = convolution
+    window = {*positions, *taps}
+    sizes = {a: draft.size(a.extent) for a in definition.all_axes.values() if a not in window}
+    side = max(tile, 1)
+    tiles = math.prod(ceil_div(draft.size(axis.extent), side) for axis in positions)
+    points = (tile + 2) ** 2 if tile else 9
+    weights = points * math.prod(n for a, n in sizes.items() if a in filters.vars)
+    operations = float(points * tiles * math.prod(sizes.values()))
+    if tile:
+        inputs = math.prod(n for a, n in sizes.items() if a in image.vars)
+        outputs = math.prod(n for a, n in sizes.items() if not a.reduces)
+        channels = math.prod(n for a, n in sizes.items() if a.reduces)
+        wasted_lanes = max(draft.lanes(definition) / channels, 1)
+        operations = operations * 1.1 + 14 * points * tiles * (inputs * wasted_lanes + outputs)
+        if filters.source.name not in draft.constants():
+            operations += 40 * weights
+    streaming = weights * ITEM_BYTES[definition.dtype] / _MEMORY_BYTES_PER_CYCLE
+    return operations / (2 * draft.lanes(definition) * draft.threads) + streaming
+
+
+def _dot_product(draft: Draft, name: str) -> None:
+    definition = draft.definition(name)
+    operands = narrow_operands(definition)
+    assert operands is not None
+    shared = [a for a in long_axes(definition.reduce_axes) if all(a in x.vars for x in operands)]
+    # Words along a sliding axis would copy the operand once for every position of the window.
+    alone = [a for a in shared if all(any(i is a for i in x.args) for x in operands)]
+    plain = all(len(i.vars) <= 1 for x in operands for i in x.args)
+    if not alone or not draft.reuses(name):
+        return
+    axis = max(alone, key=lambda a: draft.size(a.extent))
+    kinds = sorted((x.dtype for x in operands), reverse=True)
+    four = "int16" not in kinds and "dot_" + "_".join(f"{kind[0]}8" for kind in kinds)
+    widths = [4] * bool(four and has_dot_product(four, draft.target))
+    widths += [2] * has_dot_product("dot_i16", draft.target)
+    default = widths[0] if widths and (plain or draft.size(axis.extent) >= 8) else 0
+    options = [0, 2, *[4] * bool(four)]
+    if width := draft.about(name)("dot_product", "sketch", options, default, promising=widths):
+        draft.schedule = draft.schedule.dot_product(name, axis.name, width)
+
+
+def _rfactor(draft: Draft, name: str) -> None:
+    """A long reduction with too few results to share out is cut into parts that threads can take."""
+    definition = draft.definition(name)
+    axes = long_axes(definition.reduce_axes)
+    results = draft.elements(name)
+    terms = draft.points(definition) // results
+    if not axes or results >= 4 * draft.lanes(definition) or terms < 64:
+        return
+    worthwhile = terms >= _LONG_REDUCTION and results < 2 * draft.threads
+    decide = draft.about(name)
+    if not decide.switch("rfactor", "sketch", worthwhile, promising=terms >= _LONG_REDUCTION // 8):
+        return
+    outer, extent = axes[0], draft.size(axes[0].extent)
+    wanted = max(_LONG_REDUCTION // 8 * extent // terms, 1)
+    factors = [f for f in (1 << n for n in range(18)) if f < extent or f == 1]
+    exact = [f for f in factors if extent % f == 0 and f * 8 >= wanted] or factors
+    factor = decide("part", "tile", factors, min(exact, key=lambda f: abs(f - wanted)), ordered=True)
+    draft.schedule = draft.schedule.split(name, outer.name, factor).rfactor(name, f"{outer.name}.0")

@@ -1,0 +1,130 @@
+"""Cutting a top-level stage into blocks, which are the tasks that threads share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from loopwright.compute_dag import Axis
+from loopwright.compute_dag.dtypes import ITEM_BYTES
+from loopwright.loop_state.stage import Site
+from loopwright.scheduler.rules.decisions import Decide
+from loopwright.scheduler.rules.draft import Draft, ceil_div, is_dynamic, long_axes
+from loopwright.scheduler.rules.register_tiles import Tile
+
+GRAIN = 1 << 14  # operations that make a task worth handing out
+_TASKS_PER_THREAD = 6  # enough for stealing to even out a thread that runs late
+_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)
+
+Blocks = dict[Axis, int]  # the size of a block along each axis; slowest-changing axis first
+Loops = dict[Axis, str]  # the loop that walks each axis within a block
+
+
+class Opened(NamedTuple):
+    site: Site | None  # None where one block covers everything
+    inner: Loops
+
+
+def open_blocks(draft: Draft, name: str, blocks: Blocks, operations: float) -> Opened:
+    """Give a stage one outer loop over its blocks, parallel if the work is worth sharing."""
+    schedule, definition = draft.schedule, draft.definition(name)
+    outer, inner = [], {}
+    for axis in (*blocks, *(a for a in definition.axes if a not in blocks)):
+        block = blocks.get(axis, 1)
+        if block >= axis.extent.hi or block == 0:
+            inner[axis] = axis.name
+        elif block == 1:
+            outer.append(axis.name)
+        else:
+            schedule = schedule.split(name, axis.name, block)
+            outer.append(f"{axis.name}.0")
+            inner[axis] = f"{axis.name}.1"
+    inner |= {axis: axis.name for axis in definition.reduce_axes}
+    if [*outer, *inner.values()] != schedule.loops(name):
+        schedule = schedule.reorder(name, *outer, *inner.values())
+    if len(outer) > 1:
+        schedule = schedule.fuse(name, *outer)
+    draft.schedule = schedule
+    if not outer:
+        return Opened(None, inner)
+    loop = "@".join(outer)
+    if draft.threads > 1:
+        worthwhile = operations >= 2 * GRAIN or not definition.is_static
+        doubtful = GRAIN // 4 <= operations <= 16 * GRAIN
+        if draft.about(name).switch("parallel", "parallel", worthwhile, promising=doubtful):
+            draft.schedule = schedule.parallel(name, loop)
+    return Opened(Site(name, loop), inner)
+
+
+def block_size(draft: Draft, decide: Decide, what: str, axis: Axis, unit: int, wanted: int) -> int:
+    """A whole number of units along an axis: about `wanted` of them, and blocks of equal size."""
+    units = ceil_div(draft.size(axis.extent), unit)
+    options = {ceil_div(units, count) for count in _COUNTS} | {1}
+    options |= {count for count in _COUNTS if count < units or is_dynamic(axis)}
+    wanted = max(wanted, 1)
+    default = wanted if is_dynamic(axis) and wanted >= units else ceil_div(units, ceil_div(units, wanted))
+    nearby = [min(options, key=lambda n: abs(n - goal)) for goal in (default / 2.5, default * 2.5)]
+    return unit * decide(what, "tile", options, default, ordered=True, promising=nearby)
+
+
+def fill_blocks(
+    draft: Draft, name: str, axes: Sequence[Axis], units: Mapping[Axis, int], points: int
+) -> Blocks:
+    """Blocks of about so many points, made from the last of these axes backwards."""
+    blocks: Blocks = {}
+    left = max(points, 1)
+    for place, axis in enumerate(reversed(axes)):
+        unit, size = units.get(axis, 1), draft.size(axis.extent)
+        if left >= 2 * size and not is_dynamic(axis):
+            blocks[axis] = size
+        elif left > 1 or unit > 1:
+            blocks[axis] = block_size(draft, draft.about(name), f"block{place}", axis, unit, left // unit)
+        else:
+            blocks[axis] = 1
+        left = 1 if blocks[axis] < size else left // size
+    return {axis: blocks[axis] for axis in axes}
+
+
+def reduction_blocks(draft: Draft, name: str, tile: Tile) -> Blocks:
+    definition = draft.definition(name)
+    axes = long_axes(definition.axes)
+    vector, loads = tile.vector, definition.term.loads()
+    # Rows are the axes that share the operand which the vectors load; they reuse its panels.
+    panels = [load for load in loads if vector in load.vars]
+    rows = [a for a in axes if a is not vector and not any(a in load.vars for load in panels)]
+    if vector is None or vector.reduces or not rows or not draft.reuses(name):
+        terms = draft.points(definition) // draft.elements(name)
+        order = [a for a in axes if a is not vector] + [a for a in axes if a is vector]
+        points = min(GRAIN // terms, draft.target.l1_bytes // 8)
+        return fill_blocks(draft, name, order, {axis: tile.extent(axis) for axis in axes}, points)
+    return _contraction_blocks(draft, name, tile, vector, rows)
+
+
+def _contraction_blocks(draft: Draft, name: str, tile: Tile, vector: Axis, rows: list[Axis]) -> Blocks:
+    """A block of rows stays in L2 while the panels of the other operand stream past it."""
+    definition, decide, cache = draft.definition(name), draft.about(name), draft.target.l2_bytes
+    batch = [a for a in long_axes(definition.axes) if a is not vector and a not in set(rows)]
+    rows.sort(key=lambda axis: axis is tile.row)
+    item = ITEM_BYTES[definition.dtype]
+    height, batches = (math.prod(draft.size(a.extent) for a in part) for part in (rows, batch))
+    depth, columns = draft.points(definition) // draft.elements(name), draft.size(vector.extent)
+    others = [load for load in definition.term.loads() if vector not in load.vars]
+    stored = sum(draft.elements(load.source.name) for load in others) // (height * batches)
+    row_bytes = item * max(min(depth, 2 * stored, 1024), 1)
+    tasks = _TASKS_PER_THREAD * draft.threads if draft.threads > 1 else 1
+    panels = ceil_div(columns, tile.width)
+    # Where all the panels fit in L2 as well, threads take different rows and keep them apart.
+    by_rows = depth * columns * item <= cache // 2 and height * batches >= tasks * tile.rows
+    by_rows = not decide.switch("columns_first", "other", not by_rows, promising=True)
+    most = min(cache * 3 // 4 // row_bytes, 32 * tile.rows if not by_rows else 12 * tile.rows)
+    share = ceil_div(tasks, batches * (1 if by_rows else panels))
+    if share > 1:
+        most = min(most, max(height // share, tile.rows))
+    blocks = fill_blocks(draft, name, rows, {axis: tile.extent(axis) for axis in rows}, most)
+    covered = math.prod(min(blocks[axis], draft.size(axis.extent)) for axis in rows)
+    made = batches * ceil_div(height, covered)
+    wanted = min(panels // ceil_div(tasks, made), max(cache // 8 // (covered * tile.width * item), 1))
+    across = {vector: block_size(draft, decide, "panels", vector, tile.width, wanted)}
+    outer = {axis: tile.extent(axis) for axis in batch}
+    return outer | (blocks | across if by_rows else across | blocks)

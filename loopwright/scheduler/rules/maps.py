@@ -1,0 +1,118 @@
+"""The loops of stages that reduce nothing: element-wise work, copies and small fixed transforms."""
+
+from __future__ import annotations
+
+from loopwright.compute_dag import Axis
+from loopwright.compute_dag.expr import is_op
+from loopwright.loop_state.definition import Definition
+from loopwright.loop_state.stage import Site
+from loopwright.scheduler.rules.blocks import GRAIN, Blocks, Loops, fill_blocks, open_blocks
+from loopwright.scheduler.rules.draft import Draft, long_axes
+from loopwright.scheduler.rules.inlining import make_innermost
+
+_LINE = 16  # elements that a transposing copy takes from each source row at a time
+_MAX_TABLE = 64
+
+
+def table_axes(draft: Draft, definition: Definition) -> list[Axis]:
+    """Short axes on which the body only selects. Unrolled, they turn it into straight-line code."""
+
+    def find() -> list[Axis]:
+        tested = {
+            node.args[0]
+            for node in definition.term.walk()
+            if is_op(node, "eq") and node.args[1].lo == node.args[1].hi
+        }
+        found, copies = [], 1.0
+        for axis in definition.axes:
+            if axis in tested and axis.extent.hi <= 8 and copies * axis.extent.hi <= _MAX_TABLE:
+                found.append(axis)
+                copies *= axis.extent.hi
+        return found
+
+    return draft.remember(("tables", definition), find)
+
+
+def stored_axes(draft: Draft, name: str) -> list[Axis]:
+    """Its axes longer than 1, innermost in memory last."""
+    stage = draft.stage(name)
+    return long_axes(tuple(stage.definition.axes[place] for place in stage.storage_order))
+
+
+def _vector_axis(draft: Draft, name: str, axes: list[Axis]) -> Axis | None:
+    """The innermost one, unless it would leave most lanes empty."""
+    tables = set(table_axes(draft, draft.definition(name)))
+    free = [axis for axis in axes if axis not in tables]
+    if len(free) > 1 and free[-1].extent.hi < 4 <= draft.size(free[-2].extent) // 2:
+        return free[-2]
+    return free[-1] if free else None
+
+
+def _transposed_axis(draft: Draft, name: str, vector: Axis, axes: list[Axis]) -> Axis | None:
+    """The axis along which a source is contiguous, if the vectors cut across that source."""
+    for load in draft.definition(name).term.loads():
+        if draft.stride(load, vector) >= _LINE:
+            return next((axis for axis in axes if draft.stride(load, axis) == 1), None)
+    return None
+
+
+def map_blocks(draft: Draft, name: str) -> Blocks:
+    definition, axes = draft.definition(name), stored_axes(draft, name)
+    tables, vector = table_axes(draft, definition), _vector_axis(draft, name, axes)
+    free = [axis for axis in axes if axis not in set(tables)]
+    units = {} if vector is None else {vector: 4 * draft.lanes(definition)}
+    if vector is not None and (across := _transposed_axis(draft, name, vector, free)) is not None:
+        units[across] = _LINE
+    points = GRAIN // 32 if tables else GRAIN // min(draft.cost(definition) + 2, 16)
+    return fill_blocks(draft, name, free, units, points) | dict.fromkeys(tables, 0)
+
+
+def tile_map(draft: Draft, name: str, inner: Loops) -> None:
+    """Arrange the loops within one block."""
+    definition = draft.definition(name)
+    axes = [axis for axis in stored_axes(draft, name) if axis in inner]
+    tables = [inner[axis] for axis in table_axes(draft, definition) if axis in inner]
+    vector, lanes = _vector_axis(draft, name, axes), draft.lanes(definition)
+    outer = [inner[axis] for axis in inner if axis not in set(axes)]
+    outer += [inner[axis] for axis in axes if axis is not vector and inner[axis] not in tables]
+    last = [] if vector is None else [inner[vector]]
+    if vector is not None and tables:
+        for loads in definition.reads.values():
+            if draft.stride(loads[0], vector) > 1 and loads[0].source.name not in draft.constants():
+                make_innermost(draft, loads[0], vector)
+        draft.schedule = draft.schedule.split(name, last[0], lanes)
+        outer, last = [*outer, f"{last[0]}.0"], [f"{last[0]}.1"]
+    elif vector is not None and (across := _transposed_axis(draft, name, vector, axes)) is not None:
+        if inner[across] in outer and draft.size(vector.extent) > lanes:
+            draft.schedule = draft.schedule.split(name, last[0], lanes)
+            outer.remove(inner[across])
+            outer, last = [*outer, f"{last[0]}.0", inner[across]], [f"{last[0]}.1"]
+    schedule, order = draft.schedule, [*outer, *tables, *last]
+    if order != [loop for loop in schedule.loops(name) if loop in order]:
+        schedule = schedule.reorder(name, *order)
+    for loop in tables:
+        schedule = schedule.unroll(name, loop)
+    draft.schedule = schedule.vectorize(name, last[0]) if last else schedule
+
+
+def whole(definition: Definition) -> Loops:
+    return {axis: axis.name for axis in definition.all_axes.values()}
+
+
+def schedule_pack(draft: Draft, name: str, site: Site | None) -> None:
+    """Copy a few source rows at a time into every panel, so that both sides move in long runs."""
+    definition = draft.definition(name)
+    axes, inner = long_axes(definition.axes), whole(definition)
+    if name in draft.constants():
+        tile_map(draft, name, inner)
+        return
+    (load,) = definition.term.loads() or [None]
+    banded = load is not None and len(axes) >= 3 and draft.stride(load, axes[-1]) == 1
+    if site is not None:
+        draft.schedule = draft.schedule.compute_at(name, *site)
+    elif banded:
+        blocks = dict.fromkeys(axes[:-3], 1) | {axes[-2]: _LINE, axes[-3]: 0, axes[-1]: 0}
+        inner = open_blocks(draft, name, blocks, draft.elements(name)).inner
+    else:
+        inner = open_blocks(draft, name, map_blocks(draft, name), draft.elements(name)).inner
+    tile_map(draft, name, inner)

@@ -1,0 +1,215 @@
+"""The loops of a reduction within one block: cache tiles, the register tile, and its operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from loopwright.compute_dag import Axis, Load
+from loopwright.compute_dag.dtypes import ITEM_BYTES
+from loopwright.loop_state.stage import Site
+from loopwright.scheduler.rules.blocks import Loops
+from loopwright.scheduler.rules.draft import Draft, ceil_div, is_dynamic, long_axes
+from loopwright.scheduler.rules.inlining import make_innermost
+from loopwright.scheduler.rules.maps import schedule_pack
+from loopwright.scheduler.rules.register_tiles import Tile, packable
+
+_UNROLLED_SUMS = 120  # multiply-adds in a loop body
+
+
+class _Nest(NamedTuple):
+    order: list[Axis]  # the reduce axes, outermost first
+    depth: int  # the block of the first of them; 0 if it is not cut
+    sites: dict[str, Site | None]  # where an operand can be packed
+    streaming: str | None  # the innermost reduce loop that is not unrolled
+    passes: int  # how often a panel is reused at once
+
+
+def tile_reduction(
+    draft: Draft, name: str, tile: Tile, inner: Loops, extents: Mapping[Axis, int], task: Site | None
+) -> None:
+    """`inner` are its loops within a block of `extents`; `task` is around that block."""
+    definition = draft.definition(name)
+    if tile.vector is None:
+        return
+    constants = draft.constants()
+    loads = definition.term.loads()
+    for load in loads:
+        if draft.stride(load, tile.vector) > 1 and load.source.name not in constants:
+            make_innermost(draft, load, tile.vector)
+    varying = [load for load in loads if load.source.name not in constants] or loads
+    nest = _arrange(draft, name, tile, inner, extents, _reduce_order(draft, name, tile, varying))
+    nest.sites.update({"root": None} | ({} if task is None else {"task": task}))
+    if not draft.reuses(name) or tile.vector.reduces:
+        return
+    for place, load in enumerate(loads):
+        if not any(isinstance(var, Axis) for var in load.vars):
+            continue
+        if packable(draft, definition, load) and load.source.name in constants:
+            _pack_constant(draft, name, load, tile, nest)
+        elif packable(draft, definition, load):
+            _pack_input(draft, name, place, load, tile, nest, extents)
+
+
+def _reduce_order(draft: Draft, name: str, tile: Tile, varying: list[Load]) -> list[Axis]:
+    """Innermost is the axis along which the operands that cannot be laid out freely lie closest."""
+
+    def distance(axis: Axis) -> int:
+        strides = [stride for load in varying if (stride := draft.stride(load, axis))]
+        return -1 if axis is tile.vector else min(strides, default=0)
+
+    return sorted(long_axes(draft.definition(name).reduce_axes), key=distance, reverse=True)
+
+
+def _arrange(
+    draft: Draft, name: str, tile: Tile, inner: Loops, extents: Mapping[Axis, int], order: list[Axis]
+) -> _Nest:
+    """[depth blocks] tiles along the vector axis and the rows, reduce loops, the register tile."""
+    definition, decide, vector = draft.definition(name), draft.about(name), tile.vector
+    assert vector is not None
+    loops, registers = dict(inner), []
+
+    def cut(axis: Axis, factor: int) -> str:
+        whole = loops.pop(axis)
+        if draft.stage(name).bounds()[whole] <= factor:
+            return whole
+        draft.schedule = draft.schedule.split(name, whole, factor)
+        loops[axis] = f"{whole}.0"
+        return f"{whole}.1"
+
+    if tile.row is not None and tile.rows > 1 and tile.row in loops:
+        registers.append(cut(tile.row, tile.rows))
+    registers.append(cut(vector, tile.width))
+    depth = _depth(draft, name, tile, order, extents)
+    outermost = []
+    if depth:
+        within = cut(order[0], depth)
+        outermost, loops[order[0]] = [loops[order[0]]], within
+    sums = [loops[axis] for axis in order if axis in loops]
+    unrolled = _unroll(draft, name, tile, sums)
+    panels = [load for load in definition.term.loads() if vector in load.vars]
+    spatial = [axis for axis in definition.axes if axis in loops and axis is not vector]
+    rows = [a for a in spatial if not any(a in load.vars for load in panels)]
+    rows.sort(key=lambda axis: axis is tile.row)
+    passes = math.prod(ceil_div(extents[axis], tile.extent(axis)) for axis in rows)
+    columns = [vector] if vector in loops and not vector.reduces else []
+    several = passes > 1 and bool(columns) and extents[vector] > tile.width
+    reused = several and decide.switch("keep_panel", "other", draft.reuses(name), promising=True)
+    reused = reused or (not several and draft.reuses(name))
+    batch = [loops[axis] for axis in spatial if axis not in set(rows)]
+    tiles = [loops[axis] for axis in (columns + rows if reused else rows + columns)]
+    units = [loop for axis, loop in loops.items() if axis.reduces and axis not in set(order)]
+    schedule = draft.schedule.reorder(name, *batch, *units, *outermost, *tiles, *sums, *unrolled, *registers)
+    for loop in unrolled + registers[:-1]:
+        schedule = schedule.unroll(name, loop)
+    draft.schedule = schedule.vectorize(name, registers[-1])
+    sites: dict[str, Site | None] = {"depth": Site(name, outermost[0])} if outermost else {}
+    if reused and columns:
+        sites["panel"] = Site(name, loops[vector])
+    return _Nest(order, depth, sites, sums[-1] if sums else None, passes if reused else 1)
+
+
+def _depth(draft: Draft, name: str, tile: Tile, order: list[Axis], extents: Mapping[Axis, int]) -> int:
+    """Cut the reduction where a panel and its rows would otherwise crowd each other out of L2."""
+    if not order or not draft.reuses(name) or order[0] is tile.vector:
+        return 0
+    extent, terms = extents[order[0]], math.prod(extents[axis] for axis in order)
+    if terms < 256:
+        return 0
+    options = {ceil_div(extent, count) for count in (2, 3, 4, 6, 8, 12, 16) if terms >= 64 * count}
+    options = {size for size in options if size < extent} | {extent}
+    parts = ceil_div(terms, 1024) if terms > 1200 and tile.rows > 1 and len(order) == 1 else 1
+    default = ceil_div(extent, parts)
+    near_l1 = min(options, key=lambda size: abs(size * terms // extent - 256))
+    depth = draft.about(name)("depth", "tile", options, default, ordered=True, promising=[near_l1, extent])
+    return 0 if depth >= extent else depth
+
+
+def _unroll(draft: Draft, name: str, tile: Tile, sums: list[str]) -> list[str]:
+    """Move the reduce loops that are to be unrolled out of `sums`: short ones, or part of one."""
+    definition, decide = draft.definition(name), draft.about(name)
+    bounds = draft.stage(name).bounds()
+    body = tile.rows * ceil_div(tile.width, draft.lanes(definition)) * max(draft.cost(definition), 1)
+    copies, short = 1.0, 0
+    for loop in reversed(sums):
+        if bounds[loop] > 7 or copies * bounds[loop] * body > _UNROLLED_SUMS:
+            break
+        copies, short = copies * bounds[loop], short + 1
+    if short:
+        count = decide("short_loops", "unroll", range(short + 1), short, promising=[short - 1])
+        return [sums.pop() for _ in range(count)][::-1]
+    if not sums or (tile.vector is not None and tile.vector.reduces):
+        return []
+    options = [n for n in (1, 2, 4) if n * body <= _UNROLLED_SUMS and (n == 1 or bounds[sums[-1]] % n == 0)]
+    factor = decide("unroll", "unroll", options, 1, ordered=True, promising=[4, 2])
+    if factor == 1:
+        return []
+    loop = sums.pop()
+    draft.schedule = draft.schedule.split(name, loop, factor)
+    sums.append(f"{loop}.0")
+    return [f"{loop}.1"]
+
+
+def _pack(draft: Draft, name: str, load: Load, axis: Axis | None, block: int, nest: _Nest) -> str:
+    """Pack in the order in which the tiles read, in panels `block` wide along `axis`."""
+    definition = draft.definition(name)
+    layout: list[str | tuple[str, int]] = [a.name for a in definition.axes if a in load.vars and a is not axis]
+    sums: list[str | tuple[str, int]] = [a.name for a in nest.order if a in load.vars]
+    if nest.depth and nest.order[0] in load.vars:
+        layout.append(nest.order[0].name)
+        sums[0] = (nest.order[0].name, nest.depth)
+    layout += sums if axis is None else [axis.name, *sums, (axis.name, block)]
+    before = set(draft.schedule.stages)
+    draft.schedule = draft.schedule.pack(name, load.source.name, layout)
+    (added,) = set(draft.schedule.stages) - before
+    return added
+
+
+def _panel_of(load: Load, tile: Tile) -> tuple[Axis | None, int]:
+    axis = next((a for a in (tile.vector, tile.row) if a in load.vars), None)
+    return axis, 1 if axis is None else tile.extent(axis)
+
+
+def _pack_constant(draft: Draft, name: str, load: Load, tile: Tile, nest: _Nest) -> None:
+    decide, lanes = draft.about(name), draft.lanes(draft.definition(name))
+    axis, block = _panel_of(load, tile)
+    if axis is tile.vector and block % (2 * lanes) == 0 and block > 2 * lanes:
+        # One row reads each weight once, and memory serves several distant streams faster than one.
+        narrow = decide.switch("narrow_panels", "pack", tile.rows == 1, promising=True)
+        block = 2 * lanes if narrow else block
+    size = draft.elements(load.source.name) * ITEM_BYTES[load.dtype]
+    packed = _pack(draft, name, load, axis, block, nest)
+    schedule_pack(draft, packed, None)
+    if nest.streaming is not None and size > draft.target.l1_bytes:
+        reused = nest.passes > 1 or (tile.row is not None and is_dynamic(tile.row) and tile.rows > 1)
+        default = "panel" if reused and axis is tile.vector and size > draft.target.l2_bytes // 2 else "none"
+        options = ("none", "panel", "1024", "4096")
+        how = decide("prefetch", "prefetch", options, default, promising=options[:3])
+        if how != "none":
+            ahead = 0 if how == "panel" else int(how)
+            draft.schedule = draft.schedule.prefetch(name, packed, nest.streaming, ahead)
+
+
+def _pack_input(
+    draft: Draft, name: str, place: int, load: Load, tile: Tile, nest: _Nest, extents: Mapping[Axis, int]
+) -> None:
+    axis, block = _panel_of(load, tile)
+    definition = draft.definition(name)
+    if axis is None or block == 1:
+        return
+    sharing = [a for a in long_axes(definition.axes) if a not in load.vars]
+    passes = math.prod(ceil_div(draft.size(a.extent), tile.extent(a)) for a in sharing)
+    default = "none"
+    if axis is tile.vector:
+        span = max((draft.stride(load, a) * extents[a] for a in nest.order), default=0)
+        crowded = span * ITEM_BYTES[load.dtype] > draft.target.l1_bytes and passes >= 4
+        if draft.stride(load, axis) > 1 or crowded or (is_dynamic(axis) and passes >= 4):
+            # In a task, it is packed again for each block of the rows that share it.
+            once = all(extents[a] >= draft.size(a.extent) for a in sharing) or draft.stage(name).site
+            default = "task" if once and "task" in nest.sites else "root"
+    options = ["none", *nest.sites]
+    likely = ["panel", "root", "none"] if axis is tile.vector else []
+    where = draft.about(name)(f"pack{place}", "pack", options, default, promising=likely)
+    if where != "none":
+        schedule_pack(draft, _pack(draft, name, load, axis, block, nest), nest.sites[where])

@@ -1,0 +1,183 @@
+"""The register tile of a reduction: which axis the vectors run along, and how many are kept.
+
+Tiles are ranked by a small model of a core that does two multiply-adds and two loads a cycle, and
+needs eight independent sums to hide their latency.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from loopwright.compute_dag import Axis, Load
+from loopwright.compute_dag.evaluate import guarded_nodes
+from loopwright.compute_dag.expr import is_op
+from loopwright.loop_state.definition import Definition
+from loopwright.loop_state.legality import MAX_TILE_WIDTH
+from loopwright.scheduler.rules.draft import TYPICAL_SIZE, Draft, ceil_div, is_dynamic, long_axes
+from loopwright.scheduler.rules.inlining import movable_dimension, slides
+
+_LATENCY = 4.0
+_GATHER = 0.7  # cycles for each element that is moved on its own
+_ACROSS = 5.0  # cycles to reduce a vector to one value
+_KEPT = 10
+
+
+class Tile(NamedTuple):
+    vector: Axis | None  # None: scalar code
+    width: int  # in elements
+    row: Axis | None
+    rows: int
+
+    def extent(self, axis: Axis) -> int:
+        return self.width if axis is self.vector else self.rows if axis is self.row else 1
+
+
+class _Ranked(NamedTuple):
+    cycles: float
+    tile: Tile
+
+
+def choose_tile(
+    draft: Draft, name: str, extents: Mapping[Axis, int], written: Axis | None
+) -> Tile:
+    """`extents` is what one run covers; along `written`, the result is wanted in order."""
+    definition, decide = draft.definition(name), draft.about(name)
+    layouts = tuple(draft.stage(s).layout for s in definition.reads if draft.is_stage(s))
+    key = ("tiles", definition, tuple(extents.values()), written, layouts)
+    ranked = draft.remember(key, lambda: _rank(draft, definition, extents, written))
+    if not ranked:
+        return Tile(None, 1, None, 1)
+    best = next(iter(ranked.values()))[0].cycles
+    close = [axes for axes, tiles in ranked.items() if tiles[0].cycles < 1.5 * best]
+    tiles = ranked[decide("axes", "sketch", ranked, next(iter(ranked)), promising=close[:3])]
+    lanes = draft.lanes(definition)
+    named = {f"{t.rows}x{ceil_div(t.width, lanes)}": t for _, t in tiles}
+    return named[decide("registers", "tile", named, next(iter(named)), promising=list(named)[:3])]
+
+
+def _rank(
+    draft: Draft, definition: Definition, extents: Mapping[Axis, int], written: Axis | None
+) -> dict[str, list[_Ranked]]:
+    """The best tiles for each pair of axes, by the pair's positions; best first."""
+    places = {axis: place for place, axis in enumerate(definition.all_axes.values())}
+    spatial = [a for a in long_axes(definition.axes) if extents[a] > 1 or is_dynamic(a)]
+    found = {}
+    for vector in (*spatial[::-1], *long_axes(definition.reduce_axes)):
+        for row in [axis for axis in spatial[::-1] if axis is not vector] or [None]:
+            model = _Model(draft, definition, extents, vector, row, written)
+            tiles = sorted(model.tiles(), key=lambda entry: entry.cycles)[:_KEPT]
+            label = f"{places[vector]}/{'' if row is None else places[row]}"
+            found[label] = [entry for entry in tiles if entry.cycles <= 2 * tiles[0].cycles]
+    ordered = sorted(found.items(), key=lambda item: item[1][0].cycles)
+    return {label: t for label, t in ordered[:4] if t[0].cycles <= 2.5 * ordered[0][1][0].cycles}
+
+
+def packable(draft: Draft, definition: Definition, load: Load) -> bool:
+    """Whether it is read unconditionally, and a packed copy would be no larger."""
+
+    def check() -> bool:
+        nodes = guarded_nodes(definition.term)
+        if any(is_op(node, "checked") or (node is load and guards) for node, guards in nodes):
+            return False
+        alone = sum(x.vars == load.vars for x in definition.reads[load.source.name]) == 1
+        return alone and not any(i.reads or slides(i) for i in load.args)
+
+    return draft.remember(("packable", definition, load), check)
+
+
+class _Model:
+    def __init__(
+        self,
+        draft: Draft,
+        definition: Definition,
+        extents: Mapping[Axis, int],
+        vector: Axis,
+        row: Axis | None,
+        written: Axis | None,
+    ) -> None:
+        self.draft, self.definition, self.extents = draft, definition, extents
+        self.vector, self.row = vector, row
+        self.lanes = draft.lanes(definition)
+        self.loads = definition.term.loads()
+        self.operations = max(draft.cost(definition), 1) * (1 if definition.reduction == "sum" else 3)
+        self.terms = math.prod(extents[axis] for axis in definition.reduce_axes)
+        # The core overlaps tiles that are short enough to be in flight together.
+        steps = self.terms / (self.lanes if vector.reduces else 1)
+        self.latency = _LATENCY if steps > 32 else _LATENCY / 2
+        self.penalty = 0.0  # cycles for each point, whatever the tile
+        self.load_cycles = {load: self._load_cycles(load) for load in self.loads}
+        if written is not None and vector is not written and not vector.reduces:
+            self.penalty += _GATHER / self.terms
+
+    def _load_cycles(self, load: Load) -> float:
+        draft, stride = self.draft, self.draft.stride(load, self.vector)
+        if stride <= 1:
+            return 0.5
+        can_pack = packable(draft, self.definition, load) and not self.vector.reduces
+        if can_pack and load.source.name in draft.constants():
+            return 0.5
+        if can_pack or movable_dimension(draft, load, self.vector) is not None:
+            touched = math.prod(draft.size(a.extent) for a in self.extents if a in load.vars)
+            touched = min(touched, draft.elements(load.source.name))
+            self.penalty += _GATHER * touched / draft.points(self.definition)
+            return 0.5
+        return 1.5 if stride == 2 else _GATHER * self.lanes
+
+    def _most_rows(self) -> int:
+        """Each possible number of rows in a last tile is compiled, so few unless they share loads."""
+        assert self.row is not None
+        if self.draft.reuses(self.definition.name):
+            return 14 if not is_dynamic(self.row) or self.draft.target.vector_registers > 16 else 8
+        return 1 if self.vector.reduces or is_dynamic(self.row) else 4
+
+    def tiles(self) -> list[_Ranked]:
+        registers = self.draft.target.vector_registers
+        most_rows = 1 if self.row is None else int(min(self.row.extent.hi, self._most_rows()))
+        if self.row is not None and not is_dynamic(self.row):
+            most_rows = min(most_rows, self.extents[self.row])
+        widest = int(min(self.vector.extent.hi, MAX_TILE_WIDTH))
+        spare = 1 + is_op(self.definition.term, "dot_i16")
+        found = []
+        for vectors in range(1, min(ceil_div(widest, self.lanes), 8) + 1):
+            for rows in range(1, most_rows + 1):
+                held = vectors if rows > 1 else 0  # the operand that the rows share
+                if rows * vectors + held + spare <= registers and rows * vectors * self.operations <= 96:
+                    tile = Tile(self.vector, vectors * self.lanes, self.row, rows)
+                    found.append((vectors, tile))
+        tiles = [tile for _, tile in found] or [Tile(self.vector, self.lanes, self.row, 1)]
+        return [_Ranked(self._expected(tile), tile) for tile in tiles]
+
+    def _expected(self, tile: Tile) -> float:
+        """Cycles for each point. A tile must also serve sizes other than the one aimed at."""
+        aimed = {axis: self.extents[axis] for axis in (self.vector, self.row) if axis is not None}
+        whole = {a for a, n in aimed.items() if is_dynamic(a) and n == self.draft.size(a.extent)}
+        typical = {a: max(n, TYPICAL_SIZE) if a in whole else n for a, n in aimed.items()}
+        return 0.6 * self._cycles(tile, aimed) + 0.4 * self._cycles(tile, typical) + self.penalty
+
+    def _cycles(self, tile: Tile, sizes: Mapping[Axis, int]) -> float:
+        columns, height = sizes[self.vector], 1 if self.row is None else sizes[self.row]
+        total = 0.0
+        for rows, row_count in _pieces(height, tile.rows):
+            for width, count in _pieces(columns, tile.width):
+                total += row_count * count * self._step(rows, ceil_div(width, self.lanes))
+        per_point = total / (columns * height)
+        if self.vector.reduces:
+            return per_point + (_ACROSS + tile.width / self.lanes) / self.terms
+        return per_point + (1 / self.lanes + 8 / (tile.rows * min(tile.width, columns))) / self.terms
+
+    def _step(self, rows: int, vectors: int) -> float:
+        loading = sum(
+            cycles * (rows if self.row in load.vars else 1) * (vectors if self.vector in load.vars else 1)
+            for load, cycles in self.load_cycles.items()
+        )
+        sums = rows * vectors
+        slowest = max(sums * self.operations / 2, loading, self.latency)
+        # Fewer loads and more sums in flight leave slack for everything that the model ignores.
+        return slowest + 0.12 * loading + 0.3 + 0.5 * (8 <= sums < 10)
+
+
+def _pieces(extent: int, tile: int) -> list[tuple[int, int]]:
+    """(size, count) of the whole tiles and of the short one."""
+    return [pair for pair in ((tile, extent // tile), (extent % tile, 1)) if all(pair)]

@@ -94,6 +94,7 @@ def load(location: str, keys: list[str], args) -> dict:
     with subprocess.Popen([*command, "--records", location], stdout=subprocess.PIPE) as server:
         try:
             port = int(server.stdout.readline().rpartition(b":")[2])
+            client(port, keys[:1], 0, time.perf_counter() + 0.1)  # the first request imports
             alone, failed = client(port, keys, 0, time.perf_counter() + args.seconds / 2)
             start = time.perf_counter()
             with ThreadPoolExecutor(args.clients) as pool:

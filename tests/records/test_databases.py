@@ -49,7 +49,7 @@ def test_a_later_schema_is_refused(location):
 
 
 def test_only_tuning_makes_a_store_that_is_named(location):
-    with pytest.raises(lw.InputError, match="no .*records"):
+    with pytest.raises(lw.InputError, match=r"no .*records"):
         open_store(location)
     assert not Path(location).parent.exists()
     with open_records(location, create=True) as store:
@@ -71,6 +71,7 @@ with open_store(sys.argv[1], create=True) as store:
 """
 
 
+@pytest.mark.slow
 def test_processes_create_and_fill_one_store_at_once(location):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     writers = [python(WRITER, location, **pipes) for _ in range(3)]

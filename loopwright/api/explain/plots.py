@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from html import escape
 
-from loopwright.api.explain.report import Explanation
+from loopwright.api.explain.report import Explanation, KernelReport
 from loopwright.api.units import duration, percent
 
 WIDTH, HEIGHT = 560, 340
@@ -12,7 +12,13 @@ _BARS = 12
 
 
 def _svg(label: str, height: float, parts: list[str]) -> str:
-    return f'<svg viewBox="0 0 {WIDTH} {height}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
+    attributes = f'viewBox="0 0 {WIDTH} {height}" role="img" aria-label="{label}"'
+    return f"<svg {attributes}>{''.join(parts)}</svg>"
+
+
+def _link(place: int, kernel: KernelReport, tip: str, *parts: str) -> str:
+    opening = f'<a href="#kernel-{place}" class="{kernel.source}"><title>{escape(tip)}</title>'
+    return f"{opening}{''.join(parts)}</a>"
 
 
 def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
@@ -35,14 +41,13 @@ def time_plot(explanation: Explanation) -> str:
         bar = f'x="{left}" y="{y + 5:.1f}" height="18" rx="2"'
         name = kernel.name if len(kernel.name) <= 27 else kernel.name[:26] + "…"
         share = f"{duration(kernel.seconds)}, {percent(explanation.share(kernel))}"
-        parts += [
-            f'<a href="#kernel-{place}" class="{kernel.source}"><title>{escape(kernel.name)}</title>',
+        shapes = (
             _text(left - 8, y + 18, name, "end"),
             f'<rect {bar} width="{max(length, 1):.1f}" opacity="0.35"/>',
             f'<rect {bar} width="{solid:.1f}"/>',
             _text(left + length + 6, y + 18, share),
-            "</a>",
-        ]
+        )
+        parts.append(_link(place, kernel, kernel.name, *shapes))
     return _svg("Time of each kernel", step * len(shown), parts)
 
 
@@ -98,9 +103,6 @@ def roofline_plot(explanation: Explanation) -> str:
     parts.append(_text(right - 4, y(peak) - 14, f"peak {peak:.0f} GFLOP/s", "end"))
     for place, kernel, intensity, speed in points:
         radius = 3 + 9 * math.sqrt(explanation.share(kernel) or 0)
-        parts.append(
-            f'<a href="#kernel-{place}" class="{kernel.source}">'
-            f"<title>{escape(kernel.name)}: {speed:.1f} GFLOP/s</title>"
-            f'<circle cx="{x(intensity):.1f}" cy="{y(speed):.1f}" r="{radius:.1f}"/></a>'
-        )
+        dot = f'<circle cx="{x(intensity):.1f}" cy="{y(speed):.1f}" r="{radius:.1f}"/>'
+        parts.append(_link(place, kernel, f"{kernel.name}: {speed:.1f} GFLOP/s", dot))
     return _svg("Roofline", HEIGHT, parts)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import gc
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,6 +16,7 @@ from loopwright.errors import InputError, suggest
 from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates, named_dims
 from loopwright.graph.pipeline import kernels_of, prepare
+from loopwright.graph.traversal import functions_of, used_in
 from loopwright.scheduler.chooser import open_chooser
 from loopwright.scheduler.sizes import Dims, default_size, expand_dims
 from loopwright.target import Target, resolve_target, resolve_threads
@@ -24,6 +28,8 @@ from loopwright.vm.program import Program
 
 if TYPE_CHECKING:
     from loopwright.loop_state.choice import Choice
+
+_LARGE = 16 << 20  # bytes of weights
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,13 @@ def compile(
     return _compile_onnx(require_onnx(model), options)
 
 
+def _release_memory() -> None:
+    """Gives the system back the weights that cycles and the allocator would hold on to."""
+    gc.collect()
+    with contextlib.suppress(AttributeError, OSError):  # only glibc has it, or needs it
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _compile_onnx(model: Any, options: Options) -> Model:
     from loopwright.api.specializing import OnnxSource, SpecializingModel
     from loopwright.frontend import NeedsValues
@@ -91,8 +104,21 @@ def _compile_onnx(model: Any, options: Options) -> Model:
         # Specialising fixes sizes, so the names in `dims` may be gone by then.
         later = replace(options, dims=None)
         return SpecializingModel(source, str(need), lambda made: compile_module(made, later))
-    del source  # the parsed file holds a copy of every weight
-    return compile_module(module, options)
+    release = _release_memory if weight_bytes(module) > _LARGE else lambda: None
+    # The parsed file and each form of the graph may hold a copy of every weight.
+    del source
+    release()
+    module = prepare(module, options.opt_level)
+    release()
+    compiled = _compile_prepared(module, options)
+    del module
+    release()
+    return compiled
+
+
+def weight_bytes(module: ir.Module) -> int:
+    used = {node for function in functions_of(module) for node in used_in(function.body)}
+    return sum(node.array.nbytes for node in used if isinstance(node, ir.Constant))
 
 
 def require_onnx(model: Any) -> Any:
@@ -106,7 +132,10 @@ def require_onnx(model: Any) -> Any:
 
 
 def compile_module(module: ir.Module, options: Options) -> Model:
-    prepared = prepare(module, options.opt_level)
+    return _compile_prepared(prepare(module, options.opt_level), options)
+
+
+def _compile_prepared(prepared: ir.Module, options: Options) -> Model:
     combinations = expand_dims(options.dims, named_dims(prepared))
     programs = [program_for(prepared, combinations, t, options) for t in options.targets]
     executor = DebugExecutor if options.executor == "debug" else None

@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from loopwright.api.compiling import Options, count_calls, program_for, require_onnx
+from loopwright.api.compiling import Options, count_calls, program_for, require_onnx, weight_bytes
 from loopwright.errors import InputError
 from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates, named_dims
 from loopwright.graph.pipeline import kernels_of, prepare
-from loopwright.graph.traversal import functions_of, used_in
 from loopwright.scheduler.sizes import Dims, default_size, defaulted_dims, expand_dims
 from loopwright.scheduler.task import Task, Use
 from loopwright.target import host_target, resolve_threads
@@ -54,7 +53,7 @@ def model_tasks(
         ]
     else:
         combinations, runs = _observe(prepared, samples, resolve_threads(threads))
-    tasks, footprint = [], _weight_bytes(prepared)
+    tasks, footprint = [], weight_bytes(prepared)
     for use in uses:
         seen = [run.get(use.kernel.dag.workload_key, Counter()) for run in runs]
         found = [Use(i, *item) for i, calls in enumerate(seen) for item in _thinned(calls).items()]
@@ -100,8 +99,3 @@ def _thinned(calls: Counter[tuple[int, ...]]) -> dict[tuple[int, ...], int]:
     step = max(-(-len(ordered) // _MAX_SIZES), 1)
     groups = [ordered[start : start + step] for start in range(0, len(ordered), step)]
     return {group[-1]: sum(calls[sizes] for sizes in group) for group in groups}
-
-
-def _weight_bytes(module: ir.Module) -> int:
-    used = {node for function in functions_of(module) for node in used_in(function.body)}
-    return sum(node.array.nbytes for node in used if isinstance(node, ir.Constant))

@@ -17,7 +17,7 @@ from loopwright.frontend import Declaration, NeedsValues, import_model, signatur
 from loopwright.frontend.source import read_model
 from loopwright.graph import ir
 from loopwright.runtime.arrays import as_array
-from loopwright.vm.boundary import _in_order
+from loopwright.vm.boundary import in_order
 from loopwright.vm.model import KernelTiming, Model
 from loopwright.vm.program import Port, TensorSpec
 
@@ -61,7 +61,7 @@ class OnnxSource:
 def arrays_of(inputs: Sequence[Port], feeds: Feeds) -> dict[str, np.ndarray]:
     return {
         port.name: as_array(value, port.dtype or "", f"input {port.name!r}")
-        for port, value in zip(inputs, _in_order(inputs, feeds), strict=True)
+        for port, value in zip(inputs, in_order(inputs, feeds), strict=True)
     }
 
 

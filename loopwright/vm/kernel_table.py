@@ -48,7 +48,8 @@ class KernelTable:
         """Only what the bytecode refers to is stored, so a weight that was packed is left out."""
         if node not in self._constants:
             array = node.array if isinstance(node, ir.Constant) else node.initial
-            self._constants[node] = self._keep([buffers.aligned(array)])
+            # A copy, since the array may be a small part of something large, or the user's own.
+            self._constants[node] = self._keep([buffers.aligned(array, copy=True)])
         return self._constants[node][0]
 
     def prepared(self, kernel: Compiled, sources: Sequence[ir.Constant]) -> list[Constant]:

@@ -100,11 +100,11 @@ def test_a_packed_weight_is_stored_once():
 
     def main(x):
         shared = g.constant(weights)
-        return g.softmax(x @ shared) @ shared
+        return g.cumsum(x @ shared) @ shared
 
-    model, x = compiled(main, TensorType(("n", 256))), np.zeros((3, 256), np.float32)
+    model, x = compiled(main, TensorType(("n", 256))), np.ones((3, 256), np.float32)
     assert sum(constant.nbytes for constant in model.program.constants) < 1.2 * weights.nbytes
-    assert_allclose(model.run([x])[0], np.tile(weights.mean(0), (3, 1)), rtol=1e-4)
+    assert_allclose(model.run([x])[0], np.cumsum(x @ weights, 0) @ weights, rtol=1e-4)
 
 
 @on_both_executors

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from loopwright.compute_dag import index
+from loopwright.compute_dag.dtypes import FLOATS, INDEX
 from loopwright.errors import InputError
 from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
 from loopwright.graph import ops
 from loopwright.graph.ops import routines
+from loopwright.graph.ops.axes import size_list
 from loopwright.graph.values import view
 
 
@@ -50,15 +53,30 @@ def non_max_suppression(node: Node) -> Any:
     )
 
 
-@converter("Scatter", "ScatterElements")
-def scatter_elements(node: Node) -> Any:
-    axis, reduction = node.attr("axis"), node.attr("reduction", "none")
-    return routines.scatter_elements(node[0], node[1], node[2], axis=axis, reduction=reduction)
+@converter("Scatter", "ScatterElements", "ScatterND")
+def scatter(node: Node) -> Any:
+    def put(x: Any, updates: Any, reduction: str) -> Any:
+        if node.op_type == "ScatterND":
+            return routines.scatter_nd(x, node[1], updates, reduction=reduction)
+        axis = node.attr("axis")
+        return routines.scatter_elements(x, node[1], updates, axis=axis, reduction=reduction)
 
+    reduction, dtype = node.attr("reduction", "none"), node.dtype(0)
+    if reduction != "mean":
+        return put(node[0], node[2], reduction)
+    if dtype == "bool" or node.dtype(2) != dtype:
+        raise InputError(f"a mean needs numbers of one type, not {dtype} and {node.dtype(2)}")
+    wide = "float64" if dtype in FLOATS else dtype if dtype == "uint64" else INDEX
 
-@converter("ScatterND")
-def scatter_nd(node: Node) -> Any:
-    return routines.scatter_nd(node[0], node[1], node[2], reduction=node.attr("reduction", "none"))
+    def total(part: Callable[[Any], Any]) -> Any:
+        return put(part(ops.cast(node[0], wide)), part(ops.cast(node[2], wide)), "add")
+
+    count = total(lambda x: ops.ones(x.shape, wide))
+    if dtype in FLOATS:
+        return ops.cast(total(lambda x: x) / count, dtype)
+    # The halves of integers are summed apart, so that no sum overflows.
+    high, low = total(lambda x: x // 2**32), total(lambda x: x % 2**32)
+    return ops.cast(high // count * 2**32 + (high % count * 2**32 + low) // count, dtype)
 
 
 @converter("TensorScatter")
@@ -72,7 +90,6 @@ def tensor_scatter(node: Node) -> Any:
 
 @converter("MaxUnpool")
 def max_unpool(node: Node) -> Any:
-    """The indices count within the inferred shape; an `output_shape` then pads at the ends."""
     shape, kernel = node.shape(0), node.attr("kernel_shape")
     rank = len(kernel)
     strides, pads = node.attr("strides", [1] * rank), node.attr("pads", [0] * 2 * rank)
@@ -82,14 +99,13 @@ def max_unpool(node: Node) -> Any:
         (size - 1) * strides[i] + kernel[i] - pads[i] - pads[i + rank]
         for i, size in enumerate(shape[2:])
     ]
-    inferred = (*shape[:2], *sizes)
-    empty = ops.zeros((index.product(inferred),), node.dtype(0))
-    result = view(routines.scatter_elements(empty, *map(ops.flatten, (node[1], node[0]))), inferred)
-    if node.optional(2) is None:
-        return result
-    if len(wanted := node.extents(2)) != len(inferred):
-        raise InputError(f"output_shape must have {len(inferred)} sizes, not {len(wanted)}")
-    return ops.pad(result, [(0, new - old) for new, old in zip(wanted, inferred, strict=True)])
+    wanted = (
+        (*shape[:2], *sizes) if node.optional(2) is None else size_list(node[2], "output_shape")
+    )
+    if len(wanted) != len(shape):
+        raise InputError(f"output_shape must have {len(shape)} sizes, not {len(wanted)}")
+    empty = ops.zeros((index.product(wanted),), node.dtype(0))
+    return view(routines.scatter_elements(empty, *map(ops.flatten, (node[1], node[0]))), wanted)
 
 
 @converter("CumSum", "CumProd")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -44,6 +45,17 @@ def aligned(array: np.ndarray, copy: bool = False) -> np.ndarray:
     result = empty(array.shape, array.dtype)
     result[...] = array
     return result
+
+
+def gathered(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    """Aligned copies in one block. NumPy asks for huge pages only for a block that is large."""
+    spans = [array.nbytes + -array.nbytes % ALIGNMENT for array in arrays]
+    block = empty((sum(spans),), np.uint8)
+    copies = []
+    for array, offset in zip(arrays, itertools.accumulate(spans, initial=0), strict=False):
+        copies.append(np.ndarray(array.shape, array.dtype, block, offset))
+        copies[-1][...] = array
+    return tuple(copies)
 
 
 class Guarded:

@@ -6,11 +6,13 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from loopwright.errors import InputError, ResourceError
+
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
@@ -39,6 +41,22 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise InputError(f"cannot write {given}: it is a folder") from None
     except OSError as error:
         raise ResourceError(f"cannot write {given}: {error.strerror or error}") from None
+
+
+def write_for_mapping(file: BinaryIO, chunks: Iterable[Any]) -> None:
+    """Write whole 2 MiB blocks, which Linux can then cache, and map, as huge pages."""
+    block = bytearray()
+    for chunk in chunks:
+        rest = memoryview(chunk)
+        while rest:
+            room = _HUGE_PAGE_BYTES - len(block)
+            block += rest[:room]
+            rest = rest[room:]
+            if len(block) == _HUGE_PAGE_BYTES:
+                file.write(block)
+                block.clear()
+    file.write(block)
+    file.flush()
 
 
 @contextlib.contextmanager

@@ -44,11 +44,11 @@ def unnest(call: Nested[_T]) -> _T:
 
 def checked_inputs(program: Program, feeds: Any) -> list[Any]:
     """The values in the order of the inputs, with every tensor a contiguous, aligned array."""
-    pairs = zip(_in_order(program.inputs, feeds), program.inputs, strict=True)
+    pairs = zip(in_order(program.inputs, feeds), program.inputs, strict=True)
     return [unnest(_check(program, v, port.spec, f"input {port.name!r}")) for v, port in pairs]
 
 
-def _in_order(ports: Sequence[Port], feeds: Any) -> Sequence[Any]:
+def in_order(ports: Sequence[Port], feeds: Any) -> Sequence[Any]:
     names = [port.name for port in ports]
     if isinstance(feeds, list | tuple):
         if len(feeds) != len(ports):
@@ -117,3 +117,6 @@ def _check_tensor(value: Any, spec: TensorSpec, what: str) -> np.ndarray:
                 f"but it has shape {array.shape}"
             )
     return array
+
+
+_in_order = in_order

@@ -20,7 +20,7 @@ from loopwright.lowering import abi
 from loopwright.lowering.llvm import backend
 from loopwright.lowering.llvm.text import ModuleText
 from loopwright.runtime import pool
-from loopwright.runtime.files import as_path, replacing
+from loopwright.runtime.files import as_path, replacing, write_for_mapping
 from loopwright.target.host import MAX_THREADS
 from loopwright.vm.executable import Sections
 from loopwright.vm.model import Model
@@ -55,9 +55,7 @@ def export_c(model: Model, path: str | os.PathLike[str]) -> list[Path]:
     paths = [stem.with_name(stem.name + ending) for ending in contents]
     with ExitStack() as stack:  # none appears until all three are written
         for destination, chunks in zip(paths, contents.values(), strict=True):
-            file = stack.enter_context(replacing(destination))
-            file.writelines(chunks)
-            file.flush()
+            write_for_mapping(stack.enter_context(replacing(destination)), chunks)
     return paths
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.runtime import buffers
-from loopwright.runtime.files import replacing
+from loopwright.runtime.files import replacing, write_for_mapping
 from loopwright.runtime.library import why_unrunnable
 from loopwright.target import Target, host_target, resolve_threads
 from loopwright.vm import executable
@@ -57,7 +57,7 @@ class Model:
     ) -> None:
         self.threads, self.memory_limit = resolve_threads(threads), _as_limit(memory_limit)
         self._variants = [
-            item if isinstance(item, Executable) else Executable(_with_aligned_constants(item))
+            item if isinstance(item, Executable) else Executable(_with_own_constants(item))
             for item in programs
         ]
         runnable = [v for v in self._variants if not why_unrunnable(v.program.target)]
@@ -134,7 +134,7 @@ class Model:
         """Write every target's code and weights, with state at its initial values."""
         chunks = executable.encode(self._variants)
         with replacing(path) as file:
-            file.writelines(chunks)
+            write_for_mapping(file, chunks)
 
     def to_bytes(self) -> bytes:
         """What `save` writes."""
@@ -177,8 +177,8 @@ def _merit(variant: Executable) -> tuple[bool, int, int]:
     return target.cpu == host_target().cpu, target.vector_bytes, len(target.features)
 
 
-def _with_aligned_constants(program: Program) -> Program:
-    return replace(program, constants=tuple(map(buffers.aligned, program.constants)))
+def _with_own_constants(program: Program) -> Program:
+    return replace(program, constants=buffers.gathered(program.constants))
 
 
 def _as_limit(limit: int | None) -> int | None:

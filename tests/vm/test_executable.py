@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -85,6 +86,25 @@ def test_the_listing_shows_every_part():
 def test_weights_are_mapped_read_only_and_aligned(saved):
     (weights,) = lw.load(saved).program.constants
     assert not weights.flags.writeable and buffers.address(weights) % 64 == 0
+
+
+def test_weights_of_several_blocks_are_written_exactly(tmp_path):
+    model = Model([constant_for(host_target(), np.arange(600_001))])
+    model.save(tmp_path / "m.lwx")
+    assert (tmp_path / "m.lwx").read_bytes() == model.to_bytes()
+
+
+def test_the_executable_of_the_first_release_still_runs():
+    path = Path(__file__).parent / "released" / "0.1.0.lwx"
+    if sys.platform != "linux":
+        pytest.skip("its code is for x86-64 and AArch64 Linux")
+    model = lw.load(path)
+    x = np.linspace(-1, 1, 5 * 8, dtype=np.float32).reshape(5, 8)
+    w, expected = np.cos(np.arange(64)).reshape(8, 8), x
+    for _ in range(3):
+        expected = np.tanh(expected @ w)
+    np.testing.assert_allclose(model.run({"steps": 3, "x": x})[0], expected, atol=1e-5)
+    assert "invoke" in str(model) and model.kernels[0].source == "default"
 
 
 def test_another_process_makes_the_same_bytes_and_loads_lightly(saved):

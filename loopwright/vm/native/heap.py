@@ -9,6 +9,7 @@ from loopwright.runtime.words import WORD, Code, Local, Word
 from loopwright.vm.native import layout as at
 
 _MAX_BYTES = 2**60
+_HUGE_PAGE_BYTES, _MADV_HUGEPAGE = 2 << 20, 14
 
 
 def emit_heap(module: ModuleText) -> None:
@@ -76,11 +77,21 @@ def _emit_allocate(code: Code) -> None:
         with code.when(found.get().equals(0)):
             code.fail(session, abi.Status.MEMORY, "out of memory: cannot allocate {} bytes", nbytes)
             code.ret(0)
+        with code.when(tag.equals(at.ARENA)):
+            _ask_for_huge_pages(code, found.get(), nbytes)
         found.get()[at.CAPACITY] = nbytes
     item = found.get()
     item[at.REFS], item[at.BYTES], item[at.TAG] = 1, nbytes, tag
     session[at.USED_BYTES] = used + nbytes
     code.ret(item)
+
+
+def _ask_for_huge_pages(code: Code, block: Word, nbytes: Word) -> None:
+    if "linux" in code.text.module.target.triple:
+        begin = (block + (_HUGE_PAGE_BYTES - 1)) & -_HUGE_PAGE_BYTES
+        end = (block + nbytes) & -_HUGE_PAGE_BYTES
+        with code.when(end > begin):
+            code.call("madvise", begin, end - begin, _MADV_HUGEPAGE)
 
 
 def _emit_release(code: Code) -> None:

@@ -1,7 +1,7 @@
 """Regenerate the cost model that ships in the package, from measurements made on this machine.
 
     python benchmarks/train_cost_model.py --seconds 180
-    python benchmarks/train_cost_model.py --seconds 600 --records training.db   # add to earlier ones
+    python benchmarks/train_cost_model.py --seconds 600 --records training.db   # add to those
     python benchmarks/train_cost_model.py --seconds 0 --records training.db     # only train again
 
 It also reports the rank correlation on workloads that were left out of the training.

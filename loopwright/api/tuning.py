@@ -12,10 +12,8 @@ from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.records import Records, open_records, service_url
 from loopwright.scheduler.budget import Budget
-from loopwright.scheduler.measure.measurer import Measurer
 from loopwright.scheduler.sizes import Dims
 from loopwright.scheduler.task import Progress, Task, TuneResult
-from loopwright.scheduler.tuner import Tuner
 from loopwright.target import Target, host_features, host_target, resolve_target, resolve_threads
 
 if TYPE_CHECKING:
@@ -70,8 +68,12 @@ def tune(
         )
     _require_hardware(machine)
     threads = resolve_threads(threads)
-    # The workers import their modules while the model is read.
+    # Importing counts against the budget, and the workers do theirs at the same time.
+    from loopwright.scheduler.measure.measurer import Measurer
+
     with Measurer(machine, threads) as measurer:
+        from loopwright.scheduler.tuner import Tuner
+
         work = work_of(what, dims, inputs)
         with open_records(records, create=True) as store:
             tuner = Tuner(

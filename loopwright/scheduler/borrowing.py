@@ -13,6 +13,7 @@ from loopwright.compute_dag import ComputeDAG, Load, Op, Reduce
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import LoopwrightError, ScheduleError
 from loopwright.records import Record
+from loopwright.scheduler.mutation import departures
 from loopwright.scheduler.sizes import Sizes
 from loopwright.target import Target, resolve_target
 
@@ -87,8 +88,10 @@ def nearest_records(
     return [found[place] for place in order[:count]]
 
 
-def adapt(space: Space, threads: int, records: Iterable[Record]) -> Iterator[Candidate]:
-    """The decisions of each record, taken again in another workload's space."""
+def adapt(space: Space, records: Iterable[Record]) -> Iterator[Candidate]:
+    """What the search changed in each record's workload, changed in another one's space too."""
+    from loopwright.scheduler.space import Space
+
     for record in records:
         try:
             values = record.replay().origin
@@ -96,15 +99,15 @@ def adapt(space: Space, threads: int, records: Iterable[Record]) -> Iterator[Can
             log.warning("skipping record %s, which cannot be replayed: %s", record.id, error)
             continue
         try:
-            candidate = space.realize(values)
-            if record.threads != threads:
-                decisions = candidate.decisions.items()
-                candidate = space.realize(
-                    {n: d.value for n, d in decisions if d.kind != "parallel"}
-                )
+            theirs = Space(record.dag, resolve_target(record.target), record.threads, record.dims)
+            default = theirs.realize({})
+            values = departures(values, default.values)
+            if record.threads != space.threads:
+                shared_out = {n for n, d in default.decisions.items() if d.kind == "parallel"}
+                values = {name: value for name, value in values.items() if name not in shared_out}
+            yield space.realize(values)
         except ScheduleError:
             continue
-        yield candidate
 
 
 def _searched(record: Record) -> bool:

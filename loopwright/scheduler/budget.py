@@ -46,6 +46,11 @@ class Budget:
     def left(self) -> float:
         return self.seconds - self.elapsed
 
+    def share_left(self, trials_left: float, reserve: float) -> float:
+        """Of the time or of the trials, whichever is nearer to its end."""
+        pairs = (self.left - reserve, self.seconds), (trials_left, self.trials)
+        return min((left / whole for left, whole in pairs if whole < math.inf), default=1.0)
+
     def check(self, reserve: float = 0.0) -> None:
         """Raise OutOfBudget if the run was cancelled, or only `reserve` seconds are left."""
         if self._should_stop is not None and self.elapsed - self._asked >= _ASK_SECONDS:

@@ -80,7 +80,7 @@ class ScheduleChooser:
         near = nearest_records(
             dag, largest, self._target, self._threads, self._all_bests, count=1, close_only=True
         )
-        if borrowed := next(adapt(space, self._threads, near), None):
+        if borrowed := next(adapt(space, near), None):
             return Choice((Variant(borrowed.schedule),), "borrowed")
         return Choice((Variant(space.realize({}).schedule),), "default")
 

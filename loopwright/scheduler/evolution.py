@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -16,18 +16,26 @@ from loopwright.loop_state import Schedule
 from loopwright.records import Record
 from loopwright.scheduler.borrowing import adapt, nearest_records, structure
 from loopwright.scheduler.cost_model import CostModel
-from loopwright.scheduler.ledger import Ledger, Standing
-from loopwright.scheduler.space import Candidate, Decision, Space
+from loopwright.scheduler.ledger import ELITE, Ledger, Standing
+from loopwright.scheduler.mutation import (
+    Values,
+    crossover,
+    departures,
+    mutate,
+    neighbours,
+    sketch_of,
+)
+from loopwright.scheduler.space import Candidate, Space, Value
 
 Strategy: TypeAlias = Literal["full", "no_model", "random"]  # the last two are for comparisons
-Values: TypeAlias = Mapping[str, Any]
 
-_SEEDS_FIRST = 12  # after these, seeds get a quarter of each batch
+_SEEDS = 7  # borrowed and constructed schedules, for each size
 _BORROWED = 3
 _POOL_PER_PICK = 8  # scoring them all takes about a fifth as long as measuring the pick
-_MUTATION_ODDS = {"tile": 4, "location": 2, "parallel": 2, "pack": 2, "sketch": 1}
+_CONTENDER = 1.3  # another sketch whose best is within this of the leader is still bred from
 _CROSSOVER_ODDS = 0.15
-_RANDOM_ODDS = 0.08
+_RANDOM_ODDS = 0.05
+_REFIT_ODDS = 0.5  # that the decisions left at their defaults follow a mutation
 _STALL = 24  # trials without a gain, after which every other batch is a descent
 
 
@@ -45,9 +53,10 @@ class Explorer:
         self._ledger, self._rng, self._strategy = ledger, rng, strategy
         self._openers = self._first_schedules(initial)
         self._seeds = self._later_seeds(recorded) if strategy != "random" else iter(())
-        self._seeded = self._batches = 0
+        self._batches = 0
+        self._hinted: set[object] = set()
         self._picked: dict[Schedule, None] = {}
-        self._decisions = lru_cache(maxsize=64)(_realize_origin)
+        self._decisions = lru_cache(maxsize=2 * ELITE * len(ledger.standings))(_realize_origin)
 
     def propose(
         self, count: int, model: CostModel | None, *, closing: bool = False, hurried: bool = False
@@ -56,14 +65,13 @@ class Explorer:
         self._picked, self._hurried = {}, hurried
         self._batches += 1
         self._take(self._openers, count)
-        before = len(self._picked)
-        room = count if self._seeded < _SEEDS_FIRST else min(before + max(count // 4, 1), count)
-        self._take(self._seeds, room)
-        self._seeded += len(self._picked) - before
+        self._take(self._seeds, count)
         standing = self._ledger.standings[-self._batches % len(self._ledger.standings)]
         if len(self._picked) < count and self._strategy != "random":
             model = model if self._strategy == "full" else None
-            self._take(self._from_peers(standing), min(len(self._picked) + 1, count))
+            for source, share in ((self._from_peers, 8), (self._combined, 4), (self._hints, 2)):
+                room = len(self._picked) + max(count // share, 1)
+                self._take(source(standing), min(room, count))
             if closing or (self._ledger.stale > _STALL and self._rng.random() < 0.5):
                 self._take(self._descend(standing, count, model), count)
             elif count > 3 and self._rng.random() < 0.5:  # what the model would never choose
@@ -106,8 +114,8 @@ class Explorer:
                 close_only=False,
                 hurried=self._hurried,
             )
-            borrowed = adapt(standing.space, setting.threads, near)
-            lists.append([*borrowed, *standing.space.constructed()])
+            borrowed = adapt(standing.space, near)
+            lists.append([*borrowed, *standing.space.constructed()[1:]][:_SEEDS])
         for row in itertools.zip_longest(*lists):
             yield from (candidate.schedule for candidate in row if candidate is not None)
 
@@ -117,24 +125,62 @@ class Explorer:
         alike = [x for x in self._peers if x is not self._ledger and structure(x.task.dag) == ours]
         improved = [s for x in alike for s in x.standings if s.best_cost < (s.first_cost or 0)]
         improved.sort(key=lambda other: abs(math.log((other.flops + 1) / (standing.flops + 1))))
-        leaders = [other.leader for other in improved[:_BORROWED] if other.leader]
-        return _realized(standing.space, [leader.schedule.origin for leader in leaders])
+        changes = [departures(s.leader.schedule.origin, s.defaults) for s in improved if s.leader]
+        return _realized(standing.space, changes[:_BORROWED])
+
+    def _combined(self, standing: Standing) -> Iterator[Schedule]:
+        """The changes of the best few trials together: gains that were found apart often add up."""
+        changes: dict[str, Value] = {}
+        for trial in self._ledger.ranked(standing)[:4]:
+            if trial.costs[standing.place] < (standing.first_cost or 0):
+                changes = departures(trial.schedule.origin, standing.defaults) | changes
+                yield from _realized(standing.space, [changes])
+
+    def _hints(self, standing: Standing) -> Iterator[Schedule]:
+        """The leader with each change that the rules think promising, once for each sketch."""
+        if (leader := self._leader(standing)) is None:
+            return
+        changes = departures(leader.values, standing.defaults)
+        hints = [
+            (decision.kind != "sketch", rank, name, option)
+            for name, decision in leader.decisions.items()
+            for rank, option in enumerate(decision.promising)
+        ]
+        for *_, name, option in sorted(hints, key=lambda hint: hint[:2]):
+            if (key := (standing, sketch_of(leader), name, option)) not in self._hinted:
+                self._hinted.add(key)
+                yield from _realized(standing.space, [changes | {name: option}])
+
+    def _leader(self, standing: Standing) -> Candidate | None:
+        leader = standing.leader
+        return None if leader is None else self._decisions(standing.space, leader.schedule)
+
+    def _parents(self, standing: Standing) -> list[Schedule]:
+        """Best first, but each close sketch's best comes early: it has had fewer trials."""
+        ranked = self._ledger.ranked(standing)[:ELITE]
+        heads: dict[object, Schedule] = {}
+        for trial in ranked:
+            close = trial.costs[standing.place] < _CONTENDER * standing.best_cost
+            if close and (candidate := self._decisions(standing.space, trial.schedule)):
+                heads.setdefault(sketch_of(candidate), trial.schedule)
+        schedules = [trial.schedule for trial in ranked]
+        return list(dict.fromkeys([*schedules[:3], *list(heads.values())[:3], *schedules]))
 
     def _evolve(self, standing: Standing, count: int, model: CostModel | None) -> list[Schedule]:
         """Two generations, the second bred from those of the first that the model likes."""
-        space = standing.space
-        ranked = [trial.schedule for trial in self._ledger.ranked(standing)]
+        ranked = self._parents(standing)
         if model is None:
-            return self._breed(space, ranked, count)
-        first = self._breed(space, ranked, count * _POOL_PER_PICK * 5 // 8)
+            return self._breed(standing, ranked, count)
+        first = self._breed(standing, ranked, count * _POOL_PER_PICK * 5 // 8)
         scores = _scores(standing, first, model)
         liked = sorted(first, key=lambda schedule: -scores[schedule])
-        second = self._breed(space, liked[:count], count * _POOL_PER_PICK * 3 // 8)
+        second = self._breed(standing, liked[:count], count * _POOL_PER_PICK * 3 // 8)
         scores |= _scores(standing, second, model)
         return _varied(scores)
 
-    def _breed(self, space: Space, parents: Sequence[Schedule], count: int) -> list[Schedule]:
+    def _breed(self, standing: Standing, parents: Sequence[Schedule], count: int) -> list[Schedule]:
         """Parents come best first, and the earlier ones are chosen more often."""
+        space = standing.space
 
         def parent() -> Candidate | None:
             rank = int(self._rng.expovariate(1 / 3)) % len(parents)
@@ -148,7 +194,10 @@ class Explorer:
             elif luck < _RANDOM_ODDS + _CROSSOVER_ODDS and (father := parent()):
                 found = _realized(space, [crossover(mother, father, self._rng)])
             else:
-                found = _realized(space, [mutate(mother, self._rng)])
+                values = mutate(mother, self._rng)
+                if self._rng.random() < _REFIT_ODDS:
+                    values = departures(values, standing.defaults)
+                found = _realized(space, [values])
             children.update(dict.fromkeys(filter(self._is_new, found)))
             if len(children) >= count:
                 break
@@ -156,7 +205,7 @@ class Explorer:
 
     def _descend(self, standing: Standing, count: int, model: CostModel | None) -> list[Schedule]:
         """The untried schedules that are one step along one decision from the leader."""
-        leader = standing.leader and self._decisions(standing.space, standing.leader.schedule)
+        leader = self._leader(standing)
         steps = list(neighbours(leader, adjacent_only=True)) if leader else []
         self._rng.shuffle(steps)
         fresh = filter(self._is_new, _realized(standing.space, steps))
@@ -176,41 +225,6 @@ class Explorer:
         for trial in self._ledger.ranked(standing):
             if candidate := self._decisions(standing.space, trial.schedule):
                 yield from _realized(standing.space, neighbours(candidate, adjacent_only=False))
-
-
-def mutate(parent: Candidate, rng: random.Random) -> Values:
-    """Change one decision, or less often a few: some only pay off together."""
-    values = dict(parent.values)
-    free = [decision for decision in parent.decisions.values() if len(decision.options) > 1]
-    odds = [_MUTATION_ODDS.get(decision.kind, 1.5) for decision in free]
-    for decision in rng.choices(free, odds, k=rng.choice((1, 1, 1, 2, 2, 3))) if free else ():
-        values[decision.name] = rng.choice(_alternatives(decision, rng.random() < 0.7))
-    return values
-
-
-def crossover(mother: Candidate, father: Candidate, rng: random.Random) -> Values:
-    """Each stage's decisions come from one parent; with one stage, each kind of decision does."""
-    decisions = [*father.decisions.values(), *mother.decisions.values()]
-    several = len({decision.stage for decision in decisions if len(decision.options) > 1}) > 1
-    parent_of: dict[object, Candidate] = {}
-    values = {}
-    for decision in decisions:
-        gene = decision.stage if several else decision.kind
-        source = parent_of.setdefault(gene, rng.choice((mother, father)))
-        values[decision.name] = source.decisions.get(decision.name, decision).value
-    return values
-
-
-def neighbours(candidate: Candidate, *, adjacent_only: bool) -> Iterator[Values]:
-    for decision in candidate.decisions.values():
-        for option in _alternatives(decision, adjacent_only):
-            yield {**candidate.values, decision.name: option}
-
-
-def _alternatives(decision: Decision, adjacent_only: bool) -> list[Any]:
-    at = decision.options.index(decision.value)
-    reach = 1 if decision.ordered and adjacent_only else len(decision.options)
-    return [option for i, option in enumerate(decision.options) if 0 < abs(i - at) <= reach]
 
 
 def _realized(

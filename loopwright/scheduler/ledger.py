@@ -5,12 +5,14 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from loopwright import __version__
+from loopwright.errors import ScheduleError
 from loopwright.loop_state import Schedule
 from loopwright.records import Record, Status
 from loopwright.scheduler import features
@@ -20,7 +22,7 @@ from loopwright.scheduler.measure.bench import Problem
 from loopwright.scheduler.measure.binary import Binary
 from loopwright.scheduler.measure.measurer import dag_json, unhurried_seconds
 from loopwright.scheduler.measure.process import Failure
-from loopwright.scheduler.space import Space
+from loopwright.scheduler.space import Space, Value
 from loopwright.scheduler.task import KernelResult, Task
 from loopwright.target import Target
 
@@ -71,6 +73,13 @@ class Standing:
         return Space(
             self._dag, setting.target, setting.threads, self.sizes, winograd=setting.winograd
         )
+
+    @cached_property
+    def defaults(self) -> Mapping[str, Value]:
+        try:
+            return self.space.realize({}).values
+        except ScheduleError:
+            return {}
 
     @property
     def best_cost(self) -> float:
@@ -167,6 +176,8 @@ class Ledger:
         for record in history:
             if (place := places.get(record.sizes)) is None:
                 continue
+            if record.status == "failed" and record.version != __version__:
+                continue  # the bug may be gone
             if record.is_trusted:
                 trusted[place].append(record)
             if (key := _stored_identity(record)) not in self._tried:

@@ -19,7 +19,7 @@ log = logging.getLogger("loopwright")
 
 FINALISTS = 5
 _TRIAL_SECONDS = 0.05  # for a candidate that stays close to the leader
-_TRIAL_ROUNDS = 13
+_TRIAL_ROUNDS = 25
 _REPEATS = 32  # candidates in a row with known code, after which the space counts as exhausted
 _MAX_FAILURES = 10
 
@@ -107,7 +107,9 @@ class Referee:
         return True
 
     def _fail(self, ledger: Ledger, standing: Standing, trial: Trial, failure: Failure) -> None:
-        self._unsaved.append(standing.record(trial.schedule, math.inf, "failed", failure.message))
+        if failure.kind != "resources":  # which says nothing about the schedule
+            record = standing.record(trial.schedule, math.inf, "failed", failure.message)
+            self._unsaved.append(record)
         ledger.failure = ledger.failure or failure
         ledger.discard(trial)
         summary = f"{ledger.task.name}: {failure.message.splitlines()[0]}"
@@ -135,7 +137,8 @@ class Referee:
                 self._fail(ledger, ledger.standings[-1], trial, binary)
             else:
                 trial.binary = binary
-                ledger.binaries.add(binary.digest)
+                if math.inf not in trial.costs:
+                    ledger.binaries.add(binary.digest)
         return [trial for trial in trials if trial.binary is not None]
 
     def play_off(

@@ -26,6 +26,7 @@ from loopwright.scheduler.task import Progress, Stop, Task, TuneResult
 from loopwright.target import Target
 
 _BATCH_PER_CORE = 4
+_USUAL_TRIAL_SECONDS = 0.15
 _CONFIRM_SHARE = 0.1  # of the time
 _CONFIRM_SECONDS = 2.0  # the most that one kernel at one size gets
 _CLOSING_SHARE = 0.2  # of the search, for coordinate descent
@@ -168,35 +169,32 @@ class Tuner:
     def _propose(
         self, candidates: list[Ledger], budget: Budget, trials_left: float, reserve: float
     ) -> list[tuple[Ledger, Schedule]]:
-        cores, seconds_left = self._measurer.cores, budget.left - reserve
-        untimed = [x for x in candidates if not x.has_best and not x.trials]
-        if untimed:  # one schedule each, so that every kernel has a record as soon as can be
-            untimed.sort(key=allocation.total_flops, reverse=True)
-            counts = dict.fromkeys(untimed[: int(min(2 * cores, trials_left))], 1)
-        else:
-            ledger = allocation.most_promising(self._ledgers, candidates)
-            each = ledger.seconds / ledger.trials if ledger.trials > 1 else 0.2
-            affordable = max(seconds_left / each, cores)
-            counts = {ledger: int(min(_BATCH_PER_CORE * cores, affordable, trials_left))}
-        closing = min(budget.left / budget.seconds if budget.left < math.inf else 1, 1)
-        closing = min(
-            closing - _CONFIRM_SHARE, trials_left / budget.trials if trials_left < math.inf else 1
-        )
+        seconds_left = budget.left - reserve
+        options = {
+            "closing": budget.share_left(trials_left, reserve) < _CLOSING_SHARE,
+            "hurried": seconds_left < _UNHURRIED_SECONDS,
+        }
         worthwhile = seconds_left > _MODEL_NEEDS[0] and trials_left > _MODEL_NEEDS[1]
         model = self._model if worthwhile or self._model.is_loaded else None
         jobs = []
-        for ledger, count in counts.items():
-            schedules = self._explorers[ledger].propose(
-                count,
-                model,
-                closing=closing < _CLOSING_SHARE,
-                hurried=seconds_left < _UNHURRIED_SECONDS,
-            )
+        for ledger, count in self._allot(candidates, seconds_left, trials_left).items():
+            schedules = self._explorers[ledger].propose(count, model, **options)
             if not schedules:
                 ledger.exhausted = True
                 ledger.failure = ledger.failure or _NO_SCHEDULE
             jobs += [(ledger, schedule) for schedule in schedules]
         return jobs
+
+    def _allot(self, candidates: list[Ledger], seconds: float, trials: float) -> dict[Ledger, int]:
+        """How many trials each kernel gets in the next batch."""
+        cores = self._measurer.cores
+        if untimed := [x for x in candidates if not x.has_best and not x.trials]:
+            # One each, so that every kernel has a record as soon as can be.
+            untimed.sort(key=allocation.total_flops, reverse=True)
+            return dict.fromkeys(untimed[: int(min(2 * cores, trials))], 1)
+        ledger = allocation.most_promising(self._ledgers, candidates)
+        each = ledger.seconds / ledger.trials if ledger.trials > 1 else _USUAL_TRIAL_SECONDS
+        return {ledger: int(min(_BATCH_PER_CORE * cores, max(seconds / each, cores), trials))}
 
     def _reserve(self, ledgers: Sequence[Ledger], budget: Budget) -> float:
         """The seconds to keep for confirming."""

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import IO, Any, Literal
 
-from loopwright.errors import ResourceError
+from loopwright.errors import InternalError, ResourceError
 
 _POLL_SECONDS = 0.05
 _START_SECONDS = 60.0
@@ -36,10 +36,6 @@ class Worker:
         self._ready = False
         self._limit = self._deadline = 0.0
         self.busy = False
-
-    @property
-    def pid(self) -> int | None:
-        return None if self._process is None else self._process.pid
 
     def start(self) -> None:
         """Returns at once, so that several workers import their modules side by side."""
@@ -100,6 +96,8 @@ class Worker:
         if time.monotonic() < self._deadline:
             return None
         self.stop()
+        if not self._ready:
+            raise ResourceError(f"a measuring process did not start within {_START_SECONDS:.0f} s")
         return (Failure("timeout", f"it did not finish within {self._limit:.1f} s"),)
 
     def fileno(self) -> int:
@@ -114,7 +112,10 @@ class Worker:
         if code == -signal.SIGKILL:
             return Failure("resources", "its process was killed, perhaps for lack of memory")
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return Failure("bug", f"its process died ({cause}){output and ': '}{output}")
+        details = f"({cause}){output and ': '}{output}"
+        if not self._ready:  # no candidate is to blame
+            raise InternalError(f"a measuring process could not start {details}")
+        return Failure("bug", f"its process died {details}")
 
 
 def next_result(workers: Sequence[Worker], while_waiting: Callable[[], None]) -> tuple[Worker, Any]:

@@ -1,0 +1,97 @@
+"""Real kernels in real worker processes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright.runtime.buffers import address
+from loopwright.scheduler.measure.bench import Problem, WeightRing
+from loopwright.scheduler.measure.measurer import Measurer
+from loopwright.scheduler.measure.race import Rules
+from loopwright.target import host_target
+from tests.scheduler.workloads import attention, convolution, dense, elementwise
+
+
+@pytest.fixture(scope="module")
+def measurer():
+    with Measurer(host_target(), 1) as started:
+        yield started
+
+
+def verdict(measurer, dag, schedule, sizes=()):
+    (binary,) = measurer.compile([schedule])
+    # The schedule of one DAG poses as a miscompiled kernel of another.
+    binary = (
+        replace(binary, schedule_json=lw.Schedule(dag).to_json())
+        if schedule.dag is not dag
+        else binary
+    )
+    return measurer.check(Problem(dag.to_json(), sizes, 1), binary, 1)
+
+
+def gather():
+    table = lw.placeholder((9, 4), name="table", constant=True)
+    ids = lw.placeholder((30,), "int64", name="ids")
+    return lw.ComputeDAG([table, ids, lw.compute((30, 4), lambda i, j: table[ids[i] + 3, j])])
+
+
+RIGHT = {
+    "dense": dense(7, 300, 37),
+    "attention": attention(2, 19, 8),
+    "logarithm": elementwise((100,), lw.log),
+    "half": elementwise((100,), lambda x: lw.exp(x) * x, "float16"),
+    "shifted indices": gather(),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_right_kernels_pass(measurer, name):
+    dag = RIGHT[name]
+    for schedule in lw.sample_schedules(dag, 2):
+        assert verdict(measurer, dag, schedule) is None
+
+
+@pytest.mark.parametrize("tile", [2, 4])
+@pytest.mark.parametrize("channels", [3, 256])
+def test_winograd_passes(measurer, tile, channels):
+    dag = convolution(9, channels, 8)
+    assert verdict(measurer, dag, lw.Schedule(dag).winograd("y", tile)) is None
+
+
+@pytest.mark.parametrize(
+    ("length", "step", "message"),
+    [(100, 1.001, "wrong result"), (99, 1.0, "y[99] is nan"), (101, 1.0, "outside its arrays")],
+)
+def test_wrong_kernels_are_caught(measurer, length, step, message):
+    x = lw.placeholder((100,), name="x")
+    right, wrong = (
+        lw.ComputeDAG([x, lw.compute((n,), lambda i, by=by: x[lw.minimum(i, 99)] + by, "y")])
+        for n, by in ((100, 1.0), (length, step))
+    )
+    assert message in verdict(measurer, right, lw.Schedule(wrong)).message
+    assert verdict(measurer, right, lw.Schedule(right)) is None
+
+
+def test_arrays_beyond_the_machines_memory_are_refused(measurer):
+    dag = elementwise((lw.dim("n"),), lambda x: x + 1.0)
+    assert verdict(measurer, dag, lw.Schedule(dag), (2**45,)).kind == "resources"
+
+
+def test_cold_weights_come_round_only_after_the_whole_footprint():
+    ring = WeightRing()
+    first = ring.parts(1 << 16, 1 << 20, 10)
+    ring.position += 10 << 16
+    later = ring.parts(1 << 16, 1 << 20, 100)
+    assert len({address(part) for part in first + later[:6]}) == len(later) == 16
+    assert address(later[6]) == address(first[0])
+    assert np.isfinite(later[0].view(np.float32)).all()
+
+
+def test_a_race_with_cold_weights_times_every_contender(measurer):
+    dag = dense(2, 128, 128)
+    binaries = measurer.compile(lw.sample_schedules(dag, 3))
+    problem = Problem(dag.to_json(), (), 1, footprint=4 << 20)
+    timings = measurer.race(problem, binaries, Rules(0, 5, drop_losers=False), 1)
+    assert [len(samples) for samples in timings.samples] == [5, 5, 5]

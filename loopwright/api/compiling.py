@@ -110,8 +110,11 @@ def _compile_onnx(model: Any, options: Options) -> Model:
     release()
     module = prepare(module, options.opt_level)
     release()
-    compiled = _compile_prepared(module, options)
+    programs = _programs(module, options)
     del module
+    release()
+    compiled = _model(programs, options)
+    del programs
     release()
     return compiled
 
@@ -132,12 +135,15 @@ def require_onnx(model: Any) -> Any:
 
 
 def compile_module(module: ir.Module, options: Options) -> Model:
-    return _compile_prepared(prepare(module, options.opt_level), options)
+    return _model(_programs(prepare(module, options.opt_level), options), options)
 
 
-def _compile_prepared(prepared: ir.Module, options: Options) -> Model:
+def _programs(prepared: ir.Module, options: Options) -> list[Program]:
     combinations = expand_dims(options.dims, named_dims(prepared))
-    programs = [program_for(prepared, combinations, t, options) for t in options.targets]
+    return [program_for(prepared, combinations, target, options) for target in options.targets]
+
+
+def _model(programs: Sequence[Program], options: Options) -> Model:
     executor = DebugExecutor if options.executor == "debug" else None
     return Model(programs, options.threads, options.memory_limit, executor)
 

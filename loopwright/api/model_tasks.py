@@ -78,10 +78,10 @@ def _observe(
     combinations, runs = [], []
     for sample in samples:
         values = checked_inputs(program, sample)
-        executor.calls = counted = Counter()
+        executor.calls = Counter()
         executor.run(values)
         run: Calls = defaultdict(Counter)
-        for (kernel, sizes), count in counted.items():
+        for (kernel, sizes), count in executor.calls.items():
             run[program.kernels[kernel].workload_key or ""][sizes] += count
         runs.append(run)
         shapes = [

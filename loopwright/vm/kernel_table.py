@@ -48,8 +48,7 @@ class KernelTable:
         """Only what the bytecode refers to is stored, so a weight that was packed is left out."""
         if node not in self._constants:
             array = node.array if isinstance(node, ir.Constant) else node.initial
-            # A copy, since the array may be a small part of something large, or the user's own.
-            self._constants[node] = self._keep([buffers.aligned(array, copy=True)])
+            self._constants[node] = self._keep([np.require(array, requirements=["C", "A"])])
         return self._constants[node][0]
 
     def prepared(self, kernel: Compiled, sources: Sequence[ir.Constant]) -> list[Constant]:
@@ -64,7 +63,9 @@ class KernelTable:
             made = [buffers.empty(shape, dtype) for dtype, shape in kernel.prepared]
             for array in made:
                 array.fill(0)  # so that padding does not make saved files differ
-            self._preparers[kernel]([np.ascontiguousarray(c.array) for c in sources] + made)
+            self._preparers[kernel](
+                [np.require(c.array, requirements=["C", "A"]) for c in sources] + made
+            )
             self._constants[key] = self._keep(made)
         return self._constants[key]
 

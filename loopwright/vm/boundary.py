@@ -117,6 +117,3 @@ def _check_tensor(value: Any, spec: TensorSpec, what: str) -> np.ndarray:
                 f"but it has shape {array.shape}"
             )
     return array
-
-
-_in_order = in_order

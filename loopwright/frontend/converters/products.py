@@ -17,16 +17,17 @@ def matmul(node: Node) -> ir.Node:
 @converter("Gemm")
 def gemm(node: Node) -> ir.Node:
     a, b, c = node[0], node[1], node.optional(2)
-    if (a.ndim, b.ndim) != (2, 2):
-        raise ShapeError(f"expected two matrices, but got shapes {a.shape} and {b.shape}")
+    if b.ndim != 2 or (a.ndim != 2 and node.opset < 29):
+        raise ShapeError(f"expected matrices, but got shapes {a.shape} and {b.shape}")
     alpha, beta = node.attr("alpha"), node.attr("beta")
-    left = ops.transpose(a, axes=(1, 0)) if node.attr("transA") else a
+    swapped = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
+    left = ops.transpose(a, swapped) if node.attr("transA") and a.ndim > 1 else a
     product: ir.Node = ops.matmul(left, b, transpose_b=bool(node.attr("transB")))
     result = _scaled(product, alpha)
     if c is not None and beta != 0:
         result = result + _scaled(c, beta)
         message = "cannot add C of shape {} to a product of shape {}"
-        require(result.ndim == 2, message, c.shape, product.shape)
+        require(result.ndim == product.ndim, message, c.shape, product.shape)
         for extent, wanted in zip(result.shape, product.shape, strict=True):
             require(extent == wanted, message, c.shape, product.shape)
     return result.astype(a.dtype)

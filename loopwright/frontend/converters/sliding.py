@@ -141,8 +141,12 @@ def max_pool(node: Node) -> list[ir.Node]:
 
 @converter("AveragePool")
 def average_pool(node: Node) -> ir.Node:
-    count_pads = bool(node.attr("count_include_pad"))
-    y: ir.Node = ops.avg_pool(node[0], count_pads=count_pads, **_pool_attributes(node))
+    attributes, count_pads = _pool_attributes(node), bool(node.attr("count_include_pad"))
+    # ONNX's reference counts a last window's overhang as padding; PyTorch and onnxruntime do not.
+    # Exported models must keep their meaning. PyTorch has no dilated pool, so there the
+    # reference decides.
+    overhang = max(attributes["dilations"]) > 1
+    y: ir.Node = ops.avg_pool(node[0], count_pads=count_pads, count_overhang=overhang, **attributes)
     return y
 
 

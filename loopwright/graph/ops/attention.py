@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from loopwright.compute_dag import Expr, Tensor, cast, compute, reduce_axis, where
+from loopwright.compute_dag import Expr, Extent, Tensor, cast, compute, reduce_axis, where
 from loopwright.compute_dag import functions as fn
 from loopwright.errors import InputError, ShapeError, suggest
 from loopwright.graph.broadcasting import broadcast_indices, broadcast_read, broadcast_shapes
@@ -34,16 +34,24 @@ def attention(
     scale: float | None = None,
     steps: Sequence[str] = (),
     nan_to_zero: bool = False,
+    blank_rows: bool = False,
+    group: int = 1,
 ) -> Tensor:
     """softmax(scale * query @ key^T) @ value, each operand being [*batch, length, depth].
 
     `steps` name entries of `STEPS`. They change the scaled scores in order, and take the
     `operands` in order; ("add",) applies an additive mask. `scale` defaults to depth ** -0.5.
     With `nan_to_zero`, a row whose softmax is NaN (all of it masked, say) attends to nothing.
+    With `blank_rows`, neither does one for which a last operand, a mask of rows, is true.
+    Each head of `key` and `value`, on the last batch axis, serves `group` heads of `query`.
     """
-    _check(query, key, value, operands, steps)
+    _check(query, key, value, len(operands) - blank_rows, steps)
     rows, depth, keys = query.shape[-2], query.shape[-1], key.shape[-2]
-    batch = broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+    if group != 1 and (group < 1 or min(key.ndim, value.ndim) < 3):
+        raise InputError(f"heads cannot be shared by groups of {group} in shape {key.shape}")
+    outers = {t: _with_heads(t.shape[:-2], lambda n: n * group) for t in (key, value)}
+    outers[query] = query.shape[:-2]
+    batch = broadcast_shapes(outers[query], outers[key], outers[value])
     square = (*batch, rows, keys)
     for operand in operands:
         message = "a mask of shape {} does not fit scores of shape {}"
@@ -53,7 +61,10 @@ def attention(
             require(extent == wanted, message, operand.shape, square)
 
     def read(tensor: Tensor, outer: Sequence[Expr], *inner: Expr) -> Expr:
-        return widen(tensor[*broadcast_indices(tensor.shape[:-2], outer, batch), *inner])
+        at = broadcast_indices(outers[tensor], outer, batch)
+        return widen(
+            tensor[*(at if tensor is query else _with_heads(at, lambda h: h // group)), *inner]
+        )
 
     def dot(*at: Expr) -> Expr:
         d = reduce_axis(depth, "d")
@@ -67,7 +78,8 @@ def attention(
     def power(*at: Expr) -> Expr:
         # A NaN or an infinite peak leaves only NaNs and zeros, so the whole row becomes zero.
         result = fn.exp(logits[at] - peak[at[:-1]])
-        return where(fn.isnan(result), 0, result) if nan_to_zero else result
+        result = where(fn.isnan(result), 0, result) if nan_to_zero else result
+        return where(broadcast_read(operands[-1], at, square), 0, result) if blank_rows else result
 
     def weigh(*at: Expr) -> Expr:
         j = reduce_axis(keys, "j")
@@ -86,6 +98,10 @@ def attention(
     )
 
 
+def _with_heads(batch: Sequence[Extent], change: Callable[[Extent], Extent]) -> tuple[Extent, ...]:
+    return (*batch[:-1], *map(change, batch[-1:]))
+
+
 def _apply(steps: Sequence[str], score: Expr, operands: Iterator[Expr]) -> Expr:
     for step in steps:
         count, change = STEPS[step]
@@ -93,9 +109,7 @@ def _apply(steps: Sequence[str], score: Expr, operands: Iterator[Expr]) -> Expr:
     return score
 
 
-def _check(
-    query: Tensor, key: Tensor, value: Tensor, operands: Sequence[Tensor], steps: Sequence[str]
-) -> None:
+def _check(query: Tensor, key: Tensor, value: Tensor, operands: int, steps: Sequence[str]) -> None:
     check_floats("attention", query, key, value)
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ShapeError("attention's query, key and value each need a length and a depth axis")
@@ -104,5 +118,5 @@ def _check(
     for step in steps:
         if step not in STEPS:
             raise InputError(f"attention has no step {step!r}; {suggest(step, STEPS)}")
-    if (wanted := sum(STEPS[step][0] for step in steps)) != len(operands):
-        raise InputError(f"the steps {list(steps)} take {wanted} operands, not {len(operands)}")
+    if (wanted := sum(STEPS[step][0] for step in steps)) != operands:
+        raise InputError(f"the steps {list(steps)} take {wanted} operands, not {operands}")

@@ -61,8 +61,10 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     def shifted(at: Index) -> Expr:
         return widen(x[at]) - peak[rows.of(at)]
 
-    total = rows.reduce("sum", lambda i: fn.exp(shifted(i)), "total")
-    offset = compute(total.shape, lambda *i: fn.log(total[i]), "offset")
+    # The peak's own 1 is kept out of the sum, where it would round away a row of tiny terms.
+    rest = rows.reduce("sum", lambda i: where(shifted(i) == 0, 0, fn.exp(shifted(i))), "rest")
+    peaks = rows.reduce("sum", lambda i: cast(shifted(i) == 0, rest.dtype), "peaks")
+    offset = compute(rest.shape, lambda *i: fn.log1p(rest[i] + (peaks[i] - 1)), "offset")
     return compute(
         x.shape, lambda *i: cast(shifted(i) - offset[rows.of(i)], x.dtype), "log_softmax"
     )

@@ -100,9 +100,13 @@ def avg_pool(
     dilations: Sequence[int] = (),
     ceil_mode: bool = False,
     count_pads: bool = False,
+    count_overhang: bool = False,
     channels_last: bool = False,
 ) -> Tensor:
-    """The mean of each window; the padding counts as zeros only with `count_pads`."""
+    """The mean of each window; the padding counts as zeros only with `count_pads`.
+
+    With `count_overhang`, so does the part of a last window that `ceil_mode` lets reach past it.
+    """
     check_floats("avg_pool", x)
     layout, sliding = Layout(channels_last), windows(window, strides, dilations, pads)
     sums = _pool("sum", x, layout, sliding, ceil_mode, widen)
@@ -111,7 +115,8 @@ def avg_pool(
         rows = zip(sliding, layout.split(at)[2], layout.split(x.shape)[2], strict=True)
         count = cast(1, sums.dtype)
         for axis, position, length in rows:
-            count = count * cast(_taps_counted(axis, position, length, count_pads), sums.dtype)
+            taps = _taps_counted(axis, position, length, count_pads)
+            count = count * cast(axis.size if count_pads and count_overhang else taps, sums.dtype)
         return cast(sums[at] / count, x.dtype)
 
     return compute(sums.shape, mean, "avg_pool")

@@ -68,7 +68,7 @@ def quantization_range(x: Tensor) -> tuple[Tensor, Tensor]:
         return Rows(columns, range(columns.ndim)).reduce(op, lambda i: columns[i], op)[()]
 
     low, high = fn.minimum(extreme("min"), 0), fn.maximum(extreme("max"), 0)
-    step = where(high == low, 1, high - low) / 255
+    step = where(high == low, 1, (high - low) / 255)
     zero = compute((), lambda: _saturate(fn.rint(-low / step), "uint8"), "zero")
     return compute((), lambda: step, "scale"), zero
 

@@ -52,23 +52,22 @@ class _Stretch:
     def source(self, position: Expr, dtype: str = "float64") -> Expr:
         """The coordinate in the input that an output position samples."""
         x, old, new = (cast(value, dtype) for value in (position, self.old, self.new))
-        width = new if self.scale is None else old * self.scale
         centred = self.shrink(x + 0.5) - 0.5
         match self.coordinates:
             case "half_pixel":
                 return centred
             case "half_pixel_symmetric":
-                return old / 2 * (1 - new / width) + centred
+                return (old - self.shrink(new)) / 2 + centred
             case "pytorch_half_pixel":
                 return where(new > 1, centred, 0)
             case "align_corners":
-                return where(new > 1, x * (old - 1) / (width - 1), 0)
+                return where(new > 1, x * (old - 1) / (new - 1), 0)
             case "asymmetric":
                 return self.shrink(x)
             case "tf_half_pixel_for_nn":
                 return self.shrink(x + 0.5)
         start, end = self.region
-        along = where(new > 1, x * (end - start) * (old - 1) / (width - 1), 0)
+        along = where(new > 1, x * (end - start) * (old - 1) / (new - 1), 0)
         return where(new > 1, start, (start + end) / 2).astype(dtype) * (old - 1) + along
 
     def inside(self, position: Expr) -> Expr:

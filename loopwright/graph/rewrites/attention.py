@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loopwright.graph import ir
+from loopwright.graph.builder import shape_now
 from loopwright.graph.ir import Node
 from loopwright.graph.operator import is_apply
 from loopwright.graph.ops.attention import attention
 from loopwright.graph.ops.movement import transpose
 from loopwright.graph.rewrites.matching import Matcher, applied, number, reapply, scaled
+from loopwright.graph.values import view
 
 _MAX_STEPS = 8
 _SINGLE_OR_HALF = ("float32", "float16")  # attention works in float32 on both
@@ -29,7 +31,7 @@ class FuseAttention(Matcher):
             return None
         if (found := self._softmax_behind(old.args[0])) is None:
             return None
-        softmax, nan_to_zero = found
+        softmax, nan_to_zero, blanks = found
         if (path := self._path_to_scores(softmax.args[0], _MAX_STEPS)) is None:
             return None
         scores, steps = path
@@ -42,36 +44,54 @@ class FuseAttention(Matcher):
             scale, steps = scale * leading[1], steps[1:]
         if not 1e-30 < abs(scale) < 1e30:
             return None
+        key = key if scores.attrs["transpose_b"] else _flipped(key)
         value = self.new(old.args[1])
+        value = _flipped(value) if old.attrs["transpose_b"] else value
+        (few_keys, group), (few_values, value_group) = _unrepeated(key), _unrepeated(value)
+        key, value, group = (
+            (few_keys, few_values, group) if group == value_group else (key, value, 1)
+        )
         result: Node = attention(
             query,
-            key if scores.attrs["transpose_b"] else _flipped(key),
-            _flipped(value) if old.attrs["transpose_b"] else value,
+            key,
+            value,
             *[self.new(operand) for step in steps for operand in step.operands],
+            *map(self.new, blanks),
             scale=scale,
             steps=[step.name for step in steps if step.name],
             nan_to_zero=nan_to_zero,
+            blank_rows=bool(blanks),
+            group=group,
         )
         return result
 
-    def _softmax_behind(self, weights: Node) -> tuple[ir.Apply, bool] | None:
-        """The softmax that gives the weights and nothing else, and whether its NaNs are zeroed."""
-        if self.sole_user(weights) is None:
-            return None
-        if _changes_precision(weights):
-            weights = weights.args[0]
-            if self.sole_user(weights) is None:
-                return None
-        guarded = is_apply(weights, "where")
-        if guarded:
-            test, fill, weights = weights.args
-            zeroes_nans = is_apply(test, "isnan") and test.args[0] is weights and number(fill) == 0
-            if not zeroes_nans or len(self.users[weights]) != 2 or len(self.users[test]) != 1:
-                return None
+    def _softmax_behind(self, weights: Node) -> tuple[ir.Apply, bool, list[Node]] | None:
+        """The softmax behind the weights, whether its NaNs are zeroed, and any mask of rows."""
+        nan_to_zero, blanks = False, []
+        while self.sole_user(weights) is not None:
+            if _changes_precision(weights):
+                weights = weights.args[0]
+            elif is_apply(weights, "where") and number(weights.args[1]) == 0:
+                test, _, inner = weights.args
+                if inner.shape != weights.shape:
+                    return None
+                if is_apply(test, "isnan") and test.args[0] is inner:
+                    nan_to_zero = len(self.users[inner]) == 2 and len(self.users[test]) == 1
+                    if not nan_to_zero:
+                        return None
+                elif blanks or test.shape[-1:] not in ((), (1,)):
+                    return None
+                else:
+                    blanks.append(test)
+                weights = inner
+            else:
+                break
         softmax = applied(weights, "softmax")
         if softmax is None or softmax.attrs["axis"] not in (-1, softmax.ndim - 1):
             return None
-        return softmax, guarded
+        return (
+            (softmax, nan_to_zero, blanks) if len(self.users[softmax]) == 1 + nan_to_zero else None
+        )
 
     def _path_to_scores(self, node: Node, limit: int) -> tuple[ir.Apply, list[_Step]] | None:
         """The product that a node comes from, and the steps from there to it."""
@@ -117,6 +137,18 @@ def _steps_to(node: ir.Apply) -> Iterator[tuple[Node, _Step]]:
 
 def _changes_precision(node: Node) -> bool:
     return is_apply(node, "cast") and {node.dtype, node.args[0].dtype} == set(_SINGLE_OR_HALF)
+
+
+def _unrepeated(x: Node) -> tuple[Node, int]:
+    """(y, n) where x repeats each head of y n times, as grouped-query attention is exported."""
+    wide = applied(x.args[0], "broadcast_to") if is_apply(x, "view") else None
+    if wide is not None and wide.ndim == x.ndim + 1 >= 4:
+        *batch, heads, group, length, depth = shape_now(wide)
+        repeats = shape_now(wide.args[0]) == (*batch, heads, 1, length, depth)
+        merges = shape_now(x) == (*batch, heads * group, length, depth)
+        if repeats and merges and isinstance(group, int) and group > 1:
+            return view(wide.args[0], (*batch, heads, length, depth)), group
+    return x, 1
 
 
 def _flipped(x: Node) -> Node:

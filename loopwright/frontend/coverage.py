@@ -37,6 +37,9 @@ def check_coverage(model: onnx.ModelProto) -> None:
     missing: dict[str, list[onnx.NodeProto]] = {}
     for node, opsets in _primitive_nodes(model):
         domain = domain_of(node.domain)
+        names = (domain, node.op_type, *node.output, *(a.name for a in node.attribute))
+        if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for these
+            raise InputError(f"{describe(node)} is damaged: one of its names is not valid UTF-8")
         if domain not in opsets and not domain:
             raise InputError(f"{describe(node)} is a standard operator, but no opset is imported")
         if not is_supported(domain, node.op_type, opset := opsets.get(domain, 1)):

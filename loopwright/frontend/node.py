@@ -16,9 +16,9 @@ from loopwright.frontend.source import domain_of
 from loopwright.frontend.tensors import read_sparse, read_tensor
 from loopwright.graph import ir
 from loopwright.graph.builder import array_of, shape_now
-from loopwright.graph.ops.axes import normalize_axis
+from loopwright.graph.ops.axes import integer_list, normalize_axis
 from loopwright.graph.types import Shape, Type, dims_in
-from loopwright.graph.values import sizes_of, view
+from loopwright.graph.values import view
 
 if TYPE_CHECKING:
     from loopwright.frontend.frame import Frame
@@ -129,7 +129,7 @@ class Node:
 
     def extents(self, place: int) -> list[Extent]:
         """The input's data as sizes: shape arithmetic, or else what is read at run time."""
-        return list(sizes_of(self.vector(place)))
+        return list(integer_list(self.vector(place), f"input {place}"))
 
     def subgraph(self, name: str, *inputs: ir.Node) -> tuple[ir.Node, ...]:
         """The outputs of a graph attribute, whose nodes are added to the open scope."""

@@ -37,7 +37,7 @@ class Schema:
 
     def __init__(self, native: defs.OpSchema) -> None:
         self.native = native
-        self.kinds = {name: int(a.type) for name, a in native.attributes.items()}
+        self.kinds = {name: a.type.value for name, a in native.attributes.items()}
         self.required = [name for name, a in native.attributes.items() if a.required]
         self.defaults: dict[str, AttributeProto] = {
             name: a.default_value for name, a in native.attributes.items() if a.default_value.type
@@ -113,7 +113,7 @@ class Schema:
         else:
             version = _nearest(native.function_opset_versions, opset)
             text = native.get_function_with_opset_version(version)
-        body = onnx.FunctionProto.FromString(text)
+        body: onnx.FunctionProto = onnx.FunctionProto.FromString(text)
         if not body.node:
             raise UnsupportedError("the standard gives no function for these attributes and types")
         return body

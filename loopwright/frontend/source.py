@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from loopwright.errors import InputError
 
@@ -46,10 +46,12 @@ def read_model(
 def _parse(data: bytes, what: str) -> onnx.ModelProto:
     if data.startswith(b"version https://git-lfs"):
         raise InputError(f"{what} is a Git LFS pointer, not the model; run `git lfs pull`")
+    model = onnx.ModelProto()
     try:
-        return onnx.ModelProto.FromString(data)
+        model.ParseFromString(data)
     except (DecodeError, UnicodeDecodeError):
         raise InputError(f"{what} is truncated, or is not an ONNX model") from None
+    return model
 
 
 def domain_of(name: str) -> str:

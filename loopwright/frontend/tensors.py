@@ -49,7 +49,7 @@ def read_tensor(tensor: TensorProto, folder: Path | None) -> np.ndarray:
     except (ValueError, TypeError, OverflowError, onnx.checker.ValidationError) as error:
         raise InputError(f"{what} does not hold {dtype}{list(shape)}: {error}") from None
     # Kernels take a bool to be the byte 0 or 1, which raw data need not respect.
-    return np.asarray(array.view(np.uint8) != 0) if dtype == bool else array
+    return np.asarray(array.view(np.uint8) != 0) if dtype.kind == "b" else array
 
 
 def read_sparse(sparse: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:

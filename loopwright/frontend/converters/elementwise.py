@@ -15,6 +15,7 @@ from loopwright.frontend.registry import converter
 from loopwright.frontend.tensors import dtype_of
 from loopwright.graph import ir, ops
 from loopwright.graph.builder import constant
+from loopwright.graph.operator import is_apply
 
 _DIRECT: dict[str, Callable[..., ir.Node]] = {
     "Abs": ops.abs,
@@ -57,7 +58,6 @@ _DIRECT: dict[str, Callable[..., ir.Node]] = {
     "Sinh": ops.sinh,
     "Softplus": ops.softplus,  # the standard's function overflows where the result is finite
     "Sqrt": ops.sqrt,
-    "Sub": ops.subtract,
     "Tan": ops.tan,
     "Tanh": ops.tanh,
     "Where": ops.where,
@@ -75,6 +75,28 @@ def direct(node: Node) -> ir.Node:
 def variadic(node: Node) -> ir.Node:
     result: ir.Node = functools.reduce(_VARIADIC[node.op_type], node.operands())
     return result / len(node.inputs) if node.op_type == "Mean" else result
+
+
+@converter("Sub")
+def subtract(node: Node) -> ir.Node:
+    result: ir.Node | None = _spelled_log_softmax(node[0], node[1])
+    return node[0] - node[1] if result is None else result
+
+
+def _spelled_log_softmax(shifted: ir.Node, logarithm: ir.Node) -> ir.Node | None:
+    """`d - log(sum(exp(d)))` as one operator, which keeps the digits of results close to 0."""
+    if not is_apply(logarithm, "log") or not is_apply(total := logarithm.args[0], "sum"):
+        return None
+    assert isinstance(total, ir.Apply)
+    if not is_apply(total.args[0], "exp") or total.args[0].args[0] is not shifted:
+        return None
+    if not is_apply(shifted, "subtract") or not is_apply(peak := shifted.args[1], "max"):
+        return None
+    assert isinstance(peak, ir.Apply)
+    x, axes = shifted.args[0], total.attrs["axes"]
+    if peak.args[0] is not x or peak.attrs != total.attrs or not total.attrs["keepdims"]:
+        return None
+    return ops.log_softmax(x, axis=axes[0]) if len(axes) == 1 else None
 
 
 @converter("Div")

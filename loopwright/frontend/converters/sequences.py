@@ -10,7 +10,7 @@ from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.builder import fields, make_tuple, require
-from loopwright.graph.types import dims_in
+from loopwright.graph.types import TensorType, dims_in
 from loopwright.graph.values import as_node
 
 
@@ -79,3 +79,16 @@ def split(node: Node) -> ir.Node:
     parts = ops.split(node[0], [min(size, total - start) for start in range(0, total, size)], axis)
     squeezed = node.optional(1) is None and not node.attr("keepdims")
     return make_tuple([ops.squeeze(part, axis) for part in parts] if squeezed else parts)
+
+
+@converter("SequenceMap")
+def map_(node: Node) -> list[ir.Node]:
+    count = len(fields(node[0]))
+    columns = [
+        [x] * count if isinstance(x.type, TensorType) else fields(x) for x in node.operands()
+    ]
+    if any(len(column) != count for column in columns):
+        raise ShapeError(f"the sequences have the lengths {[len(c) for c in columns]}")
+    rows = [node.subgraph("body", *items) for items in zip(*columns, strict=True)]
+    results = zip(*rows, strict=True) if rows else [()] * len(node.outputs)
+    return [make_tuple(items) for items in results]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from loopwright.compute_dag import Expr, Extent
 from loopwright.errors import InputError, ShapeError
-from loopwright.graph.builder import holds, prefix, require, simplify
+from loopwright.graph.builder import current, holds, prefix, require, simplify
 from loopwright.graph.values import sizes_of
 
 _T = TypeVar("_T")
@@ -47,7 +47,17 @@ def integer_list(value: Any, what: str, signed: bool = True) -> tuple[Extent, ..
     items: Iterable[Any] = found if isinstance(found, tuple) else (found,)
     if not all(isinstance(i, int) or (isinstance(i, Expr) and i.dtype == "int64") for i in items):
         raise InputError(f"{prefix()}{what} must be a list of integers, not {value!r:.80}")
-    return tuple(map(simplify, items))
+    sizes = tuple(map(simplify, items))
+    for size in sizes:
+        if isinstance(size, Expr) and not holds(size >= 0) and _factors_are_sizes(size):
+            current().known.learn(size >= 0)
+    return sizes
+
+
+def _factors_are_sizes(e: Expr) -> bool:
+    """Whether e is a Dim times something that is not negative, as in 2*n*n - n = n * (2*n - 1)."""
+    quotients = [(dim, e // dim) for dim in e.vars]
+    return any(dim * rest is e and holds(rest >= 0) for dim, rest in quotients)
 
 
 def size_list(value: Any, what: str) -> tuple[Extent, ...]:

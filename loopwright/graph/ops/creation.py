@@ -49,7 +49,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> No
         common = functools.reduce(dtypes.promote, [node.dtype for node in bounds])
         whole = [_as_integer(node) for node in bounds]
         if any(node.dtype in FLOATS for node in whole):
-            return cast(_fractional_range(*bounds, common), dtype or common)
+            return cast(_fractional_range(bounds, common), dtype or common)
         first, stride = sizes_of(whole[0]), sizes_of(whole[2])
         require(stride != 0, "the step cannot be 0")
         if first == 0 and stride == 1:
@@ -70,7 +70,7 @@ def _as_integer(node: Node) -> Node:
         number = float(node.array)
         return as_node(int(number)) if number.is_integer() and abs(number) <= exact else node
     elements = node.elements if isinstance(node, ir.Apply) else None
-    element: Expr | None = None if elements is None else elements[()]
+    element: Expr | None = None if elements is None else elements.flat[0]
     if element is None or not is_op(element, "cast") or element.args[0].dtype != INDEX:
         return node
     size = element.args[0]
@@ -78,7 +78,8 @@ def _as_integer(node: Node) -> Node:
     return as_node(size)
 
 
-def _fractional_range(start: Node, stop: Node, step: Node, dtype: str) -> Node:
+def _fractional_range(bounds: list[Node], dtype: str) -> Node:
+    start, stop, step = bounds
     require(as_condition(not_equal(step, 0)), "the step cannot be 0")
     steps = ceil((cast(stop, "float64") - cast(start, "float64")) / cast(step, "float64"))
     count = cast(where(steps > 0, minimum(steps, 2.0**61), 0), INDEX)

@@ -1,0 +1,34 @@
+"""Small models from ONNX's text syntax, run by Loopwright and by onnxruntime."""
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import loopwright as lw
+from tests.onnx_cases import assert_same
+
+
+def parse(text, opset=18):
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
+    return onnx.parser.parse_model(header + text)
+
+
+def floats(*shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype("float32")
+
+
+def ints(value):
+    return np.array(value, "int64")
+
+
+def assert_agrees(model, *calls, **options):
+    """Compiles once, and compares each call's outputs with onnxruntime's."""
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    compiled = lw.compile(model, records=False, threads=1, **options)
+    for inputs in calls:
+        feeds = {i.name: np.asarray(x) for i, x in zip(session.get_inputs(), inputs, strict=True)}
+        for got, want in zip(compiled.run(feeds), session.run(None, feeds), strict=True):
+            assert_same(got, want, rtol=1e-4, atol=1e-5)
+    return compiled

@@ -55,7 +55,9 @@ def _read_to_pack(reader: Definition, source: str, layout: tuple[Piece, ...]) ->
     if len(loads) > 1:
         loads = [x for x in loads if placed == {v.name for v in x.vars if isinstance(v, Axis)}]
     if len(loads) != 1:
-        raise ScheduleError(f"the layout's axes must single out one read of {source} by {reader.name}")
+        raise ScheduleError(
+            f"the layout's axes must single out one read of {source} by {reader.name}"
+        )
     (load,) = loads
     for node, guards in guarded_nodes(reader.term):
         if (node is load and guards) or (is_op(node, "checked") and _contains(node.args[2], load)):

@@ -46,7 +46,9 @@ class BoundStage:
         return _absolute(self.stage, self.regions, local)
 
 
-def _absolute(stage: Stage, regions: tuple[Region, ...], local: dict[str, Expr]) -> dict[Axis, Expr]:
+def _absolute(
+    stage: Stage, regions: tuple[Region, ...], local: dict[str, Expr]
+) -> dict[Axis, Expr]:
     definition = stage.definition
     pairs = zip(definition.axes, regions, strict=True)
     values = {axis: region.start + local[axis.name] for axis, region in pairs}

@@ -61,7 +61,9 @@ def swept_values(
     return values
 
 
-def _undo(relation: Split | Fuse, spans: Mapping[str, Expr], values: Mapping[str, Expr]) -> dict[str, Expr]:
+def _undo(
+    relation: Split | Fuse, spans: Mapping[str, Expr], values: Mapping[str, Expr]
+) -> dict[str, Expr]:
     if isinstance(relation, Split):
         return {relation.parent: values[relation.outer] * relation.factor + values[relation.inner]}
     fused, inner = values[relation.fused], spans[relation.inner]

@@ -67,7 +67,13 @@ class Space:
         """Run the rules. A decision that `values` leaves open is random, or else the default."""
         decider = Decider(values, rng)
         draft = Draft(
-            Schedule(self.dag), self.target, self.threads, self.sizes, self.winograd, decider, self._memo
+            Schedule(self.dag),
+            self.target,
+            self.threads,
+            self.sizes,
+            self.winograd,
+            decider,
+            self._memo,
         )
         for name, user_rule in _user_rules.items():
             _offer(draft, name, user_rule)
@@ -101,7 +107,9 @@ class Space:
             self._add({name: option}, found, seen)
         return found
 
-    def _add(self, values: Mapping[str, Value], found: list[Candidate], seen: set[Schedule]) -> None:
+    def _add(
+        self, values: Mapping[str, Value], found: list[Candidate], seen: set[Schedule]
+    ) -> None:
         with contextlib.suppress(ScheduleError):
             if (candidate := self.realize(values)).schedule not in seen:
                 seen.add(candidate.schedule)
@@ -121,7 +129,9 @@ def _offer(draft: Draft, name: str, rule: UserRule) -> None:
             return listed[decide(f"choice.{what}", "other", range(len(listed)), 0)]
 
         result = rule(draft.schedule, stage, choose)
-        if result is not None and (not isinstance(result, Schedule) or result.dag is not draft.schedule.dag):
+        if result is not None and (
+            not isinstance(result, Schedule) or result.dag is not draft.schedule.dag
+        ):
             raise InputError(f"rule {name} must return the schedule with steps added, or None")
         chosen, draft.decider.made = draft.decider.made, before
         if result is not None and decide("apply", "sketch", (False, True), False, promising=[True]):

@@ -49,6 +49,8 @@ class Expressions:
         self.variables: dict[Expr, Known] = {}
         self.pointers: dict[Buffer, Value] = {}
         self.registers: set[Buffer] = set()
+        # The unrolled loops, with their extents, whose iterations all make the same accesses.
+        self.steady: dict[Var, int] = {}
         self.lane: Var | None = None
         self.lanes = 1
         self.predicate = Predicate()
@@ -298,7 +300,9 @@ class Expressions:
             return memory.load(buffer, self._first_address(buffer, offset), lanes, predicate)
 
         def gather() -> Value:
-            return memory.gather(buffer, self.math.widen(self.address(buffer, offset), lanes), predicate)
+            return memory.gather(
+                buffer, self.math.widen(self.address(buffer, offset), lanes), predicate
+            )
 
         if offset.reads and stride is None:
             return gather()
@@ -306,7 +310,9 @@ class Expressions:
             return self._load_apart(buffer, offset, predicate)
         # A masked gather is slow, and only the few vectors at an edge need one.
         whole = self.math.all_lanes(memory.mask_of(predicate, lanes))
-        return self._branch(whole, lambda: self._load_apart(buffer, offset, Predicate(lanes)), gather)
+        return self._branch(
+            whole, lambda: self._load_apart(buffer, offset, Predicate(lanes)), gather
+        )
 
     def _load_apart(self, buffer: Buffer, offset: Expr, predicate: Predicate) -> Value:
         """Elements that are not neighbours, with no mask."""
@@ -318,6 +324,14 @@ class Expressions:
             return self.math.shuffle(
                 low, high, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)]
             )
+        if predicate == Predicate(lanes) and lanes >= 4 and ITEM_BYTES[buffer.dtype] == 4:
+            for var, count in self.steady.items():
+                position = self.variables[var]
+                assert isinstance(position, int)
+                neighbours = _split_by(offset, var)
+                if neighbours and neighbours[0] is index.ONE and position < count - count % 4:
+                    rows = self._lane_addresses(buffer, offset - position % 4, lanes)
+                    return memory.load_column(buffer, rows, position % 4)
         addresses_by_lane = self._lane_addresses(buffer, offset, predicate.active)
         elements = [memory.load(buffer, at, None, predicate) for at in addresses_by_lane]
         return self.math.from_lanes(elements, lanes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from loopwright.compute_dag import Axis, Expr, index
+from loopwright.compute_dag.expr import is_op
 from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering import abi, ir
 from loopwright.lowering.llvm.expressions import Expressions
@@ -29,6 +30,18 @@ def emit_function(module: ModuleText, function: ir.Function, symbol: str) -> Non
 
 def _written(block: ir.Block) -> frozenset[Hashable]:
     return frozenset(s.buffer for s in ir.walk(block) if isinstance(s, ir.Store | ir.Allocate))
+
+
+def _decides_by(block: ir.Block, var: Expr) -> bool:
+    """Whether a variable has a say in which loads of the block are made."""
+    for stmt in ir.walk(block):
+        for e in ir.exprs_of(stmt):
+            if var not in e.vars:
+                continue
+            tests = (node.args[0] for node in e.walk() if is_op(node, "where", "select", "checked"))
+            if not isinstance(stmt, ir.Store) or any(var in test.vars for test in tests):
+                return True
+    return False
 
 
 class _Statements:
@@ -95,8 +108,11 @@ class _Statements:
     def unrolled(self, stmt: ir.For) -> None:
         extent = self.exprs.known(stmt.extent)
         if isinstance(extent, int):
+            if extent >= 4 and not _decides_by(stmt.body, stmt.var):
+                self.exprs.steady[stmt.var] = extent
             for position in range(extent):
                 self.with_variable(stmt.var, position, stmt.body)
+            self.exprs.steady.pop(stmt.var, None)
             return
         for position in range(int(stmt.var.hi) + 1):
             with (

@@ -59,6 +59,32 @@ class Memory:
         raw = self.text.read(type_, f"load {type_}, {address}, align {align}", buffer)
         return self.math.from_memory(raw, buffer.dtype)
 
+    def load_column(self, buffer: Buffer, rows: Sequence[Value], column: int) -> Value:
+        """One of the four elements at each address, by a 4x4 transposition in each 128 bits.
+
+        The other three columns then cost one shuffle each, since the rest of the work is shared.
+        """
+        shuffle, lanes = self.math.shuffle, len(rows)
+        quads = [self.load(buffer, row, 4, Predicate(4)) for row in rows]
+        joined = []
+        for first in range(4):
+            parts = quads[first::4]
+            while len(parts) > 1:
+                width = 2 * (lanes_of(parts[0].type) or 1)
+                parts = [
+                    shuffle(a, b, range(width))
+                    for a, b in zip(parts[::2], parts[1::2], strict=True)
+                ]
+            joined.append(parts[0])
+
+        def mix(a: Value, b: Value, picks: tuple[int, ...]) -> Value:
+            return shuffle(a, b, [base + pick for base in range(0, lanes, 4) for pick in picks])
+
+        pair, half = column // 2 * 2, column % 2 * 2
+        interleave = (pair, lanes + pair, pair + 1, lanes + pair + 1)
+        upper, lower = mix(joined[0], joined[1], interleave), mix(joined[2], joined[3], interleave)
+        return mix(upper, lower, (half, half + 1, lanes + half, lanes + half + 1))
+
     def gather(self, buffer: Buffer, addresses: Value, predicate: Predicate) -> Value:
         lanes = lanes_of(addresses.type) or 1
         type_ = vector_of(memory_type(buffer.dtype), lanes)

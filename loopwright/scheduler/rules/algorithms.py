@@ -95,5 +95,7 @@ def _rfactor(draft: Draft, name: str) -> None:
     wanted = max(_LONG_REDUCTION // 8 * extent // terms, 1)
     factors = [f for f in (1 << n for n in range(18)) if f < extent or f == 1]
     exact = [f for f in factors if extent % f == 0 and f * 8 >= wanted] or factors
-    factor = decide("part", "tile", factors, min(exact, key=lambda f: abs(f - wanted)), ordered=True)
+    factor = decide(
+        "part", "tile", factors, min(exact, key=lambda f: abs(f - wanted)), ordered=True
+    )
     draft.schedule = draft.schedule.split(name, outer.name, factor).rfactor(name, f"{outer.name}.0")

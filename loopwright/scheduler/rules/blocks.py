@@ -63,7 +63,9 @@ def block_size(draft: Draft, decide: Decide, what: str, axis: Axis, unit: int, w
     options = {ceil_div(units, count) for count in _COUNTS} | {1}
     options |= {count for count in _COUNTS if count < units or is_dynamic(axis)}
     wanted = max(wanted, 1)
-    default = wanted if is_dynamic(axis) and wanted >= units else ceil_div(units, ceil_div(units, wanted))
+    default = (
+        wanted if is_dynamic(axis) and wanted >= units else ceil_div(units, ceil_div(units, wanted))
+    )
     nearby = [min(options, key=lambda n: abs(n - goal)) for goal in (default / 2.5, default * 2.5)]
     return unit * decide(what, "tile", options, default, ordered=True, promising=nearby)
 
@@ -79,7 +81,9 @@ def fill_blocks(
         if left >= 2 * size and not is_dynamic(axis):
             blocks[axis] = size
         elif left > 1 or unit > 1:
-            blocks[axis] = block_size(draft, draft.about(name), f"block{place}", axis, unit, left // unit)
+            blocks[axis] = block_size(
+                draft, draft.about(name), f"block{place}", axis, unit, left // unit
+            )
         else:
             blocks[axis] = 1
         left = 1 if blocks[axis] < size else left // size
@@ -101,7 +105,9 @@ def reduction_blocks(draft: Draft, name: str, tile: Tile) -> Blocks:
     return _contraction_blocks(draft, name, tile, vector, rows)
 
 
-def _contraction_blocks(draft: Draft, name: str, tile: Tile, vector: Axis, rows: list[Axis]) -> Blocks:
+def _contraction_blocks(
+    draft: Draft, name: str, tile: Tile, vector: Axis, rows: list[Axis]
+) -> Blocks:
     """A block of rows stays in L2 while the panels of the other operand stream past it."""
     definition, decide, cache = draft.definition(name), draft.about(name), draft.target.l2_bytes
     batch = [a for a in long_axes(definition.axes) if a is not vector and a not in set(rows)]
@@ -124,7 +130,9 @@ def _contraction_blocks(draft: Draft, name: str, tile: Tile, vector: Axis, rows:
     blocks = fill_blocks(draft, name, rows, {axis: tile.extent(axis) for axis in rows}, most)
     covered = math.prod(min(blocks[axis], draft.size(axis.extent)) for axis in rows)
     made = batches * ceil_div(height, covered)
-    wanted = min(panels // ceil_div(tasks, made), max(cache // 8 // (covered * tile.width * item), 1))
+    wanted = min(
+        panels // ceil_div(tasks, made), max(cache // 8 // (covered * tile.width * item), 1)
+    )
     across = {vector: block_size(draft, decide, "panels", vector, tile.width, wanted)}
     outer = {axis: tile.extent(axis) for axis in batch}
     return outer | (blocks | across if by_rows else across | blocks)

@@ -26,6 +26,7 @@ _T = TypeVar("_T")
 
 SCATTERED = 1 << 20  # the stride of an access that has none
 TYPICAL_SIZE = 128  # what a dimension may well be, whatever it was tuned for
+_MAX_TABLE = 64  # copies of a body
 _COSTLY_CALL = 16  # in plain operations
 
 
@@ -88,7 +89,9 @@ class Draft:
     def constants(self) -> set[str]:
         """The inputs and stages whose values are known when the kernel is built."""
         inputs = self.schedule._inputs
-        given = {n for n, t in inputs.items() if t.constant and all(isinstance(e, int) for e in t.shape)}
+        given = {
+            n for n, t in inputs.items() if t.constant and all(isinstance(e, int) for e in t.shape)
+        }
         return given | self.schedule._precomputed()
 
     def size(self, extent: Extent) -> int:
@@ -124,7 +127,9 @@ class Draft:
 
         def check() -> bool:
             reads = [[load.args] for load in d.term.loads()]
-            product = d.reduction == "sum" and is_op(d.term, "mul", *DOTS) and len(d.term.loads()) > 1
+            product = (
+                d.reduction == "sum" and is_op(d.term, "mul", *DOTS) and len(d.term.loads()) > 1
+            )
             return product and reuses_data(d.axes, reads, reduces=True)
 
         return self.remember(("reuses", d), check)
@@ -151,6 +156,25 @@ class Draft:
 
 def long_axes(axes: tuple[Axis, ...]) -> list[Axis]:
     return [axis for axis in axes if axis.extent.hi > 1]
+
+
+def table_axes(draft: Draft, definition: Definition) -> list[Axis]:
+    """Short axes on which the body only selects. Unrolled, they turn it into straight-line code."""
+
+    def find() -> list[Axis]:
+        tested = {
+            node.args[0]
+            for node in definition.term.walk()
+            if is_op(node, "eq") and node.args[1].lo == node.args[1].hi
+        }
+        found, copies = [], 1.0
+        for axis in definition.axes:
+            if axis in tested and axis.extent.hi <= 8 and copies * axis.extent.hi <= _MAX_TABLE:
+                found.append(axis)
+                copies *= axis.extent.hi
+        return found
+
+    return draft.remember(("tables", definition), find)
 
 
 def is_dynamic(axis: Axis) -> bool:

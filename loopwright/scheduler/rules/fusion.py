@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from loopwright.compute_dag import Axis, Const, Load, index
 from loopwright.compute_dag.expr import is_op
-from loopwright.scheduler.rules.draft import Draft, long_axes
-from loopwright.scheduler.rules.maps import table_axes
+from loopwright.scheduler.rules.draft import Draft, long_axes, table_axes
 
 
 class Chain(NamedTuple):
@@ -23,12 +22,19 @@ def sole_producers(draft: Draft, host: str) -> list[Load]:
     return [
         loads[0]
         for source, loads in draft.definition(host).reads.items()
-        if len(loads) == 1 and _can_move(draft, source, constants) and len(draft.readers(source)) == 1
+        if len(loads) == 1
+        and _can_move(draft, source, constants)
+        and len(draft.readers(source)) == 1
     ]
 
 
 def _can_move(draft: Draft, name: str, constants: set[str]) -> bool:
-    return draft.is_stage(name) and not draft.is_output(name) and name not in constants and draft.is_free(name)
+    return (
+        draft.is_stage(name)
+        and not draft.is_output(name)
+        and name not in constants
+        and draft.is_free(name)
+    )
 
 
 def fused_reduction(draft: Draft, host: str) -> tuple[str, dict[Axis, Axis]] | None:
@@ -37,10 +43,16 @@ def fused_reduction(draft: Draft, host: str) -> tuple[str, dict[Axis, Axis]] | N
     found = []
     for load in sole_producers(draft, host):
         producer = draft.definition(load.source.name)
-        pairs = {own: at for own, at in zip(producer.axes, load.args, strict=True) if own.extent.hi > 1}
+        pairs = {
+            own: at for own, at in zip(producer.axes, load.args, strict=True) if own.extent.hi > 1
+        }
         direct = {own: at for own, at in pairs.items() if isinstance(at, Axis)}
         same = len(direct) == len(pairs) == len(wanted) and set(direct.values()) == wanted
-        if producer.reduction and same and all(own.extent is at.extent for own, at in direct.items()):
+        if (
+            producer.reduction
+            and same
+            and all(own.extent is at.extent for own, at in direct.items())
+        ):
             found.append((producer.name, direct))
     return max(found, key=lambda pair: draft.points(draft.definition(pair[0])), default=None)
 
@@ -84,12 +96,21 @@ def row_chain(draft: Draft, host: str) -> Chain | None:
             if len(places) == 1 and (place := places.pop()) is not None:
                 passed[row] = own.axes[place]
         # An operand that some rows share is not part of the chain: it would be made again for each.
-        shared = len(passed) < len(rows) and any(draft.reuses(r.name) for r in readers) and not _feeds(draft, name)
+        shared = (
+            len(passed) < len(rows)
+            and any(draft.reuses(r.name) for r in readers)
+            and not _feeds(draft, name)
+        )
         if passed and not shared:
             members[name] = passed
             rows = [row for row in rows if row in passed]
     reductions = [name for name in members if draft.definition(name).reduction]
-    if len(members) == 1 or not reductions or len(rows) == len(members[host]) and len(reductions) == 1:
+    if (
+        len(members) == 1
+        or not reductions
+        or (len(rows) == len(members[host])
+        and len(reductions) == 1)
+    ):
         return None
     return Chain(rows, members)
 
@@ -108,5 +129,9 @@ def _feeds(draft: Draft, name: str) -> bool:
 def _place_of(load: Load, axis: Axis | None) -> int | None:
     """The one index that is this axis, if no other mentions it."""
     places = [place for place, at in enumerate(load.args) if axis in at.vars]
-    exact = len(places) == 1 and axis is not None and index.split_by(load.args[places[0]], axis) == (index.ONE, index.ZERO)
+    exact = (
+        len(places) == 1
+        and axis is not None
+        and index.split_by(load.args[places[0]], axis) == (index.ONE, index.ZERO)
+    )
     return places[0] if exact else None

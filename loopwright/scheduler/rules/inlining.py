@@ -5,7 +5,7 @@ from __future__ import annotations
 from loopwright.compute_dag import Axis, Expr, Load, index
 from loopwright.compute_dag.expr import is_op
 from loopwright.loop_state.definition import Definition
-from loopwright.scheduler.rules.draft import Draft, long_axes
+from loopwright.scheduler.rules.draft import Draft, long_axes, table_axes
 
 _MAX_NODES = 300  # of a body that is inlined further
 _CHEAP = 2  # operations that cost no more than the store and the load that they save
@@ -17,7 +17,11 @@ def inline_stages(draft: Draft) -> None:
         definition = draft.definition(name)
         if definition.reduction or definition.role not in ("compute", "copy"):
             continue
-        if not draft.is_output(name) and draft.is_free(name) and _inlines(draft, definition, constants):
+        if (
+            not draft.is_output(name)
+            and draft.is_free(name)
+            and _inlines(draft, definition, constants)
+        ):
             draft.schedule = draft.schedule.inline(name)
 
 
@@ -34,7 +38,8 @@ def _inlines(draft: Draft, definition: Definition, constants: set[str]) -> bool:
         return draft.cost(definition) <= _CHEAP or _read_once(definition, readers)
     view = _view_of(term)
     if view is not None and all(map(_is_affine, view.args)):
-        return True
+        # A transposition is quick only on its own, where no condition gets between neighbours.
+        return not (_transposes(draft, definition, view) and _pads_for_transform(draft, readers))
     if name in constants and any(reader.name not in constants for reader in readers):
         return False  # stored, it is computed when the kernel is built
     contracted = any(draft.reuses(reader.name) for reader in readers)
@@ -44,14 +49,24 @@ def _inlines(draft: Draft, definition: Definition, constants: set[str]) -> bool:
     if cost > 4 * _CHEAP:
         return False
     if readers[0].role == "winograd_inputs":
-        last = long_axes(definition.axes)[-1:]
-        channels_last = all(axis in i.vars for axis in last for i in term.loads()[0].args[-1:])
-        default = cost == 0 and channels_last and readers[0].reads[name][0].args[-1].vars <= {readers[0].axes[-1]}
+        default = cost == 0 and not _transposes(draft, definition, term.loads()[0])
+        default = default and readers[0].axes[-1] in readers[0].reads[name][0].args[-1].vars
     else:
         wide = sum(len(long_axes(definition.axes)) <= _rank(load) for load in term.loads())
         uses = sum(draft.points(r) * len(r.reads[name]) for r in readers) / draft.points(definition)
-        default = not (contracted or branches or view) and cost <= _CHEAP and wide <= 1 and uses <= 3
+        default = (
+            not (contracted or branches or view) and cost <= _CHEAP and wide <= 1 and uses <= 3
+        )
     return draft.about(name).switch("inline", "location", default, promising=not contracted)
+
+
+def _transposes(draft: Draft, definition: Definition, load: Load) -> bool:
+    return any(draft.stride(load, axis) > 1 for axis in long_axes(definition.axes)[-1:])
+
+
+def _pads_for_transform(draft: Draft, readers: list[Definition]) -> bool:
+    padding = [reader for reader in readers if is_op(reader.term, "where")]
+    return any(r.role == "winograd_inputs" for pad in padding for r in draft.readers(pad.name))
 
 
 def _read_once(definition: Definition, readers: list[Definition]) -> bool:
@@ -95,12 +110,22 @@ def lay_out_copies(draft: Draft) -> None:
         definition = draft.definition(name)
         if definition.reduction or definition.role not in ("compute", "words"):
             continue
+        if any(table_axes(draft, reader) for reader in draft.readers(name)):
+            continue  # its reader decides
         axes = long_axes(definition.axes)
         loads = [x for x in definition.term.loads() if all(axis in x.vars for axis in axes)]
-        if draft.is_output(name) or not loads or not draft.is_free(name) or draft.stage(name).layout:
+        if (
+            draft.is_output(name)
+            or not loads
+            or not draft.is_free(name)
+            or draft.stage(name).layout
+        ):
             continue
         order = sorted(axes, key=lambda axis: -draft.stride(loads[0], axis))
-        if any(a is not b for a, b in zip(order, axes, strict=True)) and draft.stride(loads[0], order[-1]) == 1:
+        if (
+            any(a is not b for a, b in zip(order, axes, strict=True))
+            and draft.stride(loads[0], order[-1]) == 1
+        ):
             units = [axis.name for axis in definition.axes if axis not in set(axes)]
             draft.schedule = draft.schedule.store_as(name, *units, *(axis.name for axis in order))
 

@@ -3,34 +3,14 @@
 from __future__ import annotations
 
 from loopwright.compute_dag import Axis
-from loopwright.compute_dag.expr import is_op
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.stage import Site
 from loopwright.scheduler.rules.blocks import GRAIN, Blocks, Loops, fill_blocks, open_blocks
-from loopwright.scheduler.rules.draft import Draft, long_axes
+from loopwright.scheduler.rules.draft import Draft, long_axes, table_axes
 from loopwright.scheduler.rules.inlining import make_innermost
 
 _LINE = 16  # elements that a transposing copy takes from each source row at a time
-_MAX_TABLE = 64
-
-
-def table_axes(draft: Draft, definition: Definition) -> list[Axis]:
-    """Short axes on which the body only selects. Unrolled, they turn it into straight-line code."""
-
-    def find() -> list[Axis]:
-        tested = {
-            node.args[0]
-            for node in definition.term.walk()
-            if is_op(node, "eq") and node.args[1].lo == node.args[1].hi
-        }
-        found, copies = [], 1.0
-        for axis in definition.axes:
-            if axis in tested and axis.extent.hi <= 8 and copies * axis.extent.hi <= _MAX_TABLE:
-                found.append(axis)
-                copies *= axis.extent.hi
-        return found
-
-    return draft.remember(("tables", definition), find)
+_MAX_GATHERS = 12  # in an unrolled body; more gain nothing over scalar code, and compile slowly
 
 
 def stored_axes(draft: Draft, name: str) -> list[Axis]:
@@ -51,7 +31,7 @@ def _vector_axis(draft: Draft, name: str, axes: list[Axis]) -> Axis | None:
 def _transposed_axis(draft: Draft, name: str, vector: Axis, axes: list[Axis]) -> Axis | None:
     """The axis along which a source is contiguous, if the vectors cut across that source."""
     for load in draft.definition(name).term.loads():
-        if draft.stride(load, vector) >= _LINE:
+        if draft.stride(load, vector) >= 4:
             return next((axis for axis in axes if draft.stride(load, axis) == 1), None)
     return None
 
@@ -80,13 +60,19 @@ def tile_map(draft: Draft, name: str, inner: Loops) -> None:
         for loads in definition.reads.values():
             if draft.stride(loads[0], vector) > 1 and loads[0].source.name not in draft.constants():
                 make_innermost(draft, loads[0], vector)
-        draft.schedule = draft.schedule.split(name, last[0], lanes)
-        outer, last = [*outer, f"{last[0]}.0"], [f"{last[0]}.1"]
+        if sum(draft.stride(load, vector) > 1 for load in definition.term.loads()) > _MAX_GATHERS:
+            outer, last = outer + last, []
+        else:
+            draft.schedule = draft.schedule.split(name, last[0], lanes)
+            outer, last = [*outer, f"{last[0]}.0"], [f"{last[0]}.1"]
     elif vector is not None and (across := _transposed_axis(draft, name, vector, axes)) is not None:
-        if inner[across] in outer and draft.size(vector.extent) > lanes:
+        if inner[across] in outer and vector.extent.hi >= lanes:
             draft.schedule = draft.schedule.split(name, last[0], lanes)
             outer.remove(inner[across])
-            outer, last = [*outer, f"{last[0]}.0", inner[across]], [f"{last[0]}.1"]
+            draft.schedule = draft.schedule.split(name, inner[across], 4)
+            # Four unrolled neighbours let the code generator transpose in registers.
+            outer += [f"{last[0]}.0", f"{inner[across]}.0"]
+            tables, last = [f"{inner[across]}.1"], [f"{last[0]}.1"]
     schedule, order = draft.schedule, [*outer, *tables, *last]
     if order != [loop for loop in schedule.loops(name) if loop in order]:
         schedule = schedule.reorder(name, *order)

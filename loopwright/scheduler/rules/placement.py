@@ -17,8 +17,8 @@ from loopwright.scheduler.rules.blocks import (
     open_blocks,
     reduction_blocks,
 )
-from loopwright.scheduler.rules.draft import Draft, ceil_div, long_axes
-from loopwright.scheduler.rules.maps import map_blocks, stored_axes, table_axes, tile_map, whole
+from loopwright.scheduler.rules.draft import Draft, ceil_div, long_axes, table_axes
+from loopwright.scheduler.rules.maps import map_blocks, stored_axes, tile_map, whole
 from loopwright.scheduler.rules.reductions import tile_reduction
 from loopwright.scheduler.rules.register_tiles import Tile, choose_tile
 
@@ -38,7 +38,9 @@ class _Placer:
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
         self.done: set[str] = set()
-        self.blocks: dict[str, Site] = {}  # for each stage, the loop body that holds one block of it
+        self.blocks: dict[
+            str, Site
+        ] = {}  # for each stage, the loop body that holds one block of it
         self.tasks: dict[Site, Site] = {}  # for such a site, the whole task, where that is more
         self.invited: set[str] = set()  # stages for which their host shaped its blocks
 
@@ -79,7 +81,9 @@ class _Placer:
         return stage.site if stage.definition.role == "pack" else self.blocks.get(name)
 
     def _extents(self, name: str, blocks: Blocks | None = None) -> dict[Axis, int]:
-        sizes = {a: self.draft.size(a.extent) for a in self.draft.definition(name).all_axes.values()}
+        sizes = {
+            a: self.draft.size(a.extent) for a in self.draft.definition(name).all_axes.values()
+        }
         if blocks is None:
             return sizes
         return {a: n if a.reduces else min(blocks.get(a, 1) or n, n) for a, n in sizes.items()}
@@ -93,7 +97,11 @@ class _Placer:
             return
         extents = {axis: max(n, 1) for axis, n in (region or self._extents(name)).items()}
         tile = tile or choose_tile(draft, name, extents, self._innermost(name))
-        if tile.vector is not None and not tile.vector.reduces and tile.vector is not self._innermost(name):
+        if (
+            tile.vector is not None
+            and not tile.vector.reduces
+            and tile.vector is not self._innermost(name)
+        ):
             others = [axis.name for axis in definition.axes if axis is not tile.vector]
             draft.schedule = draft.schedule.store_as(name, *others, tile.vector.name)
         self._spread_rows(name)
@@ -112,7 +120,10 @@ class _Placer:
         axis, item = self._innermost(name), ITEM_BYTES[stage.definition.dtype]
         if not any(tables) or axis is None or draft.is_output(name) or name in draft.constants():
             return
-        if axis is stage.definition.axes[stage.storage_order[-1]] and draft.size(axis.extent) * item % (_CONFLICTING_STRIDE // 4) == 0:
+        if (
+            axis is stage.definition.axes[stage.storage_order[-1]]
+            and draft.size(axis.extent) * item % (_CONFLICTING_STRIDE // 4) == 0
+        ):
             if draft.about(name).switch("padded", "other", True):
                 order = [stage.definition.axes[place].name for place in stage.storage_order]
                 draft.schedule = draft.schedule.store_as(name, *order, padding=64 // item)
@@ -132,7 +143,9 @@ class _Placer:
         elif epilogue_of is not None and draft.about(name).switch("epilogue", "sketch", True):
             producer, axes = epilogue_of
             written = next((own for own, at in axes.items() if at is self._innermost(name)), None)
-            self._epilogue(name, producer, axes, choose_tile(draft, producer, self._extents(producer), written))
+            self._epilogue(
+                name, producer, axes, choose_tile(draft, producer, self._extents(producer), written)
+            )
         else:
             self._map(name)
 
@@ -154,22 +167,36 @@ class _Placer:
         producer, periods = found
         axes = stored_axes(draft, name)
         # Whole tiles only. The producer's vectors need the host's other innermost axis in full.
-        channel = [a for a in axes if a not in periods and a in draft.definition(name).reads[producer][0].args[-1].vars]
+        channel = [
+            a
+            for a in axes
+            if a not in periods and a in draft.definition(name).reads[producer][0].args[-1].vars
+        ]
         tiled = [axis for axis in axes if axis in periods]
         blocks = {axis: 1 for axis in axes if axis not in {*channel, *tiled}}
         decide = draft.about(name)
         for place, axis in enumerate(tiled):
-            count = 1 if axis is not tiled[-1] else min(ceil_div(draft.size(axis.extent), periods[axis]), 16)
+            count = (
+                1
+                if axis is not tiled[-1]
+                else min(ceil_div(draft.size(axis.extent), periods[axis]), 16)
+            )
             blocks[axis] = block_size(draft, decide, f"tiles{place}", axis, periods[axis], count)
         for axis in channel:
-            blocks[axis] = block_size(draft, decide, "channels", axis, 2 * draft.lanes(draft.definition(name)), 8)
+            blocks[axis] = block_size(
+                draft, decide, "channels", axis, 2 * draft.lanes(draft.definition(name)), 8
+            )
         self.invited.add(producer)
         tile_map(draft, name, self._open(name, blocks, producer))
 
     def _reduction(self, name: str) -> None:
         draft, definition = self.draft, self.draft.definition(name)
         tile = choose_tile(draft, name, self._extents(name), self._innermost(name))
-        crosses = tile.vector is not None and not tile.vector.reduces and tile.vector is not self._innermost(name)
+        crosses = (
+            tile.vector is not None
+            and not tile.vector.reduces
+            and tile.vector is not self._innermost(name)
+        )
         may_cache = draft.reuses(name) and draft.stage(name).layout is None
         if may_cache and draft.about(name).switch("cache_write", "location", crosses):
             before = set(draft.schedule.stages)
@@ -187,7 +214,9 @@ class _Placer:
         """The host takes the producer's blocks, and finishes each while it is in the cache."""
         draft = self.draft
         blocks = reduction_blocks(draft, producer, tile)
-        tile_map(draft, host, self._open(host, {axes[a]: size for a, size in blocks.items()}, producer))
+        tile_map(
+            draft, host, self._open(host, {axes[a]: size for a, size in blocks.items()}, producer)
+        )
         if (site := self.blocks.get(host)) is not None:
             draft.schedule, self.blocks[producer] = draft.schedule.compute_at(producer, *site), site
         self._inside(producer, self._extents(producer, blocks), tile)
@@ -197,9 +226,14 @@ class _Placer:
         """A few rows at a time pass through every stage, so no intermediate leaves the cache."""
         draft, decide = self.draft, self.draft.about(host)
         definition = draft.definition(host)
-        across = dict.fromkeys((a for a in long_axes(definition.axes) if a not in set(chain.rows)), 0)
+        across = dict.fromkeys(
+            (a for a in long_axes(definition.axes) if a not in set(chain.rows)), 0
+        )
         count = math.prod(draft.size(row.extent) for row in chain.rows)
-        row_work = sum(draft.points(d) * (draft.cost(d) + 1) for d in map(draft.definition, chain.members)) // count
+        row_work = (
+            sum(draft.points(d) * (draft.cost(d) + 1) for d in map(draft.definition, chain.members))
+            // count
+        )
         row_bytes = 4 * max(map(draft.elements, chain.members)) // count
         shared = self._shared_row(chain)
         self.invited.update(chain.members)
@@ -208,14 +242,23 @@ class _Placer:
             units = {chain.rows[-1]: 4 * draft.lanes(definition)} if contiguous else {}
             rows = max(min(GRAIN // row_work, draft.target.l1_bytes // 4 // row_bytes), 1)
             rows = max(rows, min(4, count // (4 * draft.threads)))
-            inner = self._open(host, fill_blocks(draft, host, chain.rows, units, rows) | across, *chain.members)
+            inner = self._open(
+                host, fill_blocks(draft, host, chain.rows, units, rows) | across, *chain.members
+            )
             extents = self._extents(host)
         else:
             # A task has as many rows as it can, to pack its operands once; a step of it has few.
             others = {row: 1 for row in chain.rows if row is not shared}
             tasks = count // draft.size(shared.extent)
             parts = ceil_div(4 * draft.threads, tasks) if draft.threads > 1 else 1
-            step = decide("rows", "tile", (4, 6, 8, 12, 16, 24, 36, 48, 96), 12, ordered=True, promising=[24, 6])
+            step = decide(
+                "rows",
+                "tile",
+                (4, 6, 8, 12, 16, 24, 36, 48, 96),
+                12,
+                ordered=True,
+                promising=[24, 6],
+            )
             wanted = 64 if parts == 1 else ceil_div(draft.size(shared.extent), parts * step)
             size = block_size(draft, decide, "task_rows", shared, step, wanted)
             inner = self._open(host, others | {shared: size} | across, *chain.members)
@@ -223,7 +266,9 @@ class _Placer:
             if min(size, shared.extent.hi) > step:
                 loop = inner[shared]
                 rest = [other for other in inner.values() if other != loop]
-                draft.schedule = draft.schedule.split(host, loop, step).reorder(host, f"{loop}.0", f"{loop}.1", *rest)
+                draft.schedule = draft.schedule.split(host, loop, step).reorder(
+                    host, f"{loop}.0", f"{loop}.1", *rest
+                )
                 inner[shared], site = f"{loop}.1", Site(host, f"{loop}.0")
                 self.tasks[site], self.blocks[host] = self.blocks.get(host, site), site
         if definition.reduction is None:

@@ -27,7 +27,12 @@ class _Nest(NamedTuple):
 
 
 def tile_reduction(
-    draft: Draft, name: str, tile: Tile, inner: Loops, extents: Mapping[Axis, int], task: Site | None
+    draft: Draft,
+    name: str,
+    tile: Tile,
+    inner: Loops,
+    extents: Mapping[Axis, int],
+    task: Site | None,
 ) -> None:
     """`inner` are its loops within a block of `extents`; `task` is around that block."""
     definition = draft.definition(name)
@@ -63,7 +68,12 @@ def _reduce_order(draft: Draft, name: str, tile: Tile, varying: list[Load]) -> l
 
 
 def _arrange(
-    draft: Draft, name: str, tile: Tile, inner: Loops, extents: Mapping[Axis, int], order: list[Axis]
+    draft: Draft,
+    name: str,
+    tile: Tile,
+    inner: Loops,
+    extents: Mapping[Axis, int],
+    order: list[Axis],
 ) -> _Nest:
     """[depth blocks] tiles along the vector axis and the rows, reduce loops, the register tile."""
     definition, decide, vector = draft.definition(name), draft.about(name), tile.vector
@@ -100,7 +110,9 @@ def _arrange(
     batch = [loops[axis] for axis in spatial if axis not in set(rows)]
     tiles = [loops[axis] for axis in (columns + rows if reused else rows + columns)]
     units = [loop for axis, loop in loops.items() if axis.reduces and axis not in set(order)]
-    schedule = draft.schedule.reorder(name, *batch, *units, *outermost, *tiles, *sums, *unrolled, *registers)
+    schedule = draft.schedule.reorder(
+        name, *batch, *units, *outermost, *tiles, *sums, *unrolled, *registers
+    )
     for loop in unrolled + registers[:-1]:
         schedule = schedule.unroll(name, loop)
     draft.schedule = schedule.vectorize(name, registers[-1])
@@ -110,7 +122,9 @@ def _arrange(
     return _Nest(order, depth, sites, sums[-1] if sums else None, passes if reused else 1)
 
 
-def _depth(draft: Draft, name: str, tile: Tile, order: list[Axis], extents: Mapping[Axis, int]) -> int:
+def _depth(
+    draft: Draft, name: str, tile: Tile, order: list[Axis], extents: Mapping[Axis, int]
+) -> int:
     """Cut the reduction where a panel and its rows would otherwise crowd each other out of L2."""
     if not order or not draft.reuses(name) or order[0] is tile.vector:
         return 0
@@ -122,7 +136,9 @@ def _depth(draft: Draft, name: str, tile: Tile, order: list[Axis], extents: Mapp
     parts = ceil_div(terms, 1024) if terms > 1200 and tile.rows > 1 and len(order) == 1 else 1
     default = ceil_div(extent, parts)
     near_l1 = min(options, key=lambda size: abs(size * terms // extent - 256))
-    depth = draft.about(name)("depth", "tile", options, default, ordered=True, promising=[near_l1, extent])
+    depth = draft.about(name)(
+        "depth", "tile", options, default, ordered=True, promising=[near_l1, extent]
+    )
     return 0 if depth >= extent else depth
 
 
@@ -130,7 +146,9 @@ def _unroll(draft: Draft, name: str, tile: Tile, sums: list[str]) -> list[str]:
     """Move the reduce loops that are to be unrolled out of `sums`: short ones, or part of one."""
     definition, decide = draft.definition(name), draft.about(name)
     bounds = draft.stage(name).bounds()
-    body = tile.rows * ceil_div(tile.width, draft.lanes(definition)) * max(draft.cost(definition), 1)
+    body = (
+        tile.rows * ceil_div(tile.width, draft.lanes(definition)) * max(draft.cost(definition), 1)
+    )
     copies, short = 1.0, 0
     for loop in reversed(sums):
         if bounds[loop] > 7 or copies * bounds[loop] * body > _UNROLLED_SUMS:
@@ -141,7 +159,9 @@ def _unroll(draft: Draft, name: str, tile: Tile, sums: list[str]) -> list[str]:
         return [sums.pop() for _ in range(count)][::-1]
     if not sums or (tile.vector is not None and tile.vector.reduces):
         return []
-    options = [n for n in (1, 2, 4) if n * body <= _UNROLLED_SUMS and (n == 1 or bounds[sums[-1]] % n == 0)]
+    options = [
+        n for n in (1, 2, 4) if n * body <= _UNROLLED_SUMS and (n == 1 or bounds[sums[-1]] % n == 0)
+    ]
     factor = decide("unroll", "unroll", options, 1, ordered=True, promising=[4, 2])
     if factor == 1:
         return []
@@ -154,7 +174,9 @@ def _unroll(draft: Draft, name: str, tile: Tile, sums: list[str]) -> list[str]:
 def _pack(draft: Draft, name: str, load: Load, axis: Axis | None, block: int, nest: _Nest) -> str:
     """Pack in the order in which the tiles read, in panels `block` wide along `axis`."""
     definition = draft.definition(name)
-    layout: list[str | tuple[str, int]] = [a.name for a in definition.axes if a in load.vars and a is not axis]
+    layout: list[str | tuple[str, int]] = [
+        a.name for a in definition.axes if a in load.vars and a is not axis
+    ]
     sums: list[str | tuple[str, int]] = [a.name for a in nest.order if a in load.vars]
     if nest.depth and nest.order[0] in load.vars:
         layout.append(nest.order[0].name)
@@ -182,8 +204,14 @@ def _pack_constant(draft: Draft, name: str, load: Load, tile: Tile, nest: _Nest)
     packed = _pack(draft, name, load, axis, block, nest)
     schedule_pack(draft, packed, None)
     if nest.streaming is not None and size > draft.target.l1_bytes:
-        reused = nest.passes > 1 or (tile.row is not None and is_dynamic(tile.row) and tile.rows > 1)
-        default = "panel" if reused and axis is tile.vector and size > draft.target.l2_bytes // 2 else "none"
+        reused = nest.passes > 1 or (
+            tile.row is not None and is_dynamic(tile.row) and tile.rows > 1
+        )
+        default = (
+            "panel"
+            if reused and axis is tile.vector and size > draft.target.l2_bytes // 2
+            else "none"
+        )
         options = ("none", "panel", "1024", "4096")
         how = decide("prefetch", "prefetch", options, default, promising=options[:3])
         if how != "none":
@@ -192,7 +220,13 @@ def _pack_constant(draft: Draft, name: str, load: Load, tile: Tile, nest: _Nest)
 
 
 def _pack_input(
-    draft: Draft, name: str, place: int, load: Load, tile: Tile, nest: _Nest, extents: Mapping[Axis, int]
+    draft: Draft,
+    name: str,
+    place: int,
+    load: Load,
+    tile: Tile,
+    nest: _Nest,
+    extents: Mapping[Axis, int],
 ) -> None:
     axis, block = _panel_of(load, tile)
     definition = draft.definition(name)
@@ -206,7 +240,9 @@ def _pack_input(
         crowded = span * ITEM_BYTES[load.dtype] > draft.target.l1_bytes and passes >= 4
         if draft.stride(load, axis) > 1 or crowded or (is_dynamic(axis) and passes >= 4):
             # In a task, it is packed again for each block of the rows that share it.
-            once = all(extents[a] >= draft.size(a.extent) for a in sharing) or draft.stage(name).site
+            once = (
+                all(extents[a] >= draft.size(a.extent) for a in sharing) or draft.stage(name).site
+            )
             default = "task" if once and "task" in nest.sites else "root"
     options = ["none", *nest.sites]
     likely = ["panel", "root", "none"] if axis is tile.vector else []

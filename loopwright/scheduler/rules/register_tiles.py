@@ -39,9 +39,7 @@ class _Ranked(NamedTuple):
     tile: Tile
 
 
-def choose_tile(
-    draft: Draft, name: str, extents: Mapping[Axis, int], written: Axis | None
-) -> Tile:
+def choose_tile(draft: Draft, name: str, extents: Mapping[Axis, int], written: Axis | None) -> Tile:
     """`extents` is what one run covers; along `written`, the result is wanted in order."""
     definition, decide = draft.definition(name), draft.about(name)
     layouts = tuple(draft.stage(s).layout for s in definition.reads if draft.is_stage(s))
@@ -101,7 +99,9 @@ class _Model:
         self.vector, self.row = vector, row
         self.lanes = draft.lanes(definition)
         self.loads = definition.term.loads()
-        self.operations = max(draft.cost(definition), 1) * (1 if definition.reduction == "sum" else 3)
+        self.operations = max(draft.cost(definition), 1) * (
+            1 if definition.reduction == "sum" else 3
+        )
         self.terms = math.prod(extents[axis] for axis in definition.reduce_axes)
         # The core overlaps tiles that are short enough to be in flight together.
         steps = self.terms / (self.lanes if vector.reduces else 1)
@@ -143,7 +143,10 @@ class _Model:
         for vectors in range(1, min(ceil_div(widest, self.lanes), 8) + 1):
             for rows in range(1, most_rows + 1):
                 held = vectors if rows > 1 else 0  # the operand that the rows share
-                if rows * vectors + held + spare <= registers and rows * vectors * self.operations <= 96:
+                if (
+                    rows * vectors + held + spare <= registers
+                    and rows * vectors * self.operations <= 96
+                ):
                     tile = Tile(self.vector, vectors * self.lanes, self.row, rows)
                     found.append((vectors, tile))
         tiles = [tile for _, tile in found] or [Tile(self.vector, self.lanes, self.row, 1)]
@@ -165,15 +168,21 @@ class _Model:
         per_point = total / (columns * height)
         if self.vector.reduces:
             return per_point + (_ACROSS + tile.width / self.lanes) / self.terms
-        return per_point + (1 / self.lanes + 8 / (tile.rows * min(tile.width, columns))) / self.terms
+        return (
+            per_point + (1 / self.lanes + 8 / (tile.rows * min(tile.width, columns))) / self.terms
+        )
 
     def _step(self, rows: int, vectors: int) -> float:
         loading = sum(
-            cycles * (rows if self.row in load.vars else 1) * (vectors if self.vector in load.vars else 1)
+            cycles
+            * (rows if self.row in load.vars else 1)
+            * (vectors if self.vector in load.vars else 1)
             for load, cycles in self.load_cycles.items()
         )
         sums = rows * vectors
-        slowest = max(sums * self.operations / 2, loading, self.latency)
+        # Elements that are put together from several loads take the arithmetic units too.
+        shuffling = vectors * sum(cycles - 0.5 for cycles in self.load_cycles.values())
+        slowest = max(sums * self.operations / 2 + shuffling, loading, self.latency)
         # Fewer loads and more sums in flight leave slack for everything that the model ignores.
         return slowest + 0.12 * loading + 0.3 + 0.5 * (8 <= sums < 10)
 

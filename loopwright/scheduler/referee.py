@@ -60,8 +60,7 @@ class Referee:
                 for standing, cost in zip(ledger.standings, trial.costs, strict=True):
                     self._unsaved.append(standing.record(schedule, cost, status))
                     standing.first_cost = standing.first_cost or cost
-                    if trial.checked and _outruns_yardstick(standing, cost):
-                        standing.yardstick = trial
+                    standing.yardstick = standing.yardstick or trial
                 ledger.unconfirmed = True
             else:
                 trial.costs = [math.inf] * len(ledger.standings)
@@ -69,6 +68,8 @@ class Referee:
         ledger.mark_tried(schedule)
         ledger.trials, ledger.stale, ledger.repeats = ledger.trials + 1, ledger.stale + 1, 0
         ledger.enter(trial)
+        if any(s.leader is trial and _outruns_yardstick(s) for s in ledger.standings):
+            self.play_off(ledger, 2 * _TRIAL_SECONDS, finalists=1)
 
     def _measure(self, ledger: Ledger, trial: Trial) -> bool:
         assert trial.binary is not None
@@ -151,7 +152,7 @@ class Referee:
             if (yardstick := standing.yardstick) is None:
                 continue
             field = self._compiled(ledger, _field(ledger, standing, finalists))
-            rules = Rules(seconds / len(ledger.standings), 3, 1000 if len(field) > 1 else 15)
+            rules = Rules(seconds / len(ledger.standings), 4, 1000 if len(field) > 1 else 15)
             binaries = [trial.binary for trial in field if trial.binary]
             timings = self._measurer.race(
                 standing.problem, binaries, rules, standing.expected_seconds
@@ -166,6 +167,7 @@ class Referee:
             field.sort(key=lambda trial: trial.costs[standing.place])
             if leader := next((trial for trial in field if self._passes(ledger, trial)), None):
                 standing.leader, raced[standing] = leader, field
+                standing.yardstick = leader if _outruns_yardstick(standing) else standing.yardstick
         return raced
 
     def confirm(
@@ -206,9 +208,10 @@ class Referee:
         self._unsaved.append(standing.stored)
 
 
-def _outruns_yardstick(standing: Standing, cost: float) -> bool:
+def _outruns_yardstick(standing: Standing) -> bool:
     """A far slower yardstick wastes time, and feels the machine's moods differently."""
-    return standing.yardstick is None or cost * 1.5 < standing.yardstick.costs[standing.place]
+    yardstick = standing.yardstick
+    return yardstick is not None and 1.5 * standing.best_cost < yardstick.costs[standing.place]
 
 
 def _field(ledger: Ledger, standing: Standing, finalists: int) -> list[Trial]:

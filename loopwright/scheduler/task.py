@@ -119,8 +119,8 @@ class TuneResult:
             if kernel.best_seconds is None:
                 lines.append(f"  {kernel.name}{at}: {kernel.error or 'not measured'}")
                 continue
-            before = f"{kernel.first_seconds * 1e6:.1f} -> " if kernel.first_seconds else ""
-            lines.append(f"  {kernel.name}{at}: {before}{kernel.best_seconds * 1e6:.1f} us")
+            before = f"{kernel.first_seconds * 1e6:.2f} -> " if kernel.first_seconds else ""
+            lines.append(f"  {kernel.name}{at}: {before}{kernel.best_seconds * 1e6:.2f} us")
         lines += [f"  {name} was not given: {size}" for name, size in self.defaulted_dims.items()]
         lines += [f"  a trial failed: {failure}" for failure in self.failures]
         return "\n".join(lines)

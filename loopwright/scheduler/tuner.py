@@ -199,7 +199,7 @@ class Tuner:
     def _reserve(self, ledgers: Sequence[Ledger], budget: Budget) -> float:
         """The seconds to keep for confirming."""
         standings = [s for x in ledgers if x.unconfirmed for s in x.standings]
-        least = sum(0.02 + 5 * FINALISTS * (s.best_seconds or 0) for s in standings)
+        least = sum(0.02 + 6 * FINALISTS * (s.best_seconds or 0) for s in standings)
         wanted = min(_CONFIRM_SHARE * budget.seconds, _CONFIRM_SECONDS * len(standings))
         return min(max(least, wanted), budget.seconds / 4)
 

@@ -9,14 +9,18 @@ from loopwright.scheduler.settling import Entry, settle
 
 
 class Machine:
-    """Its speed wanders between 1x and 2x, and one run in ten is interrupted."""
+    """Its speed wanders between 1x and 2x, and a share of the runs is interrupted."""
 
-    def __init__(self, seed):
-        self.rng, self.slowness = random.Random(seed), 1.5
+    def __init__(self, seed, busy=0.1):
+        self.rng, self.slowness, self.busy = random.Random(seed), 1.5, busy
 
     def run(self, seconds):
         self.slowness = min(max(self.slowness * self.rng.uniform(0.99, 1.01), 1), 2)
-        return seconds * self.slowness * (3 if self.rng.random() < 0.1 else 1)
+        return (
+            seconds
+            * self.slowness
+            * (self.rng.uniform(2, 9) if self.rng.random() < self.busy else 1)
+        )
 
 
 class Kernel:
@@ -35,6 +39,12 @@ def test_a_small_lead_shows_through_drift_and_interruptions(seed):
     timings = run_race(kernels, Rules(seconds=60, max_rounds=60))
     assert min(range(5), key=timings.ratio) == 2
     assert timings.ratio(2) == pytest.approx(0.97, abs=0.01)
+
+
+def test_a_busy_machine_seldom_makes_an_equal_candidate_look_faster():
+    machine = Machine(0, busy=0.5)
+    races = (run_race([Kernel(machine, 5e-3) for _ in "ab"], Rules(0)) for _ in range(200))
+    assert sum(timings.ratio(1) < 0.67 for timings in races) < 20
 
 
 def test_a_candidate_that_is_far_off_is_dropped_at_once():

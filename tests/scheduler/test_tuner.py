@@ -151,7 +151,7 @@ def test_ctrl_c_keeps_what_was_measured_and_its_leader(store):
     timed = []
 
     def interrupt_once(step, schedule):
-        if step == "run":
+        if step == "run" and schedule not in timed:
             timed.append(schedule)
             if len(timed) == 12:
                 raise KeyboardInterrupt

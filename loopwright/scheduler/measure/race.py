@@ -10,6 +10,8 @@ from statistics import median
 from typing import Protocol
 
 _SAMPLE_SECONDS = 3e-4  # long enough that the call from Python does not show
+_CALM = 1.15  # a sample further than this above the lower quartile was disturbed
+_OVERTIME = 3  # times `min_rounds`, to get two calm ones
 _SHORT_SECONDS = 2e-3  # a shorter kernel feels the caches and the threads that another left
 
 # After so many rounds, a contender that is this much slower than the best has lost.
@@ -39,13 +41,25 @@ class Timings:
     @property
     def seconds(self) -> float:
         """Of the first contender."""
-        return median(self.samples[0])
+        return median(first for _, first in self.calm_pairs(0))
 
     def ratio(self, place: int) -> float:
         """A contender's time over that of the first one beside it."""
-        pairs = zip(self.samples[place], self.samples[0], strict=False)
-        ratios = [theirs / first for theirs, first in pairs]
-        return median(ratios) if len(ratios) > 2 else min(ratios)  # a disturbance only adds time
+        if pairs := self.calm_pairs(place):
+            return median(theirs / first for theirs, first in pairs)
+        theirs = self.samples[place]
+        return min(theirs) / min(self.samples[0][: len(theirs)])
+
+    def calm_pairs(self, place: int) -> list[tuple[float, float]]:
+        """Its samples and the first contender's, from the rounds in which neither was disturbed.
+
+        A disturbance only adds time, and on a busy machine it meets most of the samples.
+        """
+        theirs = self.samples[place]
+        first = self.samples[0][: len(theirs)]
+        limits = [_CALM * sorted(side)[(len(side) - 1) // 4] for side in (theirs, first)]
+        pairs = zip(theirs, first, strict=True)
+        return [(a, b) for a, b in pairs if a <= limits[0] and b <= limits[1]]
 
 
 def run_race(calls: Sequence[Timed], rules: Rules, cold: bool = False) -> Timings:
@@ -62,12 +76,14 @@ def run_race(calls: Sequence[Timed], rules: Rules, cold: bool = False) -> Timing
                 calls[place].time(1)
             timings.samples[place].append(calls[place].time(numbers[place]) / numbers[place])
             runs += numbers[place] + 1
-        if rules.drop_losers and len(calls) > 1:
+        if rules.drop_losers and len(calls) > 1 and (done < 32 or done % 16 == 0):
             running = _survivors(timings, running, done, rules.bar, once)
             if len(running) == 1:
                 break
         if done >= rules.min_rounds and time.perf_counter() > deadline:
-            break
+            calm = min(len(timings.calm_pairs(place)) for place in running)
+            if calm >= min(rules.min_rounds, 2) or done >= _OVERTIME * rules.min_rounds:
+                break
     return Timings(timings.samples, runs)
 
 

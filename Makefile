@@ -6,6 +6,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+# Tests start many processes, which is slow where Python is told not to cache bytecode.
+BYTECODE := $(BIN)/python -m compileall -q loopwright
 
 .PHONY: help demo test test-slow test-wheel lint peers
 
@@ -21,9 +23,11 @@ demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.dev
+	@$(BYTECODE)
 	$(PYTEST)
 
 test-slow: $(VENV)/.dev
+	@$(BYTECODE)
 	$(PYTEST) -m slow
 
 test-wheel: $(BIN)/pip

@@ -51,19 +51,22 @@ class Roofline:
 
 
 def work_of(dag: ComputeDAG, sizes: Mapping[str, int]) -> Work:
+    def whole(tensor: Tensor) -> int:
+        return size_of(index.product(tensor.shape), sizes) * ITEM_BYTES[tensor.dtype]
+
     def touched(tensor: Tensor) -> int:
-        count = size_of(index.product(tensor.shape), sizes)
-        if tensor.body is None:  # a lookup reads only a few rows of its table
-            readers = dag.access.read_by[tensor].items()
-            count = min(count, sum(len(reads) * points(reader) for reader, reads in readers))
-        return count * ITEM_BYTES[tensor.dtype]
+        if tensor.body is not None:
+            return whole(tensor)
+        loads = sum(len(at) * points(reader) for reader, at in dag.access.read_by[tensor].items())
+        return min(whole(tensor), loads * ITEM_BYTES[tensor.dtype])
 
     def points(tensor: Tensor) -> int:
         return size_of(index.product(a.extent for a in tensor.axes + tensor.reduce_axes), sizes)
 
-    weights = sum(touched(tensor) for tensor in dag.inputs if tensor.constant)
-    others = sum(touched(tensor) for tensor in dag.inputs + dag.outputs if not tensor.constant)
-    return Work(size_of(dag.flops, sizes), weights, others)
+    found = {tensor: touched(tensor) for tensor in dag.inputs + dag.outputs}
+    # The rows that a lookup reads may well be cached, so only whole constants count as weights.
+    weights = sum(size for t, size in found.items() if t.constant and size == whole(t))
+    return Work(size_of(dag.flops, sizes), weights, sum(found.values()) - weights)
 
 
 def measure_roofline(threads: int) -> Roofline:

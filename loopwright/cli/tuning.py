@@ -64,6 +64,9 @@ def tune(
         remark("Interrupted. Everything that was measured is in the records.")
         raise typer.Exit(Exit.INTERRUPTED) from None
     _report(result, as_json)
+    if result.kernels and not any(kernel.best_seconds for kernel in result.kernels):
+        remark("No kernel has a record yet; try a larger budget.")
+        raise typer.Exit(Exit.FAILED)
 
 
 def _report(result: TuneResult, as_json: bool) -> None:
@@ -81,6 +84,8 @@ def _report(result: TuneResult, as_json: bool) -> None:
     print(str(result).partition("\n")[0])
     firsts = dict(enumerate(result.first_estimated_seconds))
     for place, (dims, after) in enumerate(zip(result.dims, result.estimated_seconds, strict=False)):
+        if after is None:
+            continue
         before = firsts.get(place)
         change = f"{duration(before)} before, {duration(after)} after ({gain(before, after)})"
         emit_text(f"One run{f' at {sizes(dims)}' * bool(dims)}: {change}")

@@ -16,7 +16,8 @@ def revision_of(engine: sa.Engine, version_table: str) -> str | None:
         if not sa.inspect(connection).has_table(version_table):
             return None
         table = sa.table(version_table, sa.column("version_num", sa.String))
-        return connection.scalar(sa.select(table.c.version_num))
+        revision: str | None = connection.scalar(sa.select(table.c.version_num))
+        return revision
 
 
 def migrate(engine: sa.Engine, folder: Path, version_table: str, head: str) -> None:

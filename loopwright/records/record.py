@@ -151,7 +151,8 @@ class Record:
                 )
             _check_names(data)
             _check(data)
-            plain = {name: data[name] for name in _PLAIN} | {"sizes": tuple(data["sizes"])}
+            plain: dict[str, Any] = {name: data[name] for name in _PLAIN}
+            plain["sizes"] = tuple(data["sizes"])
             # Tools that rewrite JSON turn 1.0 into 1, which must not make a second record.
             plain |= {name: data[name] + 0.0 for name in _REAL if data[name] is not None}
             return cls(

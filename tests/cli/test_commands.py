@@ -45,7 +45,7 @@ def run(capsys, tmp_path, monkeypatch):
     def command(line, status=0):
         found = main(line.split())
         done = Done(*capsys.readouterr())
-        assert found == status, done.err
+        assert found == status, done.err[-1000:]
         assert "\x1b" not in done.out + done.err
         return done
 

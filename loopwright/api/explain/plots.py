@@ -77,7 +77,7 @@ def roofline_plot(explanation: Explanation) -> str:
         for place, k in enumerate(explanation.kernels)
         if k.seconds and k.work.flops and k.work.nbytes
     ]
-    left, right, top, bottom = 52, WIDTH - 14, 12, HEIGHT - 40
+    left, right, top, bottom = 52, WIDTH - 22, 12, HEIGHT - 40
     ridges = [peak / slope for slope in slopes.values()]
     x, across = _log_axis([0.1, 100, *ridges, *(point[2] for point in points)], left, right)
     y, up = _log_axis([peak / 20, peak, *(point[3] for point in points)], bottom, top)

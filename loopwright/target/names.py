@@ -3,6 +3,7 @@
 import re
 
 from loopwright.errors import InputError, suggest
+from loopwright.target.cuda import cuda_target
 from loopwright.target.description import MICROARCHITECTURES, Target, architecture_of, describe
 from loopwright.target.host import host_target, host_triple
 
@@ -13,10 +14,12 @@ def resolve_target(target: str | Target | None = None) -> Target:
         return target
     if target is None or target == "cpu":
         return host_target()
+    if str(target).startswith("cuda"):
+        return cuda_target(str(target))
     name, _, triple = str(target).partition("@")
     known = {f"cpu:{cpu}": cpu for cpu in MICROARCHITECTURES}
     if name not in known:
-        raise InputError(f"unknown target {name!r}; {suggest(name, ['cpu', *known])}")
+        raise InputError(f"unknown target {name!r}; {suggest(name, ['cpu', 'cuda', *known])}")
     cpu = known[name]
     architecture = "aarch64" if "neon" in MICROARCHITECTURES[cpu][0] else "x86_64"
     if not triple:

@@ -96,6 +96,7 @@ class TuneResult:
     dims: tuple[dict[str, int], ...] = ()
     defaulted_dims: dict[str, int] = field(default_factory=dict)
     failures: tuple[str, ...] = ()  # distinct causes of failed trials
+    notes: tuple[str, ...] = ()  # what else held the search back
 
     @property
     def exhausted(self) -> bool:
@@ -123,7 +124,7 @@ class TuneResult:
             lines.append(f"  {kernel.name}{at}: {before}{kernel.best_seconds * 1e6:.2f} us")
         lines += [f"  {name} was not given: {size}" for name, size in self.defaulted_dims.items()]
         lines += [f"  a trial failed: {failure}" for failure in self.failures]
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
 
 Progress: TypeAlias = Callable[[TuneResult], object]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import random
 import time
@@ -25,6 +26,10 @@ from loopwright.scheduler.referee import FINALISTS, Referee
 from loopwright.scheduler.task import Progress, Stop, Task, TuneResult
 from loopwright.target import Target
 
+log = logging.getLogger("loopwright")
+
+_LONG_WAIT_SECONDS = 2.0
+_WAITED = "another process is timing kernels on this machine; waiting for it counts as tuning time"
 _BATCH_PER_CORE = 4
 _USUAL_TRIAL_SECONDS = 0.15
 _CONFIRM_SHARE = 0.1  # of the time
@@ -68,6 +73,7 @@ class Tuner:
             for i, ledger in enumerate(self._ledgers)
         }
         self._referee = Referee(self._measurer, store, origin)
+        self._waited: tuple[str, ...] = ()
 
     def __enter__(self) -> Self:
         self._measurer.start()
@@ -147,7 +153,15 @@ class Tuner:
     @contextlib.contextmanager
     def _machine(self, budget: Budget, reserve: float) -> Iterator[None]:
         self._measurer.while_waiting = lambda: budget.check(reserve)
-        with machine_lock(self._measurer.while_waiting):
+        start = time.monotonic()
+
+        def wait() -> None:
+            if time.monotonic() - start > _LONG_WAIT_SECONDS and not self._waited:
+                self._waited = (_WAITED,)
+                log.warning("%s", _WAITED)
+            budget.check(reserve)
+
+        with machine_lock(wait):
             yield
 
     def _batch(
@@ -258,6 +272,7 @@ class Tuner:
             allocation.estimates(self._ledgers, lambda standing: standing.best_seconds),
             allocation.estimates(self._ledgers, lambda standing: standing.first_seconds),
             failures=tuple(self._referee.failures),
+            notes=self._waited,
         )
 
     def _raise_first_failure(self, ledgers: Sequence[Ledger]) -> None:

@@ -1,5 +1,6 @@
 """The search's decisions, on a simulated machine."""
 
+import functools
 import math
 import statistics
 
@@ -11,6 +12,7 @@ from loopwright.errors import InternalError
 from loopwright.records import Record, open_records
 from loopwright.scheduler import features
 from loopwright.scheduler.chooser import ScheduleChooser
+from loopwright.scheduler.lock import machine_lock
 from loopwright.scheduler.measure.process import Failure
 from loopwright.scheduler.space import Space
 from tests.scheduler.simulation import TARGET, Simulation, borrowed_from, scattered, tuner_for
@@ -212,18 +214,32 @@ def test_a_similar_workloads_best_is_among_the_first_trials(store):
     assert borrowed_from(theirs, DAG) in machine.compiled
 
 
+def test_a_long_wait_for_the_machine_is_reported(store, caplog, monkeypatch):
+    monkeypatch.setattr("loopwright.scheduler.tuner._LONG_WAIT_SECONDS", 0)
+    with machine_lock():
+        result = tuner_for([DAG], store).run(seconds=600, should_stop=lambda: bool(caplog.text))
+    assert result.trials == 0
+    assert "another process is timing" in caplog.text
+    assert "another process is timing" in str(result)
+
+
 @pytest.mark.slow
 def test_the_model_steers_the_search_to_faster_candidates():
-    weights = np.random.default_rng(0).standard_normal(features.WIDTH)
+    def typical(strategy, seed):
+        """The log of a mid-search candidate's time, where that is linear in the features."""
+        weights = np.random.default_rng(seed).standard_normal(features.WIDTH) / 20
 
-    def smooth(schedule, sizes=()):
-        row = np.log1p(features.extract(schedule, {}, TARGET, 2))
-        return 1e-3 * math.exp(abs(row @ weights - 3) / 4)
+        @functools.cache
+        def exponent(schedule):
+            return np.log1p(features.extract(schedule, {}, TARGET, 2)) @ weights
 
-    def typical(strategy):
+        machine = Simulation(lambda schedule, sizes: 1e-3 * math.exp(exponent(schedule)))
         with open_records(False) as store:
-            machine = Simulation(smooth)
             tuner_for([DAG], store, machine, strategy=strategy, pretrained=False).run(trials=120)
-        return statistics.median(map(smooth, machine.compiled[40:90]))
+        return statistics.median(map(exponent, machine.compiled[40:90]))
 
-    assert typical("full") < typical("no_model") < typical("random")
+    full, no_model, random = (
+        [typical(strategy, seed) for seed in range(4)]
+        for strategy in ("full", "no_model", "random")
+    )
+    assert sum(full) < sum(no_model) < sum(random)

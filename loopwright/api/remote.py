@@ -162,25 +162,31 @@ def _follow(client: ServiceClient, job_id: str) -> Iterator[Json]:
 
 def _result(job: Json, defaulted: dict[str, int]) -> TuneResult:
     kernels = []
-    estimates: list[float | None] = [0.0] * len(job["dims"])
     for kernel in job["kernels"]:
+        own = {name: kernel[name] for name in ("name", "workload_key", "trials", "error")}
         for timing in kernel["timings"]:
-            own = {name: kernel[name] for name in ("name", "workload_key", "trials", "error")}
             measured = {name: value for name, value in timing.items() if name != "scenarios"}
             kernels.append(KernelResult(**own, **measured))
-            best = timing["best_seconds"]
-            for place, calls in timing["scenarios"]:
-                total = estimates[place]
-                estimates[place] = None if total is None or best is None else total + calls * best
     return TuneResult(
         trials=job["trials"],
         seconds=job["seconds"],
         kernels=tuple(kernels),
         stopped=_why_stopped(job),
-        estimated_seconds=tuple(estimates),
+        estimated_seconds=_estimates(job, "best_seconds"),
+        first_estimated_seconds=_estimates(job, "first_seconds"),
         dims=tuple(job["dims"]),
         defaulted_dims=defaulted,
     )
+
+
+def _estimates(job: Json, field: str) -> tuple[float | None, ...]:
+    """One run at each combination of sizes; None until all of its kernels have been timed."""
+    totals: list[float | None] = [0.0] * len(job["dims"])
+    for timing in (timing for kernel in job["kernels"] for timing in kernel["timings"]):
+        for place, calls in timing["scenarios"]:
+            total, each = totals[place], timing[field]
+            totals[place] = None if total is None or each is None else total + calls * each
+    return tuple(totals)
 
 
 def _why_stopped(job: Json) -> Stop:

@@ -9,13 +9,14 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from loopwright.api.tasks import work_of
 from loopwright.api.workloads import named_workload
 from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.evaluate import size_of
@@ -23,7 +24,7 @@ from loopwright.errors import InputError, LoopwrightError
 from loopwright.loop_state import Schedule
 from loopwright.records.sql import SqlStore
 from loopwright.scheduler.sizes import expand_dims
-from loopwright.scheduler.task import Task, Use
+from loopwright.scheduler.task import Task
 from loopwright.service import uploads
 from loopwright.service.settings import Limits
 from loopwright.target import resolve_target
@@ -43,12 +44,10 @@ def import_records(database: str, limits: Json, upload: str, origin: str | None)
 
 def inspect_model(database: str, limits: Json, upload: str) -> Json:
     with _unpacked(Path(upload), Limits(**limits)) as path:
-        from loopwright.api.tuning import tasks_of
-
-        tasks = tasks_of(path)
+        tasks, (sizes,), _ = work_of(path, None, None)
         summary = _signature(path)
     store_at(database).add_workloads(task.dag for task in tasks)
-    return summary | {"workload_keys": [task.dag.workload_key for task in tasks]}
+    return summary | {"dims": list(sizes), "workload_keys": [t.dag.workload_key for t in tasks]}
 
 
 def compile_model(database: str, limits: Json, model: str, options: Json, folder: str) -> str:
@@ -69,20 +68,18 @@ def plan_job(database: str, limits: Json, request: Json, model: Json | None, fol
     target = resolve_target(request["target"])
     if model is None:
         dag, title = _dag_of(request, bounds)
-        combinations = expand_dims(request["dims"], [dim.name for dim in dag.dims])
-        uses = [Use(i, tuple(at[d.name] for d in dag.dims)) for i, at in enumerate(combinations)]
-        tasks = [Task(dag, title, tuple(uses))]
+        (task,), combinations, _ = work_of(dag, request["dims"], None)
+        tasks = [replace(task, name=title)]
         for schedule in request["initial"]:
             Schedule.from_json(dag, schedule)
     else:
         if request["initial"]:
             raise InputError("'initial' goes with a DAG or a workload, not with a model")
-        combinations, title = expand_dims(request["dims"], model["dims"]), model["name"]
+        expand_dims(request["dims"], model["dims"])  # a misspelt name is refused without delay
+        title = model["name"]
         uploads.fetch(store, model["id"], upload := Path(folder, "upload"))
         with _unpacked(upload, bounds) as path:
-            from loopwright.api.tuning import tasks_of
-
-            tasks = tasks_of(path, dims=combinations, target=target)
+            tasks, combinations, _ = work_of(path, request["dims"], None)
     bounds.check("job_kernels", len(tasks), "the model has {} kernels")
     kernels = [_kernel(task, bounds) for task in tasks]
     store.add_workloads(task.dag for task in tasks)
@@ -161,12 +158,10 @@ def _signature(path: Path) -> Json:
         return [{"name": str(v.name), "type": onnx.helper.printable_type(v.type)} for v in values]
 
     inputs = [value for value in graph.input if value.name not in constants]
-    dims = [d.dim_param for v in inputs for d in v.type.tensor_type.shape.dim if d.dim_param]
     return {
         "name": str(graph.name or path.stem),
         "inputs": ports(inputs),
         "outputs": ports(graph.output),
-        "dims": list(dict.fromkeys(dims)),
     }
 
 

@@ -20,6 +20,8 @@ from loopwright.service.tables import jobs, kernels, lanes, points, workers
 
 SHORTEST_SHARE = 3.0  # seconds: a shorter round goes mostly on confirming its winners
 ROUND_SECONDS = (10.0, 30.0)  # a sixth of the budget, within these bounds
+FEWEST_TRIALS = 4  # rounds grow past those bounds to hold this many of a slow kernel
+OVERTIME_SECONDS = 60.0
 NEGLIGIBLE = 0.1  # of the budget, or of ten seconds if that is less: not worth another round
 
 
@@ -64,11 +66,8 @@ class Ledger:
         busy = [row for row in others if row.round]
         unsettled = [kernel for kernel in _kernels(connection, job.id) if not kernel.settled]
         budget = job.seconds_limit or float(self._limits.job_seconds)
-        seconds = budget - job.seconds
-        seconds -= sum(max(row.seconds_granted - row.seconds_used, 0) for row in busy)
-        trials = (job.trials_limit or math.inf) - job.trials
-        trials -= sum(max(row.trials_granted - row.trials_used, 0) for row in busy)
-        if trials < 1 or seconds < NEGLIGIBLE * min(budget, 10.0):
+        seconds, trials = _left(job, budget, busy, len(unsettled))
+        if trials < 1 or not seconds:
             return Idle.LEAVE
         if not (free := [kernel for kernel in unsettled if kernel.lane is None]):
             return Idle.WAIT if len(unsettled) > len(busy) else Idle.LEAVE
@@ -77,14 +76,15 @@ class Ledger:
         coming = min(self._idle_workers(connection, job), sum(not row.worker for row in others))
         shares = max(1, int(min(1 + waiting + coming, len(free), seconds / SHORTEST_SHARE, trials)))
         seconds /= shares
-        seconds /= math.ceil(seconds / min(max(budget / 6, ROUND_SECONDS[0]), ROUND_SECONDS[1]))
+        usual = min(max(budget / 6, ROUND_SECONDS[0]), ROUND_SECONDS[1])
+        seconds /= math.ceil(seconds / max(usual, FEWEST_TRIALS * job.seconds / (job.trials + 1)))
         leased = Round(
             id=uuid.uuid4().hex,
             job=job.id,
             lane=lane,
             threads=threads,
             seconds=seconds,
-            trials=None if job.trials_limit is None else math.ceil(trials / shares),
+            trials=None if trials == math.inf else math.ceil(trials / shares),
             trials_before={kernel.place: kernel.trials for kernel in _share(free, shares)},
         )
         grant = {
@@ -199,6 +199,19 @@ def _release(connection: Connection, lane: str, **values: Any) -> None:
     connection.execute(update(lanes).where(lanes.c.id == lane).values(NO_ROUND | values))
 
 
+def _left(job: Row, budget: float, busy: Sequence[Row], kernel_count: int) -> tuple[float, float]:
+    """The seconds and trials that are neither spent nor promised to a round."""
+    seconds = budget - job.seconds
+    seconds -= sum(max(row.seconds_granted - row.seconds_used, 0) for row in busy)
+    trials = (job.trials_limit or math.inf) - job.trials
+    trials -= sum(max(row.trials_granted - row.trials_used, 0) for row in busy)
+    least = NEGLIGIBLE * min(budget, 10.0)
+    if seconds < least and not job.trials and not busy:
+        # A busy machine can use up a short budget before anything is measured.
+        seconds, trials = seconds + OVERTIME_SECONDS, min(trials, kernel_count)
+    return seconds if seconds >= least else 0.0, trials
+
+
 def _leave(connection: Connection, job: Row, lane: str) -> list[str]:
     """The last lane to have a round ends the job."""
     _release(connection, lane, worker=None, closed=True)
@@ -206,7 +219,8 @@ def _leave(connection: Connection, job: Row, lane: str) -> list[str]:
         return []
     rows = _kernels(connection, job.id)
     tuned = any(timing.get("best_seconds") for row in rows for timing in row.timings)
-    error = None if tuned else next((row.error for row in rows if row.error), None)
+    causes = (row.error for row in rows if row.error)
+    error = None if tuned else next(causes, "no trial finished in the job's time; give it more")
     return end_job(connection, job.id, "failed" if error else "succeeded", error)
 
 

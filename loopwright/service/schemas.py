@@ -57,8 +57,10 @@ class CompileRequest(_Request):
     threads: Threads | None = None
     dims: Dims | None = None
     require: Literal["tuned"] | None = Field(None, description="Fail, listing each kernel missed.")
-    executor: Literal["vm"] = "vm"
+    executor: Literal["vm"] = Field("vm", description="The debug executor cannot be saved.")
+    opt_level: int = Field(2, ge=0, le=2)
     winograd: bool = True
+    memory_limit: Size | None = None
 
 
 class PruneRequest(_Request):

@@ -92,6 +92,18 @@ def test_a_worker_that_comes_late_gets_a_share_of_the_next_round(table):
     assert table.view.state == "succeeded"
 
 
+def test_a_job_that_measured_nothing_gets_overtime_and_then_fails(table):
+    table.submit([1], seconds=2)
+    granted = []
+    while (leased := table.begin(0, "a")) is not Idle.LEAVE:
+        granted.append(leased.trials)
+        nothing = {"seconds": leased.seconds, "trials": 0, "kernels": []}
+        table.ledger.report(leased, nothing, is_last=True)
+    assert (granted[0], set(granted[1:])) == (None, {1})
+    assert (table.view.state, table.view.seconds) == ("failed", pytest.approx(62))
+    assert "no trial finished" in table.view.error
+
+
 def test_repeated_and_stale_reports_count_once(table):
     table.submit([1], trials=10)
     old = table.begin(0, "a")

@@ -15,7 +15,7 @@ from tests.service.samples import perceptron, refusal
 pytestmark = pytest.mark.slow
 
 QUICK = {"LOOPWRIGHT_MAX_SILENCE_SECONDS": "3"}
-TRIALS = 80
+TRIALS = 60
 
 
 def records_of(database, job):

@@ -28,7 +28,8 @@ _open: ContextVar[Scope | None] = ContextVar("scope", default=None)
 _label: ContextVar[str] = ContextVar("label", default="")
 _subject: ContextVar[str] = ContextVar("subject", default="")
 _small_constants: WeakValueDictionary[Hashable, ir.Constant] = WeakValueDictionary()
-_serials = itertools.count()
+_serials: ContextVar[Iterator[int]] = ContextVar("serials")
+_stray_serials = itertools.count(10**9)
 
 
 class Scope:
@@ -93,7 +94,7 @@ def current() -> Scope:
 
 
 @contextmanager
-def _setting(variable: ContextVar[str], value: str) -> Iterator[None]:
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -116,8 +117,18 @@ def prefix() -> str:
     return f"{subject} at {label}: " if subject and label else f"{subject or label}: ".lstrip(": ")
 
 
+def numbering(start: int) -> Any:
+    """Numbers the unknown Dims of one module. Names order the terms of expressions, and through
+    that the steps of proofs, so they must not depend on what else the process has built."""
+    return _setting(_serials, itertools.count(start))
+
+
+def serials() -> Iterator[int]:
+    return _serials.get(_stray_serials)
+
+
 def fresh_dim() -> Dim:
-    return Dim(f"?{next(_serials)}")
+    return Dim(f"?{next(serials())}")
 
 
 def constant(value: Any, dtype: Any = None) -> ir.Constant:
@@ -208,7 +219,8 @@ def require(condition: Expr | bool, message: str, *values: Any) -> None:
         return
     if test is scalar.FALSE or proves(negation(test)):
         raise ShapeError(prefix() + "".join(map(str, _pieces(message, values))))
-    text, shown = [_plain(prefix())], []
+    text = [_plain(prefix())]
+    shown: list[Expr] = []
     for piece in _pieces(message, values):
         if isinstance(piece, Expr) and len(shown) < MAX_VALUES:
             shown.append(scalar.cast(piece, dtypes.INDEX))

@@ -97,7 +97,7 @@ def respell(drafts: Sequence[Draft], sizes: Mapping[Expr, Expr]) -> list[Draft]:
     """Copies, with each size that is a key replaced wherever it stands whole."""
     made: dict[Draft, Draft] = {}
     for old in drafts:
-        axes = {
+        axes: dict[Expr, Axis] = {
             a: Axis(a.name, replace_whole(a.extent, sizes), a.reduces, a.serial)
             for a in old.axes + old.over
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -158,17 +159,27 @@ class _Sketch:
         return draft
 
 
-def _unproved(stages: Sequence[Draft], facts: Facts) -> int:
-    """How many indices, data aside, would have to be checked at run time."""
-    count = 0
-    for stage in stages:
+def _unproved(stages: Sequence[Draft], facts: Facts) -> Counter[tuple[int, int, int]]:
+    """The indices, data aside, that would be checked at run time: by reader, source and axis."""
+    found: Counter[tuple[int, int, int]] = Counter()
+    for reader, stage in enumerate(stages):
         always = running(stage.axes + stage.over) + facts
         for load, guards in guarded_nodes(stage.term) if stage.term is not None else ():
             if isinstance(load, Load):
                 given = always + tuple(fact for guard in guards for fact in facts_of(guard))
-                for at, axis in zip(load.args, load.source.axes, strict=True):
-                    count += not (at.reads or proves((at >= 0) & (at < axis.extent), given))
-    return count
+                for place, (at, axis) in enumerate(zip(load.args, load.source.axes, strict=True)):
+                    if not (at.reads or proves((at >= 0) & (at < axis.extent), given)):
+                        found[reader, stages.index(load.source), place] += 1
+    return found
+
+
+def _families(extents: Sequence[Expr]) -> list[list[Expr]]:
+    """The compound extents. Those with the same terms (n * 8, n * 8 + 2) get symbols together or
+    not at all, so that a schedule never loses sight of how they are related."""
+    families: dict[frozenset[Expr], list[Expr]] = {}
+    for extent in dict.fromkeys(e for e in extents if e.args):
+        families.setdefault(frozenset(index.terms_of(extent)[0]), []).append(extent)
+    return list(families.values())
 
 
 def _with_own_dims(
@@ -187,11 +198,12 @@ def _with_own_dims(
             fewer = tuple(other for other in facts if other is not fact)
             facts = fewer if _unproved(stages, fewer) <= unproved else facts
     meanings: dict[Expr, Expr] = {}
-    for extent in dict.fromkeys(e for e in extents if e.args):
-        symbol = Dim(f"?extent{len(meanings)}")
-        trial = drafts.respell(stages, {extent: symbol})
+    for family in _families(extents):
+        symbols = {e: Dim(f"?extent{len(meanings) + place}") for place, e in enumerate(family)}
+        trial = drafts.respell(stages, symbols)
         if _unproved(trial, facts) <= unproved:
-            stages, meanings[symbol] = trial, extent
+            stages = trial
+            meanings.update((symbol, extent) for extent, symbol in symbols.items())
     extents = [axis.extent for stage in stages for axis in stage.axes + stage.over]
     terms = [stage.term for stage in stages if stage.term is not None]
     dims = dims_in([*extents, *terms, *facts])

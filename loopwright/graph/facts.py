@@ -9,7 +9,7 @@ from loopwright.compute_dag import Const, Dim, Expr, Extent, Op, Var, index, sca
 from loopwright.compute_dag.dtypes import INDEX
 from loopwright.compute_dag.expr import is_op
 from loopwright.compute_dag.prover import Facts, facts_of, proves
-from loopwright.compute_dag.rewrite import transform
+from loopwright.compute_dag.rewrite import substitute, transform
 
 _MAX_FACTS = 12  # the prover's time grows quickly with their number
 
@@ -22,6 +22,7 @@ class Knowledge:
         self._equal: ChainMap[Expr, Expr] = parent._equal.new_child() if parent else ChainMap()
         self._facts: ChainMap[Var, Facts] = parent._facts.new_child() if parent else ChainMap()
         self._simplified: dict[Expr, Expr] = {}
+        self._settled: dict[Expr, Expr] = {}
         self._count: int = parent._count if parent else 0
         self.version: int = parent.version if parent else 0  # changes with every new fact
 
@@ -37,16 +38,21 @@ class Knowledge:
         for part in scalar.conjuncts(self.simplify_expr(condition)):
             if isinstance(part, Const):
                 continue
-            self._equal[part] = scalar.TRUE
-            for fact in (weaker for f in facts_of(part) for weaker in _consequences(f)):
-                for var in fact.vars:
-                    self._facts[var] = (fact, *self._facts.get(var, ())[:_MAX_FACTS])
+            facts = facts_of(part)
             if is_op(part, "eq") and part.args[0].dtype == INDEX:
                 kept, replaced = sorted(part.args, key=self._awkwardness)
                 if not any(node is replaced for node in kept.walk()):
                     self._equal[replaced] = kept
-        self._simplified.clear()
-        self.version += 1
+                    if isinstance(replaced, Var):  # it is never seen again, so its facts move
+                        old = self._facts.get(replaced, ())
+                        facts = tuple(substitute(fact, {replaced: kept}) for fact in old)
+            self._equal[part] = scalar.TRUE
+            for fact in (weaker for strong in facts for weaker in _consequences(strong)):
+                for var in fact.vars:
+                    self._facts[var] = (fact, *self._facts.get(var, ())[:_MAX_FACTS])
+            self._simplified.clear()
+            self._settled.clear()
+            self.version += 1
 
     def _awkwardness(self, e: Expr) -> tuple[int, int]:
         """Of two equal sizes, the one that was known first stays, or else the shorter one."""
@@ -56,7 +62,8 @@ class Knowledge:
         """Expressions that are at least 0, and that mention one of the variables."""
         ordered = sorted(variables, key=lambda var: self.ages.get(var, 0))
         found = {fact: None for var in ordered for fact in self._facts.get(var, ())}
-        return tuple(found)[:_MAX_FACTS]
+        current = (fact for fact in found if not any(var in self._equal for var in fact.vars))
+        return tuple(current)[:_MAX_FACTS]
 
     def holds(self, condition: Expr | bool, given: Iterable[Expr] = ()) -> bool:
         """Whether the condition is sure to hold. False means only that no proof was found."""
@@ -64,6 +71,8 @@ class Knowledge:
             return bool(condition)
         goal = self.simplify_expr(condition)
         extra = tuple(fact for premise in given for fact in facts_of(premise))
+        if not extra and self.version and is_op(goal, *scalar.COMPARISONS):
+            return not self.facts_about(goal.vars) and proves(goal)  # else simplifying has tried
         return proves(goal, extra + self.facts_about(goal.vars))
 
     def simplify(self, e: Extent) -> Extent:
@@ -83,7 +92,15 @@ class Knowledge:
             return node
         if (equal := self._equal.get(node)) is not None:
             return self.simplify_expr(equal)
-        if not isinstance(node, Op) or not (facts := self.facts_about(node.vars)):
+        if not is_op(node, "min", "max", *scalar.COMPARISONS):
+            return node
+        if node not in self._settled:
+            assert isinstance(node, Op)
+            self._settled[node] = self._settle(node)
+        return self._settled[node]
+
+    def _settle(self, node: Op) -> Expr:
+        if not (facts := self.facts_about(node.vars)):
             return node
         a, b = node.args[0], node.args[-1]
         if node.op in ("min", "max") and node.dtype == INDEX:

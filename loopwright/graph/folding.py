@@ -95,10 +95,11 @@ def _evaluate_strided(stage: Tensor, known: Mapping[Tensor, np.ndarray]) -> np.n
     term = stage.body.args[0] if isinstance(stage.body, Reduce) else stage.body
     if 0 in space or any(is_op(node, "checked") for node in term.walk()):
         return None
-    views = {load: _strided(known[load.source], load, axes, space) for load in term.loads()}
-    if any(view is None for view in views.values()):
+    done: dict[Expr, Any] = {
+        load: _strided(known[load.source], load, axes, space) for load in term.loads()
+    }
+    if any(view is None for view in done.values()):
         return None
-    done: dict[Expr, Any] = dict(views)
 
     def value_of(node: Expr) -> Any:
         if node not in done:
@@ -123,7 +124,7 @@ def _strided(
     array: np.ndarray, load: Load, axes: Sequence[Axis], space: Sequence[int]
 ) -> np.ndarray | None:
     strides = dict.fromkeys(axes, 0)
-    corner = []
+    corner: list[Any] = []
     for position, size, stride in zip(load.args, array.shape, array.strides, strict=True):
         terms, start = index.terms_of(position)
         if position.lo < 0 or position.hi >= size:

@@ -29,7 +29,7 @@ from loopwright.graph.values import as_node
 
 
 class Traceable:
-    """A Python function that is traced when it is first used, so it can call later ones."""
+    """A Python function that is traced when a module first uses it, so it can call later ones."""
 
     def __init__(
         self,
@@ -48,12 +48,14 @@ class Traceable:
         self.names = list(_parameter_names(body, len(self.types)) if names is None else names)
         self.kind = "argument"
         self._function: ir.Function | None = None
+        self._module: object = None  # each one traces the function anew, with Dims of its own
 
     def __call__(self, *args: Any) -> Node:
         return call(self, *args)
 
     def as_node(self) -> ir.Function:
-        if self._function is None:
+        if self._function is None or self._module is not builder.serials():
+            self._module = builder.serials()
             try:
                 with builder.concerning(""):
                     self._trace()
@@ -144,14 +146,15 @@ def trace(body: Callable[..., Any], *types: Any, outputs: Sequence[str] | None =
         types, names = tuple(types[0].values()), list(types[0])
     main = Traceable(body, types, names=names, name="main")
     main.parent, main.kind = None, "input"
-    with builder.named(""):
+    with builder.named(""), builder.numbering(0):
         made = main.as_node()
+        unknowns = next(builder.serials())
     result = made.body.result.type
     count = len(result.fields) if isinstance(result, TupleType) else 1
     outputs = [f"output{i}" for i in range(count)] if outputs is None else outputs
     if isinstance(outputs, str) or len(outputs) != count:
         raise InputError(f"outputs= takes a list of {count} names, not {outputs!r}")
-    module = ir.Module(made, tuple(outputs))
+    module = ir.Module(made, tuple(outputs), unknowns)
     if strays := captures(module)[made]:
         raise InputError(f"a function uses {strays[0]!r}, but is called where that does not exist")
     return remove_dead_code(module)

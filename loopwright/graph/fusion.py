@@ -131,7 +131,9 @@ class Plan:
             return False
         if user.pattern is Pattern.VIEW:
             return user.lazy
-        return user.pattern is not Pattern.HEAVY or source.size == 1 or self._is_strided(source)
+        return (
+            user.pattern is not Pattern.HEAVY or bool(source.size == 1) or self._is_strided(source)
+        )
 
     def chain(self, node: Node) -> tuple[list[Unit], Node | None]:
         """The lazy units that a read of `node` goes through, and the stored value behind them."""
@@ -199,7 +201,7 @@ class Plan:
         reads: dict[Group, list[bool]] = {}
         for source, whole in sources:
             if source.group is not None and source.group.open:
-                matches = unit.pattern is Pattern.REDUCTION or source.size == unit.size
+                matches = unit.pattern is Pattern.REDUCTION or bool(source.size == unit.size)
                 reads.setdefault(source.group, []).append(whole and matches)
         chosen: list[Group] = []
         pattern, size = unit.pattern, 1

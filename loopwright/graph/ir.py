@@ -23,10 +23,8 @@ if TYPE_CHECKING:
     from loopwright.graph.operator import Definition, Operator
     from loopwright.lowering import ir as loop_ir
 
-_node = dataclass(eq=False, repr=False, kw_only=True)
 
-
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Node(Sugar):
     """A value in a graph. Python's operators, indexing and calls work on it."""
 
@@ -79,17 +77,17 @@ class Block:
     home: object = None
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Parameter(Node):
     """Whoever passes it has checked rank, dtype and fixed extents; the block does the rest."""
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Constant(Node):
     array: np.ndarray  # read-only, and perhaps a strided view of another constant
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Apply(Node):
     """An operator applied to the tensors `args`. With several results, its type is a tuple."""
 
@@ -103,7 +101,7 @@ class Apply(Node):
         return self.definition.dims
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Check(Node):
     """Ends the call with a ShapeError unless the condition holds. Each `{}` shows a value."""
 
@@ -116,7 +114,7 @@ class Check(Node):
         return (self.condition, *self.values)
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Define(Node):
     """dim = value, which is not negative."""
 
@@ -132,7 +130,7 @@ class Define(Node):
         return (self.value,)
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Measure(Node):
     """dim = args[0].shape[axis], from the tensor as it is at run time."""
 
@@ -144,7 +142,7 @@ class Measure(Node):
         return (self.dim,)
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Read(Node):
     """dim = max(sign * args[0].flat[position], 0), at most 2**63 - 1, of an int or bool tensor.
 
@@ -161,17 +159,17 @@ class Read(Node):
         return (self.dim,)
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Tuple(Node):
     pass
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Field(Node):
     position: int
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class If(Node):
     condition: Expr
     then: Block
@@ -186,7 +184,7 @@ class If(Node):
         return (self.condition,)
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Function(Node):
     """A function. It is a closure if its body uses nodes or Dims from outside.
 
@@ -200,17 +198,17 @@ class Function(Node):
     body: Block = field(init=False)  # set late, since it may refer to this function
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Call(Node):
     """args[0](*args[1:]); args[0] is a Function, or any other value of a function type."""
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Construct(Node):
     constructor: Constructor
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Match(Node):
     cases: tuple[Block, ...]  # by the tag of args[0]
 
@@ -228,26 +226,26 @@ class State:
     initial: np.ndarray
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Fetch(Node):
     """The state's present value. A later Assign does not change what was fetched."""
 
     state: State
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class Assign(Node):
     state: State
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class OnDevice(Node):
     """args[0], with the claim that it lives on a device."""
 
     device: str
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class DeviceCopy(Node):
     source: str | None  # None leaves it to placement
     target: str
@@ -261,7 +259,7 @@ class Kernel:
     dag: ComputeDAG
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class KernelCall(Node):
     """Runs a kernel: `args` are its DAG's inputs, and the results its outputs, in order.
 
@@ -277,7 +275,7 @@ class KernelCall(Node):
         return self.sizes
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class RoutineCall(Node):
     """Runs a function of the loop IR, whose buffers are `args` and then the results."""
 
@@ -289,7 +287,7 @@ class RoutineCall(Node):
         return self.sizes
 
 
-@_node
+@dataclass(eq=False, repr=False, kw_only=True)
 class View(Node):
     """The memory of args[0] under another shape."""
 
@@ -300,6 +298,7 @@ class Module:
 
     main: Function
     output_names: tuple[str, ...] = ()  # one for each field of the result, or for the result itself
+    unknowns: int = 0  # the Dims from ?0 up to this number are taken
 
     @property
     def inputs(self) -> tuple[Parameter, ...]:

@@ -75,7 +75,8 @@ def _find_split(draft: Draft) -> tuple[Axis, Expr, Expr] | None:
 
 
 def _split(draft: Draft, axis: Axis, outer: Expr, inner: Expr, drafts: Sequence[Draft]) -> None:
-    parts = Axis.fresh(axis.name, outer, axis.reduces), Axis.fresh(axis.name, inner, axis.reduces)
+    serial = _free_serial(draft)
+    parts = [Axis(axis.name, e, axis.reduces, serial - i) for i, e in enumerate((outer, inner))]
     _substitute(draft, {axis: parts[0] * inner + parts[1]})
     axes = draft.over if axis.reduces else draft.axes
     place = next(i for i, other in enumerate(axes) if other is axis)
@@ -93,6 +94,11 @@ def _split(draft: Draft, axis: Axis, outer: Expr, inner: Expr, drafts: Sequence[
         return scalar.checked(at, axis.extent, value) if at.reads else value
 
     _reindex(drafts, read)
+
+
+def _free_serial(draft: Draft) -> int:
+    """Unlike `Axis.fresh`, it is the same in every process."""
+    return min(axis.serial for axis in draft.axes + draft.over) - 1
 
 
 def _gaps(draft: Draft) -> list[Gap]:
@@ -176,7 +182,8 @@ def _merge(drafts: Sequence[Draft], gaps: set[Gap]) -> None:
         for run in runs(draft, draft.axes) + runs(draft, draft.over):
             axis = run[-1]
             if len(run) > 1:
-                axis = Axis.fresh(axis.name, index.product(a.extent for a in run), axis.reduces)
+                extent = index.product(a.extent for a in run)
+                axis = Axis(axis.name, extent, axis.reduces, _free_serial(draft) - len(merged))
                 values |= dict.fromkeys(run, index.ZERO) | {run[-1]: axis}
             merged.append(axis)
         _substitute(draft, values)

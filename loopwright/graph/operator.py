@@ -303,7 +303,7 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, np.ndarray):
         return str(value.dtype), value.shape, value.tobytes()
     if isinstance(value, float | bool | np.generic):
-        return type(value), repr(value)
+        return type(value).__name__, repr(value)
     return value if isinstance(value, Hashable) else object()
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from loopwright.compute_dag import Dim, Expr, Extent, scalar
+from loopwright.compute_dag import Dim, Expr, Extent
 from loopwright.compute_dag.rewrite import substitute, substitute_extent
 from loopwright.errors import InternalError
 from loopwright.graph import builder, ir
@@ -32,7 +32,7 @@ class Rewriter:
     def __init__(self, module: ir.Module) -> None:
         self.module = module
         self.made: dict[Node, Node] = {}
-        self.sizes: dict[Dim, Extent] = {}  # old Dims that have another value in the copy
+        self.sizes: dict[Expr, Extent] = {}  # old Dims that have another value in the copy
         self.scopes: dict[object, Scope] = {}  # by the home of the old block
 
     @cached_property
@@ -41,9 +41,11 @@ class Rewriter:
         return users_of(self.module)
 
     def run(self, *, final: bool = False) -> ir.Module:
-        main = self.new(self.module.main)
-        assert isinstance(main, ir.Function)
-        return remove_dead_code(replace(self.module, main=main), final=final)
+        with builder.numbering(self.module.unknowns):
+            main = self.new(self.module.main)
+            assert isinstance(main, ir.Function)
+            module = replace(self.module, main=main, unknowns=next(builder.serials()))
+        return remove_dead_code(module, final=final)
 
     def visit(self, node: Node) -> Node | None:
         """The node's replacement, of the same type; None copies it."""
@@ -80,7 +82,10 @@ class Rewriter:
 
     def rename_dims(self, old: ir.Function) -> None:
         """Gives new names to the Dims that a function binds, so that they hide no others."""
-        for dim in (*old.generic, *(d for node in nodes_in(old.body) for d in node.binds)):
+        for dim in (
+            *sorted(old.generic, key=str),
+            *(d for node in nodes_in(old.body) for d in node.binds),
+        ):
             self.sizes[dim] = builder.fresh_dim()
 
     def copy_block(self, block: Block, scope: Scope) -> Block:
@@ -147,7 +152,7 @@ class Rewriter:
     def _copy_check(self, old: ir.Check) -> Node:
         scope, test = current(), self.expr(old.condition)
         node = replace(old, condition=test, values=tuple(map(self.expr, old.values)))
-        if test is not scalar.TRUE and not scope.known.holds(test):
+        if test is old.condition or not scope.known.holds(test):
             scope.emit(node)
             scope.known.learn(test)
         return node

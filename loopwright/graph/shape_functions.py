@@ -113,9 +113,9 @@ def _size(value: Any, sizes: Node, slot: int) -> Extent:
     """A size as an expression where it is one, so that later types stay exact."""
     if isinstance(value, int) and value >= 0:
         return int(value)
-    if isinstance(value, Expr) and value.dtype == INDEX and value.lo >= 0 and not value.reads:
-        if all(isinstance(var, Dim) for var in value.vars):
-            return builder.simplify(value)
+    is_size = isinstance(value, Expr) and value.dtype == INDEX and not value.reads
+    if is_size and value.lo >= 0 and all(isinstance(var, Dim) for var in value.vars):
+        return builder.simplify(value)
     return index.as_extent(builder.read(sizes, slot, 1))
 
 

@@ -53,7 +53,8 @@ class Sugar:
         return result
 
     def __iter__(self) -> Iterator[Node]:
-        return iter(_find("builder", "fields")(self))
+        fields: tuple[Node, ...] = _find("builder", "fields")(self)
+        return iter(fields)
 
     def __call__(self, *args: Any) -> Node:
         result: Node = _find("functions", "call")(self, *args)

@@ -63,7 +63,9 @@ def whole_of(node: Node) -> Node:
 
 def dims_used(node: Node) -> list[Dim]:
     """The Dims that must be bound before the node runs."""
-    allocates = isinstance(node, ir.Apply | ir.KernelCall | ir.RoutineCall | ir.View)
+    if isinstance(node, ir.Apply):
+        return list(node.definition.dims)
+    allocates = isinstance(node, ir.KernelCall | ir.RoutineCall | ir.View)
     return dims_in([*node.exprs, *(dims_of(node.type) if allocates else ())])
 
 

@@ -170,9 +170,12 @@ def tensors_of(type_: Type) -> Iterator[TensorType]:
 
 def dims_in(extents: Iterable[typing.Any]) -> list[Dim]:
     """The Dims in some expressions, in the order in which they first appear."""
-    exprs = [e for e in extents if isinstance(e, Expr) and e.vars]
-    found = {node: None for e in exprs for node in e.walk() if type(node) is Dim}
-    return [dim for dim in found if dim is not ANY]
+    found: dict[Dim, None] = {}
+    for e in extents:
+        if isinstance(e, Expr):
+            parts = e.walk() if len(e.vars) > 1 else e.vars
+            found.update((part, None) for part in parts if type(part) is Dim and part is not ANY)
+    return list(found)
 
 
 def dims_of(type_: Type) -> list[Dim]:

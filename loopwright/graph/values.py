@@ -41,6 +41,7 @@ def view(x: Any, shape: Sequence[Extent]) -> Node:
 
 def reshaped_indices(at: Sequence[Extent], shape: Shape, source: Shape) -> tuple[Expr, ...]:
     """Where the element at `at` of `shape` lies in `source`. Axes that both share stay apart."""
+    at = [0 if extent == 1 else place for place, extent in zip(at, shape, strict=True)]
     found: list[Expr] = []
     start = source_start = 0
     for end in range(1, len(shape)):

@@ -125,6 +125,16 @@ def test_equal_groups_are_one_kernel():
     assert use.calls == [(lw.dim("b") * lw.dim("s"),)] * 3
 
 
+def test_a_module_does_not_depend_on_what_was_traced_before_it():
+    halve = g.function(T((Any, Any)))(lambda x: x[::2, 1:])
+
+    def build():
+        prepared = prepare(g.trace(lambda x: halve(halve(x)) + 1, T((Any, Any))))
+        return [(use.kernel.dag.workload_key, use.calls) for use in kernels_of(prepared)]
+
+    assert build() == build()
+
+
 def test_fusion_sees_through_calls():
     scale = g.function(T((Any, 12)))(lambda y: y * 2)
     assert names(fused(lambda x: scale(g.exp(scale(x @ W))), ("n", 8))) == ["matmul_multiply_exp"]

@@ -164,6 +164,15 @@ def test_an_index_out_of_range_fails_the_call():
         run_compiled(stray, np.array([4]))
 
 
+def test_a_view_cannot_reach_past_its_array():
+    def stray(x, out):
+        out[0] = x.reshape(2, 2)[1, 1]
+
+    assert run_compiled(stray, np.arange(4))[0] == 3
+    with pytest.raises(lw.ShapeError, match=r"cannot reshape \(3\) to \(2, 2\)"):
+        run_compiled(stray, np.arange(3))
+
+
 def growing_list(x, out):
     kept = []
     for value in x:

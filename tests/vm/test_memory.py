@@ -31,8 +31,9 @@ def test_a_chain_reuses_two_slots_at_every_size(executor):
 
 
 def test_two_thousand_sizes_need_no_more_memory_than_the_largest():
-    model = compiled(chain, VECTOR, opt_level=0, memory_limit=int(3.5 * MIB))
-    for size in np.random.default_rng(0).permutation(np.linspace(1, MIB // 4, 2000).astype(int)):
+    largest = 20_000  # elements of 4 bytes, in two slots and the output
+    model = compiled(chain, VECTOR, opt_level=0, memory_limit=14 * largest)
+    for size in np.random.default_rng(0).permutation(np.linspace(1, largest, 2000).astype(int)):
         assert model.run([np.zeros(size, np.float32)])[0][-1] == 40
 
 

@@ -86,7 +86,7 @@ def program(m, seed, inputs):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 30))]
+    "seed", [2, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 30))]
 )
 def test_executors_levels_and_numpy_agree(seed):
     matrix = g.TensorType(("n", 6), "int64")

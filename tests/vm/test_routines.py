@@ -154,6 +154,19 @@ def test_onnx_operators_agree_with_onnxruntime(op, inputs, outputs, options):
         assert_allclose(ours, theirs, rtol=1e-6, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int64", "uint64"])
+def test_a_scattered_mean_of_integers_does_not_overflow(dtype):
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    inputs = {
+        "x": np.array([high, low, 7], dtype),
+        "indices": np.array([0, 1, 0]),
+        "updates": np.array([high, low + 1, high - 4], dtype),
+    }
+    model = one_node("ScatterElements", inputs, 1, opset=29, reduction="mean")
+    (actual,) = lw.compile(model, records=False, threads=1).run(inputs)
+    assert actual.tolist() == [(3 * high - 4) // 3, (2 * low + 1) // 2, 7]
+
+
 @pytest.mark.parametrize(("dtype", "index"), [("int64", 3), ("int8", -4), ("uint64", 2**64 - 1)])
 def test_a_stray_scatter_index_is_an_error(dtype, index):
     types = TensorType((3,)), TensorType((1,), dtype), TensorType((1,))

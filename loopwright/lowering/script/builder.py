@@ -125,7 +125,7 @@ class Builder:
 
     def new_array(self, shape: Any, dtype: Any = INDEX, *, cleared: bool) -> Array:
         extents = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
-        size = index.product(extents)
+        size = index.product(scalar.apply("max", extent, 0) for extent in extents)
         if isinstance(size, Expr) and (size.reads or any(type(v) is not Dim for v in size.vars)):
             raise InputError("a local array's shape can depend on sizes, but not on data")
         buffer = self.allocate("array", dtypes.as_dtype(dtype), (size,))
@@ -152,11 +152,13 @@ class Builder:
         place = scalar.cast(position, INDEX)
         if isinstance(place, Const) and place.value < 0:
             place = place + extent
-        outside = settle((place < 0) | (place >= extent)) if self.checked else False
-        if outside is not False:
-            message = ["index ", position, f" is out of range for {name}, of size ", extent]
-            self.emit(ir.If(as_scalar(outside), (failure(message),)))
+        message = ["index ", position, f" is out of range for {name}, of size ", extent]
+        self.check((place >= 0) & (place < extent), message)
         return place
+
+    def check(self, condition: Any, message: list[Any]) -> None:
+        if self.checked and settle(condition) is not True:
+            self.emit(ir.If(~as_scalar(condition), (failure(message),)))
 
     @contextmanager
     def scope(self, close: Callable[[Scope, ir.Block], ir.Block]) -> Iterator[Scope]:

@@ -209,7 +209,10 @@ class Evaluator(ABC):
                 raise NeedsUnrolling(f"{fn.__name__}() needs values that are known when compiling")
             args = self.builder.hold(args)
         elif isinstance(owner, Array):
-            args = self.builder.hold(args)
+            view = fn(*self.builder.hold(args), **named)
+            message = ["cannot reshape ", owner.shape, " to ", view.shape]
+            self.builder.check(view.size == owner.size, message)
+            return view
         elif isinstance(owner, dict | set) and fn.__name__ not in (
             "get",
             "items",

@@ -1,0 +1,89 @@
+"""Published and exported models agree with onnxruntime, untuned, at several sizes.
+
+Models that exist only for PyTorch are looked for in $LOOPWRIGHT_MODELS, or else in `models`;
+benchmarks/export_models.py makes them.
+"""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from benchmarks import zoo
+from loopwright import frontend
+from loopwright.graph import ir
+from loopwright.graph.pipeline import prepare
+from loopwright.graph.traversal import nodes_in
+from tests.peer import assert_close, session_of
+
+pytestmark = pytest.mark.slow
+
+EXPORTED = ("resnet18", "resnet50", "distilbert", "distilgpt2_kv")
+
+
+def file_of(name):
+    try:
+        file = zoo.locate(name, Path(os.environ.get("LOOPWRIGHT_MODELS", "models")))
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    return file or pytest.skip(f"{name} has not been exported")
+
+
+def feeds_of(name):
+    entry = zoo.ZOO[name.removesuffix("_dynamo")]
+    return [entry.feeds(*sizes) for sizes in entry.checked]
+
+
+@pytest.mark.parametrize("name", ["minilm", *EXPORTED, *(f"{name}_dynamo" for name in EXPORTED)])
+def test_agrees_to_a_ten_thousandth(name):
+    file = file_of(name)
+    model, peer = lw.compile(file, records=False), session_of(file, optimize=True)
+    for feeds in feeds_of(name):
+        assert_close(model.run(feeds), peer.run(None, feeds), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["minilm_quantized", "piper"])
+def test_agrees_as_closely_as_onnxruntime_does_with_itself(name):
+    file = file_of(name)
+    model, plain, tuned = lw.compile(file, records=False), session_of(file), session_of(file, True)
+    ours, theirs = [], []
+    for feeds in feeds_of(name):
+        (actual,), (expected,), (other,) = (
+            model.run(feeds),
+            *(peer.run(None, feeds) for peer in (plain, tuned)),
+        )
+        assert actual.shape == expected.shape
+        ours.append(np.abs(actual - expected).max() / np.abs(expected).max())
+        theirs.append(np.abs(other - expected).max() / np.abs(expected).max())
+    print(ours, theirs)
+    assert max(ours) <= max(1e-4, 2 * max(theirs))
+
+
+def test_minilm_refuses_a_length_past_its_position_table():
+    model = lw.compile(file_of("minilm"), records=False)
+    with pytest.raises(lw.LoopwrightError, match="513"):
+        model.run(zoo.sentence(1, 513))
+
+
+@pytest.mark.parametrize("name", ["distilgpt2_kv", "distilgpt2_kv_dynamo"])
+def test_fifty_greedy_tokens_from_an_empty_past(name):
+    def generate(run):
+        tokens, cache = [464, 3797, 3332], [np.zeros((1, 12, 0, 64), "float32")] * 12
+        for _ in range(50):
+            logits, *cache = run(zoo.decoding(np.array([tokens[cache[0].shape[2] :]]), cache))
+            tokens.append(int(logits[0, -1].argmax()))
+        return tokens
+
+    file = file_of(name)
+    peer = session_of(file, optimize=True)
+    assert generate(lw.compile(file, records=False).run) == generate(lambda f: peer.run(None, f))
+
+
+def test_a_layer_of_minilm_is_seven_kernels():
+    module = prepare(frontend.import_model(file_of("minilm")))
+    calls = [node for node in nodes_in(module.main.body) if isinstance(node, ir.KernelCall)]
+    anchors = Counter(call.kernel.name.split("_")[0] for call in calls[2:])  # after the inputs' two
+    assert anchors == {"matmul": 4 * 6, "attention": 6, "normalize": 2 * 6}

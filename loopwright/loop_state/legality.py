@@ -53,7 +53,8 @@ def check_sites(stages: Stages) -> None:
         for loop in host.loops[: depth + 1]:
             if loop.kind is LoopKind.VECTOR or loop.kind is LoopKind.UNROLLED:
                 raise ScheduleError(
-                    f"cannot compute {stage.name} inside {loop.kind} loop {loop.name} of {host.name}"
+                    f"cannot compute {stage.name} inside {loop.kind} loop {loop.name} "
+                    f"of {host.name}"
                 )
         for reader in readers_of(stages, stage.name):
             if reader is not host and not _lies_within(stages, reader, site, depth):

@@ -45,4 +45,5 @@ def _stage_lines(own: BoundStage, bound: dict[str, BoundStage], indent: str) -> 
         for guest in guests:
             yield from _stage_lines(guest, bound, indent)
     target = Load(definition.ref, tuple(own.values[axis] for axis in definition.axes))
-    yield f"{indent}{target} {_UPDATES[definition.reduction]} {substitute(definition.term, own.values)}"
+    value = substitute(definition.term, own.values)
+    yield f"{indent}{target} {_UPDATES[definition.reduction]} {value}"

@@ -93,9 +93,20 @@ def test_illegal_steps_say_why(message):
 
 @pytest.mark.parametrize(
     "step",
-    [[], ["split"], ["split", 99, 0, 2], ["split", 2, -1, 2], ["split", 2, 0, 2.5], ["__init__", 2],
-     ["parallel", 2, 2], ["pack", 2, 1, [[0]], None], ["store_as", 2, [0, 0], 0], [["split"], 2], "split"],
-)  # fmt: skip
+    [
+        [],
+        ["split"],
+        ["split", 99, 0, 2],
+        ["split", 2, -1, 2],
+        ["split", 2, 0, 2.5],
+        ["__init__", 2],
+        ["parallel", 2, 2],
+        ["pack", 2, 1, [[0]], None],
+        ["store_as", 2, [0, 0], 0],
+        [["split"], 2],
+        "split",
+    ],
+)
 def test_stored_steps_are_checked(step):
     with pytest.raises(lw.ScheduleError, match="step 1"):
         lw.Schedule.from_json(dense(), json.dumps({"format": 1, "steps": [step]}))

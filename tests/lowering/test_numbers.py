@@ -83,8 +83,13 @@ def test_casts(dtype):
 
 @pytest.mark.parametrize(
     ("ours", "exact", "low", "high", "ulps"),
-    [(lw.exp, np.exp, -86.9, 88.72, 2), (lw.log, np.log, 0, 3e38, 2), (lw.tanh, np.tanh, -20, 20, 6), (lw.erf, erf, -9, 9, 6)],
-)  # fmt: skip
+    [
+        (lw.exp, np.exp, -86.9, 88.72, 2),
+        (lw.log, np.log, 0, 3e38, 2),
+        (lw.tanh, np.tanh, -20, 20, 6),
+        (lw.erf, erf, -9, 9, 6),
+    ],
+)
 def test_inline_functions_keep_their_documented_error(ours, exact, low, high, ulps):
     everywhere = (
         np.random.default_rng(0).integers(0, 2**32, 100_000).astype("uint32").view("float32")

@@ -37,9 +37,13 @@ def test_avx512_uses_its_32_registers():
 
 @pytest.mark.parametrize(
     ("name", "dtype", "instruction"),
-    [("cpu:x86-64-v3", "uint8", "vpmaddwd"), ("cpu:cascadelake", "uint8", "vpdpbusd"),
-     ("cpu:alderlake", "uint8", "vpdpbusd"), ("cpu:neoverse-n1", "int8", "sdot")],
-)  # fmt: skip
+    [
+        ("cpu:x86-64-v3", "uint8", "vpmaddwd"),
+        ("cpu:cascadelake", "uint8", "vpdpbusd"),
+        ("cpu:alderlake", "uint8", "vpdpbusd"),
+        ("cpu:neoverse-n1", "int8", "sdot"),
+    ],
+)
 def test_narrow_integers_use_the_dot_product_instruction(name, dtype, instruction):
     a, b = lw.placeholder((24, 64), dtype), lw.placeholder((64, 64), "int8", constant=True)
     k = lw.reduce_axis(64)

@@ -295,7 +295,7 @@ class Arithmetic:
         return text.select(whole, power, i64(0))
 
     def _dot(self, op: str, a: Value, b: Value, total: Value) -> Value:
-        """`math.expand_math` leaves only the dot products that the target has an instruction for."""
+        """`expand_math` leaves only the dot products that the target has an instruction for."""
         lanes = lanes_of(a.type)
         if lanes is None or lanes < 4:
             wide = [

@@ -14,7 +14,7 @@ _ZEROS = "@.zeros = private constant [128 x i8] zeroinitializer, align 64"
 
 
 class Predicate(NamedTuple):
-    """Which lanes may touch memory: the first `active`, within `mask`, and none unless `enabled`."""
+    """The lanes that may touch memory: the first `active`, in `mask`, and only if `enabled`."""
 
     active: int = 1
     mask: Value | None = None

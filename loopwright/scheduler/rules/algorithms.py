@@ -80,7 +80,7 @@ def _dot_product(draft: Draft, name: str) -> None:
 
 
 def _rfactor(draft: Draft, name: str) -> None:
-    """A long reduction with too few results to share out is cut into parts that threads can take."""
+    """A long reduction with too few results to share out is cut into parts for the threads."""
     definition = draft.definition(name)
     axes = long_axes(definition.reduce_axes)
     results = draft.elements(name)

@@ -155,7 +155,7 @@ class Draft:
 
 
 def long_axes(axes: tuple[Axis, ...]) -> list[Axis]:
-    return [axis for axis in axes if axis.extent.hi > 1]
+    return [axis for axis in axes if axis.extent is not index.ONE]
 
 
 def table_axes(draft: Draft, definition: Definition) -> list[Axis]:

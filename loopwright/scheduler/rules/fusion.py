@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from loopwright.compute_dag import Axis, Const, Load, index
+from loopwright.compute_dag import Axis, Load, index
 from loopwright.compute_dag.expr import is_op
 from loopwright.scheduler.rules.draft import Draft, long_axes, table_axes
 
@@ -38,13 +38,15 @@ def _can_move(draft: Draft, name: str, constants: set[str]) -> bool:
 
 
 def fused_reduction(draft: Draft, host: str) -> tuple[str, dict[Axis, Axis]] | None:
-    """A reduction of which the host is an element-wise epilogue, and the host's axis for each of its."""
+    """A reduction whose element-wise epilogue the host is, and its axes as the host's."""
     wanted = set(long_axes(draft.definition(host).axes))
     found = []
     for load in sole_producers(draft, host):
         producer = draft.definition(load.source.name)
         pairs = {
-            own: at for own, at in zip(producer.axes, load.args, strict=True) if own.extent.hi > 1
+            own: at
+            for own, at in zip(producer.axes, load.args, strict=True)
+            if own.extent is not index.ONE
         }
         direct = {own: at for own, at in pairs.items() if isinstance(at, Axis)}
         same = len(direct) == len(pairs) == len(wanted) and set(direct.values()) == wanted
@@ -64,11 +66,9 @@ def fused_transform(draft: Draft, host: str) -> tuple[str, dict[Axis, int]] | No
         tables = set(table_axes(draft, producer))
         periods = {}
         for own, at in zip(producer.axes, load.args, strict=True):
-            if own in tables and isinstance(at, Axis):
-                periods[at] = int(own.extent.hi)
-            elif own in tables and is_op(at, "mod") and isinstance(axis := at.args[0], Axis):
-                if isinstance(period := at.args[1], Const):
-                    periods[axis] = int(period.value)
+            axis = at.args[0] if is_op(at, "mod") else at
+            if own in tables and isinstance(axis, Axis):
+                periods[axis] = int(own.extent.hi)
         if periods:
             return producer.name, periods
     return None
@@ -108,8 +108,7 @@ def row_chain(draft: Draft, host: str) -> Chain | None:
     if (
         len(members) == 1
         or not reductions
-        or (len(rows) == len(members[host])
-        and len(reductions) == 1)
+        or (len(rows) == len(members[host]) and len(reductions) == 1)
     ):
         return None
     return Chain(rows, members)

@@ -28,8 +28,10 @@ def _vector_axis(draft: Draft, name: str, axes: list[Axis]) -> Axis | None:
     return free[-1] if free else None
 
 
-def _transposed_axis(draft: Draft, name: str, vector: Axis, axes: list[Axis]) -> Axis | None:
+def _transposed_axis(draft: Draft, name: str, vector: Axis | None, axes: list[Axis]) -> Axis | None:
     """The axis along which a source is contiguous, if the vectors cut across that source."""
+    if vector is None or vector.extent.hi < 4:
+        return None
     for load in draft.definition(name).term.loads():
         if draft.stride(load, vector) >= 4:
             return next((axis for axis in axes if draft.stride(load, axis) == 1), None)
@@ -41,7 +43,7 @@ def map_blocks(draft: Draft, name: str) -> Blocks:
     tables, vector = table_axes(draft, definition), _vector_axis(draft, name, axes)
     free = [axis for axis in axes if axis not in set(tables)]
     units = {} if vector is None else {vector: 4 * draft.lanes(definition)}
-    if vector is not None and (across := _transposed_axis(draft, name, vector, free)) is not None:
+    if (across := _transposed_axis(draft, name, vector, free)) is not None:
         units[across] = _LINE
     points = GRAIN // 32 if tables else GRAIN // min(draft.cost(definition) + 2, 16)
     return fill_blocks(draft, name, free, units, points) | dict.fromkeys(tables, 0)
@@ -65,14 +67,12 @@ def tile_map(draft: Draft, name: str, inner: Loops) -> None:
         else:
             draft.schedule = draft.schedule.split(name, last[0], lanes)
             outer, last = [*outer, f"{last[0]}.0"], [f"{last[0]}.1"]
-    elif vector is not None and (across := _transposed_axis(draft, name, vector, axes)) is not None:
-        if inner[across] in outer and vector.extent.hi >= lanes:
-            draft.schedule = draft.schedule.split(name, last[0], lanes)
-            outer.remove(inner[across])
-            draft.schedule = draft.schedule.split(name, inner[across], 4)
-            # Four unrolled neighbours let the code generator transpose in registers.
-            outer += [f"{last[0]}.0", f"{inner[across]}.0"]
-            tables, last = [f"{inner[across]}.1"], [f"{last[0]}.1"]
+    elif (across := _transposed_axis(draft, name, vector, axes)) is not None:
+        # Four unrolled neighbours let the code generator transpose in registers.
+        draft.schedule = draft.schedule.split(name, last[0], lanes).split(name, inner[across], 4)
+        outer.remove(inner[across])
+        outer += [f"{last[0]}.0", f"{inner[across]}.0"]
+        tables, last = [f"{inner[across]}.1"], [f"{last[0]}.1"]
     schedule, order = draft.schedule, [*outer, *tables, *last]
     if order != [loop for loop in schedule.loops(name) if loop in order]:
         schedule = schedule.reorder(name, *order)

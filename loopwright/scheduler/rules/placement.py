@@ -22,7 +22,7 @@ from loopwright.scheduler.rules.maps import map_blocks, stored_axes, tile_map, w
 from loopwright.scheduler.rules.reductions import tile_reduction
 from loopwright.scheduler.rules.register_tiles import Tile, choose_tile
 
-_CONFLICTING_STRIDE = 1024  # bytes; rows this far apart fall into a few sets of the L1 cache
+_CONFLICTING = 256  # bytes; rows a multiple of this apart use only some sets of the L1 cache
 
 
 def place_stages(draft: Draft) -> None:
@@ -120,13 +120,10 @@ class _Placer:
         axis, item = self._innermost(name), ITEM_BYTES[stage.definition.dtype]
         if not any(tables) or axis is None or draft.is_output(name) or name in draft.constants():
             return
-        if (
-            axis is stage.definition.axes[stage.storage_order[-1]]
-            and draft.size(axis.extent) * item % (_CONFLICTING_STRIDE // 4) == 0
-        ):
-            if draft.about(name).switch("padded", "other", True):
-                order = [stage.definition.axes[place].name for place in stage.storage_order]
-                draft.schedule = draft.schedule.store_as(name, *order, padding=64 // item)
+        order = [stage.definition.axes[place].name for place in stage.storage_order]
+        conflicts = order[-1] == axis.name and draft.size(axis.extent) * item % _CONFLICTING == 0
+        if conflicts and draft.about(name).switch("padded", "other", True):
+            draft.schedule = draft.schedule.store_as(name, *order, padding=64 // item)
 
     def _at_top(self, name: str) -> None:
         draft = self.draft

@@ -126,7 +126,7 @@ class _Model:
         return 1.5 if stride == 2 else _GATHER * self.lanes
 
     def _most_rows(self) -> int:
-        """Each possible number of rows in a last tile is compiled, so few unless they share loads."""
+        """Every number of rows that a last tile can have is compiled, so rows must earn it."""
         assert self.row is not None
         if self.draft.reuses(self.definition.name):
             return 14 if not is_dynamic(self.row) or self.draft.target.vector_registers > 16 else 8

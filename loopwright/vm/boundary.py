@@ -12,13 +12,10 @@ from loopwright.runtime.arrays import as_array
 from loopwright.runtime.values import DataValue
 from loopwright.vm.program import (
     DataSpec,
-    ListSpec,
-    OptionalSpec,
     Port,
     Program,
     Spec,
     TensorSpec,
-    TupleSpec,
 )
 
 _T = TypeVar("_T")
@@ -60,11 +57,11 @@ def in_order(ports: Sequence[Port], feeds: Any) -> Sequence[Any]:
     for name in feeds:
         if name not in names:
             raise InputError(f"the model has no input {name!r}; {suggest(name, names)}")
-    missing = [p for p in ports if p.name not in feeds and not isinstance(p.spec, OptionalSpec)]
+    missing = [p for p in ports if p.name not in feeds]
     if missing:
         listed = ", ".join(f"{port.name!r} ({port.spec})" for port in missing)
         raise InputError(f"missing input{'s' * (len(missing) > 1)} {listed}")
-    return [feeds.get(name) for name in names]
+    return [feeds[name] for name in names]
 
 
 def _check(program: Program, value: Any, spec: Spec, what: str) -> Nested[Any]:
@@ -73,8 +70,6 @@ def _check(program: Program, value: Any, spec: Spec, what: str) -> Nested[Any]:
     match spec:
         case TensorSpec():
             return _check_tensor(value, spec, what)
-        case OptionalSpec(element):
-            return None if value is None else (yield _check(program, value, element, what))
         case DataSpec():
             specs = _fields_of(program, value, spec, what)
             items, what = value.fields, f"{what}.{value.constructor}"
@@ -82,7 +77,7 @@ def _check(program: Program, value: Any, spec: Spec, what: str) -> Nested[Any]:
             if not isinstance(value, list | tuple):
                 raise InputError(f"{what} must be {spec}, not {type(value).__name__}")
             items = value
-            specs = (spec.element,) * len(value) if isinstance(spec, ListSpec) else spec.fields
+            specs = spec.fields
     if len(items) != len(specs):
         raise InputError(f"{what} must have {len(specs)} fields, but it has {len(items)}")
     checked = []
@@ -90,7 +85,7 @@ def _check(program: Program, value: Any, spec: Spec, what: str) -> Nested[Any]:
         checked.append((yield _check(program, item, field, f"{what}[{place}]")))
     if isinstance(spec, DataSpec):
         return DataValue(value.constructor, tuple(checked))
-    return tuple(checked) if isinstance(spec, TupleSpec) else checked
+    return tuple(checked)
 
 
 def _fields_of(program: Program, value: Any, spec: DataSpec, what: str) -> tuple[Spec, ...]:

@@ -193,5 +193,5 @@ class Assembler:
 
 def offset(place: Place, nbytes: Extent) -> Place:
     if isinstance(place, code.At):
-        place, nbytes = place.base, index.as_extent(place.offset + nbytes)
+        return offset(place.base, index.as_extent(place.offset + nbytes))
     return place if isinstance(nbytes, int) and nbytes == 0 else code.At(place, nbytes)

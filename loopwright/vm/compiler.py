@@ -66,11 +66,6 @@ def signature_of(module: ir.Module) -> tuple[tuple[Port, ...], tuple[Port, ...],
             return program.TupleSpec(tuple(map(spec, type_.fields)))
         if not isinstance(type_, DataType):
             raise UnsupportedError(f"a model cannot take or return a function, such as {type_}")
-        match getattr(type_, "python_form", None):
-            case "list":
-                return program.ListSpec(spec(type_.constructors[1].fields[0]))
-            case "optional":
-                return program.OptionalSpec(spec(type_.constructors[1].fields[0]))
         if type_ not in seen:
             if any(other.name == type_.name for other in seen):
                 raise InputError(f"the model has two different data types named {type_.name!r}")

@@ -190,7 +190,7 @@ class DebugExecutor:
 
     def _Invoke(self, frame: _Frame, op: bc.Invoke) -> None:
         device, sizes = self.program.kernels[op.kernel].device, frame.numbers(op.sizes)
-        arrays = [place and self._memory(frame, place, 0, device).memory for place in op.buffers]
+        arrays = [self._memory(frame, p, 0, device).memory if p else None for p in op.buffers]
         start = time.perf_counter()
         self._kernels[op.kernel](arrays, sizes)
         if self.timings is not None:

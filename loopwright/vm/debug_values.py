@@ -16,7 +16,7 @@ from loopwright.compute_dag.evaluate import apply_node
 from loopwright.runtime.values import DataValue
 from loopwright.vm.boundary import Nested
 from loopwright.vm.bytecode import HOST
-from loopwright.vm.program import DataSpec, ListSpec, OptionalSpec, Program, Spec, TensorSpec
+from loopwright.vm.program import Constructor, DataSpec, Program, Spec, TensorSpec
 
 _LOW, _HIGH = INTEGER_RANGE[INDEX]
 _EXACT: dict[str, Callable[..., Any]] = {
@@ -85,20 +85,14 @@ def _apply(node: Expr, args: list[Any], sizes: Mapping[Var, int]) -> Any:
 def to_object(program: Program, value: Any, spec: Spec) -> Nested[Any]:
     if isinstance(spec, TensorSpec):
         return Tensor.over(value)
-    if isinstance(spec, ListSpec):
-        chain = Record(0, ())
-        for item in reversed(value):
-            chain = Record(1, ((yield to_object(program, item, spec.element)), chain))
-        return chain
-    if isinstance(spec, OptionalSpec):
-        tag, items = (0, ()) if value is None else (1, (value,))
-    elif isinstance(spec, DataSpec):
-        names = [constructor.name for constructor in program.datatypes[spec.name]]
-        tag, items = names.index(value.constructor), value.fields
+    if isinstance(spec, DataSpec):
+        cases = program.datatypes[spec.name]
+        tag = [case.name for case in cases].index(value.constructor)
+        items, specs = value.fields, cases[tag].fields
     else:
-        tag, items = 0, value
+        tag, items, specs = 0, value, spec.fields
     fields = []
-    for item, field in zip(items, _field_specs(program, spec, tag), strict=True):
+    for item, field in zip(items, specs, strict=True):
         fields.append((yield to_object(program, item, field)))
     return Record(tag, tuple(fields))
 
@@ -106,23 +100,8 @@ def to_object(program: Program, value: Any, spec: Spec) -> Nested[Any]:
 def to_python(program: Program, value: Any, spec: Spec) -> Nested[Any]:
     if isinstance(spec, TensorSpec):
         return value.to_array(spec.dtype)
+    form = program.datatypes[spec.name][value.tag] if isinstance(spec, DataSpec) else spec
     items = []
-    if isinstance(spec, ListSpec):
-        while value.tag:
-            first, value = value.fields
-            items.append((yield to_python(program, first, spec.element)))
-        return items
-    for item, field in zip(value.fields, _field_specs(program, spec, value.tag), strict=True):
+    for item, field in zip(value.fields, form.fields, strict=True):
         items.append((yield to_python(program, item, field)))
-    if isinstance(spec, OptionalSpec):
-        return items[0] if items else None
-    if isinstance(spec, DataSpec):
-        return DataValue(program.datatypes[spec.name][value.tag].name, tuple(items))
-    return tuple(items)
-
-
-def _field_specs(program: Program, spec: Any, tag: int) -> tuple[Spec, ...]:
-    if isinstance(spec, OptionalSpec):
-        return (spec.element,) * tag
-    owner = program.datatypes[spec.name][tag] if isinstance(spec, DataSpec) else spec
-    return owner.fields
+    return DataValue(form.name, tuple(items)) if isinstance(form, Constructor) else tuple(items)

@@ -42,27 +42,7 @@ class DataSpec:
         return self.name
 
 
-@dataclass(frozen=True, slots=True)
-class ListSpec:
-    """A Python list; a chain of records with tag 1 and fields (first, rest), ending in tag 0."""
-
-    element: Spec
-
-    def __str__(self) -> str:
-        return f"list[{self.element}]"
-
-
-@dataclass(frozen=True, slots=True)
-class OptionalSpec:
-    """None, a record with tag 0; or a value, the one field of a record with tag 1."""
-
-    element: Spec
-
-    def __str__(self) -> str:
-        return f"optional[{self.element}]"
-
-
-Spec: TypeAlias = TensorSpec | TupleSpec | DataSpec | ListSpec | OptionalSpec
+Spec: TypeAlias = TensorSpec | TupleSpec | DataSpec
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from loopwright.vm import bytecode as bc
 from loopwright.vm.model import Model
 from loopwright.vm.native import layout as at
 from loopwright.vm.native.objects import word_at
-from loopwright.vm.program import ListSpec, OptionalSpec, State, TensorSpec, TupleSpec
+from loopwright.vm.program import State, TensorSpec, TupleSpec
 from tests.vm import handmade_programs as made
 from tests.vm.handmade_programs import SCALAR, VECTOR, i, j, n, program, r0, r1, r2, r3, r4
 
@@ -214,13 +214,12 @@ def test_a_deep_tree_goes_in_and_comes_out():
         model.run({"tree": DataValue("Node", (node, DataValue("leaf", ([1],))))})
 
 
-def test_lists_optionals_and_tuples_pass_through():
-    ports = {"a": TupleSpec((ListSpec(SCALAR), SCALAR)), "b": OptionalSpec(SCALAR)}
+def test_nested_tuples_pass_through():
+    ports = {"a": TupleSpec((TupleSpec((SCALAR,)), SCALAR)), "b": SCALAR}
     model = Model([program(ports, ports, [bc.Return((r0, r1))])])
-    assert model.run({"a": ([1, 2, 3], 4), "b": 5}) == [([1, 2, 3], 4), 5]
-    assert model.run({"a": ([], 4)}) == [([], 4), None]
+    assert model.run({"a": ((1,), 4), "b": 5}) == [((1,), 4), 5]
     with pytest.raises(InputError, match="input 'a' must have 2 fields"):
-        model.run({"a": ([],)})
+        model.run({"a": ((1,),), "b": 5})
 
 
 def test_state_lives_across_calls_and_threads():

@@ -15,8 +15,6 @@ from loopwright.vm.boundary import Nested, unnest
 from loopwright.vm.native import layout as at
 from loopwright.vm.program import (
     DataSpec,
-    ListSpec,
-    OptionalSpec,
     Program,
     Spec,
     TensorSpec,
@@ -65,13 +63,6 @@ def pack(program: Program, values: Sequence[Any], image: Image) -> int:
         match spec:
             case TensorSpec():
                 return image.tensor(buffers.address(value), value.shape)
-            case ListSpec(element):
-                rest = image.record(0)
-                for item in reversed(value):
-                    rest = image.record(1, [(yield visit(item, element)), rest])
-                return rest
-            case OptionalSpec(element):
-                tag, items, specs = (0, [], []) if value is None else (1, [value], [element])
             case TupleSpec(fields):
                 tag, items, specs = 0, value, list(fields)
             case DataSpec(name):
@@ -93,18 +84,9 @@ def unpack(
     """The outputs in a table of objects."""
 
     def visit(item: int, spec: Spec) -> Nested[Any]:
-        tag = word_at(item, at.TAG)
-        values = []
-        match spec:
-            case TensorSpec():
-                return export(item, spec)
-            case OptionalSpec(element):
-                return (yield visit(word_at(item, at.BODY), element)) if tag else None
-            case ListSpec(element):
-                while word_at(item, at.TAG):
-                    values.append((yield visit(word_at(item, at.BODY), element)))
-                    item = word_at(item, at.BODY + 1)
-                return values
+        if isinstance(spec, TensorSpec):
+            return export(item, spec)
+        tag, values = word_at(item, at.TAG), []
         holder = spec if isinstance(spec, TupleSpec) else program.datatypes[spec.name][tag]
         for place, field in enumerate(holder.fields):
             values.append((yield visit(word_at(item, at.BODY + place), field)))

@@ -16,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -225,6 +226,10 @@ def main() -> None:
                     kind: lw.compile(file, records=used and args.records, threads=args.threads)
                     for kind, used in records.items()
                 }
+                if "tuned" in models:
+                    note(
+                        f"{name}: kernels {dict(Counter(k.source for k in models['tuned'].kernels))}"
+                    )
                 for part, found in rows.items():
                     for row in PARTS[part][0](Subject(name, file, ZOO[name], models), args, folder):
                         note("  " + " | ".join(map(str, row[0].values())))

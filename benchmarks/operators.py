@@ -15,6 +15,7 @@ from report import (
     add_timing_flags,
     choose,
     milliseconds,
+    note,
     parser_for,
     ratio,
     verdict,
@@ -38,6 +39,8 @@ def measure(name, folder, kinds, args) -> tuple[Outcome, int]:
         trials = tuned.trials
     records = {"tuned": args.records, "untuned": False}
     models = {kind: lw.compile(file, records=records[kind], threads=args.threads) for kind in kinds}
+    if "tuned" in models and any(kernel.source != "tuned" for kernel in models["tuned"].kernels):
+        note(f"{name}: some kernels have no record")
     with Match(file, models, args.peers, args.threads) as match:
         return match.play(random_feeds(model), rounds=args.rounds, seconds=args.turn), trials
 

@@ -117,7 +117,6 @@ def _as_upload(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Iter
 
 def _external_files(model: onnx.ModelProto) -> set[str]:
     import onnx
-    from google.protobuf.message import Message
 
     found: set[str] = set()
     pending: list[Any] = [model]
@@ -127,7 +126,7 @@ def _external_files(model: onnx.ModelProto) -> set[str]:
             continue
         for field, value in message.ListFields():
             if field.message_type is not None:
-                pending += [value] if isinstance(value, Message) else value
+                pending += [value] if hasattr(value, "ListFields") else value
     return found
 
 

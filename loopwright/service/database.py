@@ -3,8 +3,9 @@
 import logging
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeAlias
 
+import sqlalchemy
 from sqlalchemy import Connection, Double, exc, literal_column, select
 
 from loopwright.errors import InputError, ResourceError
@@ -16,6 +17,8 @@ from loopwright.service import tables
 from loopwright.service.queue import Queue
 
 log = logging.getLogger("loopwright.service")
+
+Row: TypeAlias = "sqlalchemy.Row[*tuple[Any, ...]]"
 
 #: What a database that is down, restarting or full raises.
 OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError, ResourceError)

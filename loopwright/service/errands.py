@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cache
@@ -149,20 +149,12 @@ def _unpacked(upload: Path, limits: Limits) -> Iterator[Path]:
 
 
 def _signature(path: Path) -> Json:
-    import onnx
+    from loopwright.frontend import signature
+    from loopwright.frontend.source import read_model
 
-    graph = onnx.load(path, format="protobuf", load_external_data=False).graph
-    constants = {tensor.name for tensor in graph.initializer}
-
-    def ports(values: Sequence[Any]) -> list[Json]:
-        return [{"name": str(v.name), "type": onnx.helper.printable_type(v.type)} for v in values]
-
-    inputs = [value for value in graph.input if value.name not in constants]
-    return {
-        "name": str(graph.name or path.stem),
-        "inputs": ports(inputs),
-        "outputs": ports(graph.output),
-    }
+    model, _ = read_model(path)
+    inputs, outputs = ([port._asdict() for port in ports] for ports in signature(model))
+    return {"name": str(model.graph.name or path.stem), "inputs": inputs, "outputs": outputs}
 
 
 def describe_workload(database: str, limits: Json, key: str) -> Json | None:

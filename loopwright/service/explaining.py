@@ -114,6 +114,8 @@ def _history(store: Store, best: Record) -> list[Json]:
     for record in store.find(best.workload_key, **slot):
         lowest = leaders[-1].cost if leaders else math.inf
         if record.is_trusted and (record.cost < lowest or record.id == best.id):
+            if leaders and leaders[-1].schedule_json == record.schedule_json:
+                leaders.pop()  # it was only timed again
             leaders.append(record)
     return list(map(summarize, leaders[-MAX_HISTORY:]))
 
@@ -132,8 +134,9 @@ def _borrow(
     dims = dict(zip(names, sizes or map(default_size, names), strict=True))
     dag.bind_sizes({}, dims)
     space = Space(dag, target, threads, dims)
-    for lender in nearest_records(dag, dims, target, threads, store.bests(), close_only=False):
-        for candidate in adapt(space, threads, [lender]):
+    near = nearest_records(dag, dims, target, threads, store.bests(), count=4, close_only=False)
+    for lender in near:
+        for candidate in adapt(space, [lender]):
             return {
                 "workload_key": key,
                 "target": target.name,

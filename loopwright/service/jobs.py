@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, Table, exc, func, insert, select, update
+from sqlalchemy import Connection, Table, exc, func, insert, select, update
 
 from loopwright.errors import InputError, ResourceError
 from loopwright.service import schemas
-from loopwright.service.database import Database, now, storable
+from loopwright.service.database import Database, Row, now, storable
 from loopwright.service.settings import Limits
 from loopwright.service.tables import jobs, kernels, lanes, plans, points, workers
 
@@ -206,5 +206,5 @@ def _waiting(job: Row, has_workers: bool, is_taken: bool) -> str | None:
     if job.state not in ACTIVE:
         return None
     if not has_workers:
-        return f"no worker for {job.target} is running; start `loopwright worker` on such a machine"
+        return f"no worker for {job.target} is running; start one on such a machine"
     return None if is_taken else f"waiting for a free worker for {job.target}"

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Row, delete, exc, insert, select
+from sqlalchemy import delete, exc, insert, select
 
 from loopwright.records.database import writing
 from loopwright.service import schemas
-from loopwright.service.database import Database, now
+from loopwright.service.database import Database, Row, now
 from loopwright.service.tables import model_chunks, models
 
 CHUNK_BYTES = 4 << 20

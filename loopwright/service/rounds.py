@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from sqlalchemy import Connection, Row, exists, func, insert, select, update
+from sqlalchemy import Connection, exists, func, insert, select, update
 
-from loopwright.service.database import Database, now, storable
+from loopwright.service.database import Database, Row, now, storable
 from loopwright.service.jobs import ACTIVE, NO_ROUND, end_job, lock_job
 from loopwright.service.settings import Limits
 from loopwright.service.tables import jobs, kernels, lanes, points, workers
@@ -54,9 +54,9 @@ class Ledger:
             if job is None or job.state not in ACTIVE:
                 return Idle.LEAVE
             _release(connection, lane, worker=worker, closed=False)
-            begun = {"started": job.started or now(connection), "threads": job.threads or threads}
-            _set_job(connection, job.id, state="running", **begun)
-            outcome = self._lease(connection, job, lane, begun["threads"])
+            started, threads = job.started or now(connection), job.threads or threads
+            _set_job(connection, job.id, state="running", started=started, threads=threads)
+            outcome = self._lease(connection, job, lane, threads)
             leftover = _leave(connection, job, lane) if outcome is Idle.LEAVE else []
         self._queue.drop(leftover)
         return outcome
@@ -242,9 +242,7 @@ def _update_kernels(
     for report in reports:
         row = rows[report["place"]]
         timings = [
-            old | {"first_seconds": old.get("first_seconds") or first or best, "best_seconds": best}
-            if best
-            else old
+            old | {"first_seconds": first or best, "best_seconds": best} if best else old
             for old, (first, best) in zip(row.timings, report["timings"], strict=True)
         ]
         values = {"timings": timings, "trials": leased.trials_before[row.place] + report["trials"]}

@@ -143,8 +143,11 @@ class WorkerPage(BaseModel):
 
 
 class Port(BaseModel):
+    """Null stands for what the file leaves open."""
+
     name: str
-    type: str
+    dtype: str | None
+    shape: list[int | str | None] | None
 
 
 class Model(BaseModel):

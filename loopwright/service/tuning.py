@@ -10,11 +10,12 @@ from sqlalchemy import select
 from loopwright.errors import UnsupportedError
 from loopwright.loop_state import Schedule
 from loopwright.records.database import reporting
+from loopwright.scheduler.lock import machine_lock
 from loopwright.scheduler.task import Task, TuneResult
 from loopwright.scheduler.tuner import Tuner
 from loopwright.service.errands import store_at
 from loopwright.service.sandbox_child import STOP, note
-from loopwright.service.tables import plans
+from loopwright.service.tables import kernels, plans
 from loopwright.target import host_target
 
 NOTE_SECONDS = 0.5
@@ -27,6 +28,9 @@ class _Session:
         store = store_at(database)
         with reporting(store.location), store.engine.connect() as connection:
             plan = connection.execute(select(plans.c.plan).where(plans.c.job == job)).scalar_one()
+            so_far = select(kernels.c.timings).where(kernels.c.job == job).order_by(kernels.c.place)
+            # A tuner compares with the bests that it found stored, but a job with its own start.
+            self.gains = [list(map(_gain, timings)) for timings in connection.scalars(so_far)]
         if plan["format"] != 1:
             raise UnsupportedError("the job was made by a later Loopwright; upgrade this worker")
         self.tasks = [Task.from_json(task) for task in plan["tasks"]]
@@ -67,20 +71,29 @@ class _Session:
     def _describe(self, result: TuneResult, places: Sequence[int]) -> dict[str, Any]:
         """What `Ledger.report` takes: the round so far."""
         found = {(k.workload_key, tuple(k.dims.values())): k for k in result.kernels}
-        kernels = []
+        reports = []
         for place in places:
             task = self.tasks[place]
             points = [found[task.dag.workload_key, sizes] for sizes in task.points]
-            kernels.append(
+            timings = [
+                (k.first_seconds and k.first_seconds * gain, k.best_seconds)
+                for k, gain in zip(points, self.gains[place], strict=True)
+            ]
+            reports.append(
                 {
                     "place": place,
                     "trials": points[0].trials - self.trials[place],
-                    "timings": [(k.first_seconds, k.best_seconds) for k in points],
+                    "timings": timings,
                     "settled": points[0].exhausted,
                     "error": next((k.error for k in points if k.error), None),
                 }
             )
-        return {"seconds": result.seconds, "trials": result.trials, "kernels": kernels}
+        return {"seconds": result.seconds, "trials": result.trials, "kernels": reports}
+
+
+def _gain(timing: dict[str, Any]) -> float:
+    best = timing.get("best_seconds")
+    return float(timing["first_seconds"] / best) if best else 1.0
 
 
 _open: dict[str, _Session] = {}  # at most one, by its job
@@ -107,4 +120,5 @@ def release() -> None:
 def core_peak() -> float:
     from loopwright.api.roofline import peak_flops
 
-    return peak_flops(threads=1)
+    with machine_lock():
+        return peak_flops(threads=1)

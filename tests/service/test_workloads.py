@@ -43,13 +43,15 @@ def test_best_follows_the_target_threads_and_sizes(server):
 
 def test_best_explains_itself_and_a_bad_import_can_be_undone(server):
     dag = doubling(7)
-    store(server, *(record(dag, milliseconds, m=1) for milliseconds in (5, 6, 3, 4)))
+    plain = lw.Schedule(dag)
+    timed = [(plain.split("y", "j", n), ms) for n, ms in [(2, 5), (3, 6), (4, 3.5), (4, 3), (5, 4)]]
+    store(server, *(record(dag, ms, schedule=schedule, m=1) for schedule, ms in timed))
     origin = store(server, record(dag, 0.001, m=1))["origin"]
     path = f"/v1/workloads/{dag.workload_key}/best"
     assert server.get(path)["latency_seconds"] == 1e-6
     assert server.http.delete("/v1/records", params={"origin": origin}).json() == {"deleted": 1}
     best = server.get(path, explain=True)
-    assert best["loop_nest"] == str(lw.Schedule(dag))
+    assert best["loop_nest"] == str(timed[3][0])
     assert [step["latency_seconds"] for step in best["history"]] == [0.005, 0.003]
 
 

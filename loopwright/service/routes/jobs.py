@@ -36,7 +36,7 @@ async def submit_job(
     job = await run_in_threadpool(service.jobs.submitted_as, idempotency_key, body)
     if job is None:
         await run_in_threadpool(service.jobs.check_room)
-        model = body.model and await run_in_threadpool(find_model, service, body.model)
+        model = await run_in_threadpool(find_model, service, body.model) if body.model else None
         errands = service.model_errands if model else service.errands
         with TemporaryDirectory(prefix="loopwright-") as folder:
             plan = await errands.run(

@@ -38,8 +38,9 @@ export function chart(points, { right, bottom, label, formatX, formatY }) {
   const values = points.map(([, value]) => value);
   const low = Math.min(bottom, ...values);
   const ys = ticks(low, Math.max(...values, low * 1.05, 1e-12), 4);
-  const xs = ticks(0, Math.max(right, points.at(-1)[0], 1), 8);
-  const x = scale(0, xs.at(-1), left, width - 24);
+  const end = Math.max(right, points.at(-1)[0], 1);
+  const xs = ticks(0, end, 10).filter((value) => value <= end);
+  const x = scale(0, end, left, width - 24);
   const y = scale(ys[0], ys.at(-1), floor, 12);
   return svg("svg", { class: "chart", viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": label },
     ys.map((value) => [

@@ -5,7 +5,9 @@ const digits = (value) => (value >= 100 ? value.toFixed(0) : value.toPrecision(3
 export function latency(seconds) {
   if (seconds == null) return NONE;
   if (seconds >= 1) return `${digits(seconds)} s`;
-  return seconds >= 1e-3 ? `${digits(seconds * 1e3)} ms` : `${digits(seconds * 1e6)} µs`;
+  if (seconds >= 1e-3) return `${digits(seconds * 1e3)} ms`;
+  if (seconds >= 1e-6) return `${digits(seconds * 1e6)} µs`;
+  return seconds ? `${digits(seconds * 1e9)} ns` : "0";
 }
 
 export function duration(seconds) {

@@ -87,7 +87,7 @@ function describeJob(job) {
       job.error && h("p", { class: "banner failed" }, job.error)),
     tiles([
       ["Speed-up", format.times(speedupOf(job)), "over the starting schedules"],
-      ["One run", format.latency(best), first && `from ${format.latency(first)} ${format.sizes(job.dims.at(-1))}`],
+      ["One run", format.latency(best), first && [`from ${format.latency(first)}`, format.sizes(job.dims.at(-1))].filter(Boolean).join(" · ")],
       ["Trials", job.trials.toLocaleString("en"), job.trials_limit ? `of ${job.trials_limit}` : format.count(job.kernels.length, "kernel")],
       ["Time spent", format.duration(job.seconds), job.seconds_limit && `of ${format.duration(job.seconds_limit)}`],
     ]),

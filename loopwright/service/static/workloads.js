@@ -20,7 +20,7 @@ export function workloadList(page) {
       const best = largest(workload.bests);
       return [
         titled(link(`workloads/${workload.workload_key}`, nameOf(workload)), workload.inputs.join(", ")),
-        muted(best ? slotOf(best) : "not tuned"),
+        h("small", {}, best ? slotOf(best) : "not tuned"),
         format.latency(best?.latency_seconds),
         format.rate(best?.flops, best?.latency_seconds),
         peakShare(best),
@@ -44,7 +44,7 @@ function accessTable(tensors) {
 }
 
 const highlight = (nest) => nest
-  .split(/(#.*|\b(?:for|in|if|else|range)\b|\b(?:parallel|vectori[sz]ed?|unroll(?:ed)?)\b)/)
+  .split(/(#.*|\b(?:for|in|if|else|range)\b|\b(?:parallel|vector|unrolled)\b)/)
   .map((part, i) => {
     if (i % 2 === 0) return part;
     const kind = part.startsWith("#") ? "muted" : /^(par|vec|unr)/.test(part) ? "mark" : "keyword";
@@ -54,7 +54,8 @@ const highlight = (nest) => nest
 function history(records) {
   const axes = { right: 0, bottom: 0, label: "The best latency so far", formatY: format.latency };
   axes.formatX = (place) => (Number.isInteger(place) ? `${place}` : "");
-  return chart(records.map((record, place) => [place, record.latency_seconds]), axes);
+  const points = records.map((record, place) => [place, record.latency_seconds]);
+  return chart([...points, [points.length, points.at(-1)[1]]], axes);
 }
 
 async function explain(page, record) {
@@ -88,7 +89,8 @@ export function workloadPage(page) {
       best && tiles([
         ["Best", format.latency(best.latency_seconds), slotOf(best)],
         ["Rate", format.rate(best.flops, best.latency_seconds), format.count(best.flops, "operation")],
-        ["Share of peak", best.peak_share == null ? format.NONE : format.percent(best.peak_share), "of what its cores can do in float32"],
+        ["Share of peak", best.peak_share == null ? format.NONE : format.percent(best.peak_share),
+          best.peak_share > 1 ? "of float32 arithmetic, which Winograd and integers can beat" : "of its cores' float32 arithmetic"],
       ]),
       card("DAG", h("div", { class: "scroll" }, drawDag(workload.access))),
       best ? explained.cards.map((section) => section && section.cloneNode(true))

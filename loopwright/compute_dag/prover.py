@@ -40,6 +40,8 @@ def running(axes: Iterable[Expr]) -> Facts:
     for axis in axes:
         if isinstance(axis, Axis) and axis.extent.lo < 1:
             facts[axis.extent - 1] = None
+            if is_op(axis.extent, "max") and axis.extent.args[1].hi <= 0:
+                facts[axis.extent.args[0] - 1] = None
             terms, constant = terms_of(axis.extent)
             if len(terms) == 1 and constant == 0 and min(terms.values()) > 0:
                 atoms = factors_of(next(iter(terms)))

@@ -58,8 +58,8 @@ def test_binary_operations(dtype, vector):
                 np.testing.assert_array_equal(got, want, err_msg=str(oracle))
 
 
-UNARY = "exp expm1 log log1p log2 sqrt tanh sin cos tan arcsin arctan sinh arcsinh floor ceil trunc rint"
-UNARY += " abs negative sign square isnan isinf isfinite"
+UNARY = "exp expm1 log log1p log2 sqrt tanh sin cos tan arcsin arctan sinh arcsinh"
+UNARY += " floor ceil trunc rint abs negative sign square isnan isinf isfinite"
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -81,7 +81,8 @@ DRIVER = """
 #include <stdio.h>
 #include <stdlib.h>
 int kernel(long *slots, long *context);
-static void serial(long *context, int (*task)(long *, void *, long, long, long), void *closure, long n) {
+typedef int Task(long *, void *, long, long, long);
+static void serial(long *context, Task *task, void *closure, long n) {
     task(context, closure, 0, n, 0);
 }
 int main(void) {

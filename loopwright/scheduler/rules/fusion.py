@@ -105,13 +105,9 @@ def row_chain(draft: Draft, host: str) -> Chain | None:
             members[name] = passed
             rows = [row for row in rows if row in passed]
     reductions = [name for name in members if draft.definition(name).reduction]
-    if (
-        len(members) == 1
-        or not reductions
-        or (len(rows) == len(members[host]) and len(reductions) == 1)
-    ):
-        return None
-    return Chain(rows, members)
+    several = len(reductions) > 1
+    across = len(rows) < len(members[host]) and reductions not in ([], [host])
+    return Chain(rows, members) if several or across else None
 
 
 def _feeds(draft: Draft, name: str) -> bool:

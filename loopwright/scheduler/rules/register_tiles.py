@@ -21,6 +21,8 @@ from loopwright.scheduler.rules.inlining import movable_dimension, slides
 _LATENCY = 4.0
 _GATHER = 0.7  # cycles for each element that is moved on its own
 _ACROSS = 5.0  # cycles to reduce a vector to one value
+_FROM_L2 = 1.5  # cycles to load a vector that no other row has brought into L1
+_MAX_BODY = 96  # vector operations
 _KEPT = 10
 
 
@@ -64,10 +66,8 @@ def _rank(
     found = {}
     for vector in (*spatial[::-1], *long_axes(definition.reduce_axes)):
         for row in [axis for axis in spatial[::-1] if axis is not vector] or [None]:
-            model = _Model(draft, definition, extents, vector, row, written)
-            tiles = sorted(model.tiles(), key=lambda entry: entry.cycles)[:_KEPT]
             label = f"{places[vector]}/{'' if row is None else places[row]}"
-            found[label] = [entry for entry in tiles if entry.cycles <= 2 * tiles[0].cycles]
+            found[label] = _Model(draft, definition, extents, vector, row, written).best_tiles()
     ordered = sorted(found.items(), key=lambda item: item[1][0].cycles)
     return {label: t for label, t in ordered[:4] if t[0].cycles <= 2.5 * ordered[0][1][0].cycles}
 
@@ -106,6 +106,7 @@ class _Model:
         # The core overlaps tiles that are short enough to be in flight together.
         steps = self.terms / (self.lanes if vector.reduces else 1)
         self.latency = _LATENCY if steps > 32 else _LATENCY / 2
+        self.shares_panels = draft.reuses(definition.name)
         self.penalty = 0.0  # cycles for each point, whatever the tile
         self.load_cycles = {load: self._load_cycles(load) for load in self.loads}
         if written is not None and vector is not written and not vector.reduces:
@@ -128,11 +129,11 @@ class _Model:
     def _most_rows(self) -> int:
         """Every number of rows that a last tile can have is compiled, so rows must earn it."""
         assert self.row is not None
-        if self.draft.reuses(self.definition.name):
+        if self.shares_panels:
             return 14 if not is_dynamic(self.row) or self.draft.target.vector_registers > 16 else 8
         return 1 if self.vector.reduces or is_dynamic(self.row) else 4
 
-    def tiles(self) -> list[_Ranked]:
+    def _fitting(self) -> list[Tile]:
         registers = self.draft.target.vector_registers
         most_rows = 1 if self.row is None else int(min(self.row.extent.hi, self._most_rows()))
         if self.row is not None and not is_dynamic(self.row):
@@ -142,22 +143,22 @@ class _Model:
         found = []
         for vectors in range(1, min(ceil_div(widest, self.lanes), 8) + 1):
             for rows in range(1, most_rows + 1):
-                held = vectors if rows > 1 else 0  # the operand that the rows share
-                if (
-                    rows * vectors + held + spare <= registers
-                    and rows * vectors * self.operations <= 96
-                ):
-                    tile = Tile(self.vector, vectors * self.lanes, self.row, rows)
-                    found.append((vectors, tile))
-        tiles = [tile for _, tile in found] or [Tile(self.vector, self.lanes, self.row, 1)]
-        return [_Ranked(self._expected(tile), tile) for tile in tiles]
+                sums, shared = rows * vectors, vectors if rows > 1 else 0
+                if sums + shared + spare <= registers and sums * self.operations <= _MAX_BODY:
+                    found.append(Tile(self.vector, vectors * self.lanes, self.row, rows))
+        return found or [Tile(self.vector, self.lanes, self.row, 1)]
 
-    def _expected(self, tile: Tile) -> float:
-        """Cycles for each point. A tile must also serve sizes other than the one aimed at."""
+    def best_tiles(self) -> list[_Ranked]:
+        """The first serves other sizes too; the best for the size aimed at is never far behind."""
         aimed = {axis: self.extents[axis] for axis in (self.vector, self.row) if axis is not None}
         whole = {a for a, n in aimed.items() if is_dynamic(a) and n == self.draft.size(a.extent)}
         typical = {a: max(n, TYPICAL_SIZE) if a in whole else n for a, n in aimed.items()}
-        return 0.6 * self._cycles(tile, aimed) + 0.4 * self._cycles(tile, typical) + self.penalty
+        now = {tile: self._cycles(tile, aimed) for tile in self._fitting()}
+        blended = {t: math.sqrt(now[t] * self._cycles(t, typical)) + self.penalty for t in now}
+        best, *others = sorted(blended, key=blended.__getitem__)[:_KEPT]
+        close = [tile for tile in others if blended[tile] <= 2 * blended[best]]
+        kept = dict.fromkeys([best, min(now, key=now.__getitem__), *close])
+        return [_Ranked(blended[tile], tile) for tile in kept]
 
     def _cycles(self, tile: Tile, sizes: Mapping[Axis, int]) -> float:
         columns, height = sizes[self.vector], 1 if self.row is None else sizes[self.row]
@@ -183,8 +184,10 @@ class _Model:
         # Elements that are put together from several loads take the arithmetic units too.
         shuffling = vectors * sum(cycles - 0.5 for cycles in self.load_cycles.values())
         slowest = max(sums * self.operations / 2 + shuffling, loading, self.latency)
+        if self.shares_panels:
+            slowest = max(slowest, vectors * _FROM_L2)
         # Fewer loads and more sums in flight leave slack for everything that the model ignores.
-        return slowest + 0.12 * loading + 0.3 + 0.5 * (8 <= sums < 10)
+        return slowest + 0.12 * loading + 0.3 + 0.5 * (rows > 1 and 8 <= sums < 10)
 
 
 def _pieces(extent: int, tile: int) -> list[tuple[int, int]]:

@@ -3,7 +3,7 @@
 import logging
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import sqlalchemy
 from sqlalchemy import Connection, Double, exc, literal_column, select
@@ -18,7 +18,10 @@ from loopwright.service.queue import Queue
 
 log = logging.getLogger("loopwright.service")
 
-Row: TypeAlias = "sqlalchemy.Row[*tuple[Any, ...]]"
+if TYPE_CHECKING:
+    Row: TypeAlias = sqlalchemy.Row[*tuple[Any, ...]]
+else:  # SQLAlchemy 2.0 spells the parameters differently
+    Row = sqlalchemy.Row
 
 #: What a database that is down, restarting or full raises.
 OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError, ResourceError)

@@ -14,7 +14,7 @@ import numpy as np
 
 from loopwright.errors import InputError, InternalError, UnsupportedError
 from loopwright.frontend import Declaration, NeedsValues, import_model, signature
-from loopwright.frontend.source import read_model
+from loopwright.frontend.source import folder_of, read_model
 from loopwright.graph import ir
 from loopwright.runtime.arrays import as_array
 from loopwright.vm.boundary import in_order
@@ -30,7 +30,7 @@ class OnnxSource:
     """A parsed model, and the inputs that it has so far turned out to be specialised on."""
 
     def __init__(self, model: Any) -> None:
-        self.proto, self.folder = read_model(model)
+        self.proto, self.folder = read_model(model)[0], folder_of(model)
         self.values: list[str] = []
         self.shapes: list[str] = []
 

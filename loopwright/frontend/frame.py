@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -17,7 +16,7 @@ from loopwright.frontend.coverage import Functions, function_key, is_supported
 from loopwright.frontend.node import Node
 from loopwright.frontend.registry import find_converter
 from loopwright.frontend.source import describe, needed_in_order, opsets_of
-from loopwright.frontend.tensors import read_sparse, read_tensor
+from loopwright.frontend.tensors import Folder, read_sparse, read_tensor
 from loopwright.graph import builder, ir
 from loopwright.graph.custom import onnx_operator
 from loopwright.graph.values import as_node
@@ -33,7 +32,7 @@ Binding = ir.Node | onnx.TensorProto | onnx.SparseTensorProto | None
 class Model:
     """What all the frames of one import share."""
 
-    folder: Path | None
+    folder: Folder | None
     functions: Functions
     main: builder.Scope
     shaped: frozenset[str]  # the inputs whose shapes the caller fixed

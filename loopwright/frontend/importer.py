@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +15,9 @@ from loopwright.frontend import dimensions
 from loopwright.frontend.coverage import check_coverage, local_functions
 from loopwright.frontend.dimensions import Declared
 from loopwright.frontend.frame import Frame, Model
-from loopwright.frontend.source import ModelSource, opsets_of, read_model
+from loopwright.frontend.source import ModelSource, folder_of, opsets_of, read_model
 from loopwright.frontend.specializing import NeedsValues
-from loopwright.frontend.tensors import dtype_of
+from loopwright.frontend.tensors import Folder, dtype_of
 from loopwright.graph import builder, ir
 from loopwright.graph.functions import trace
 from loopwright.graph.types import TensorType
@@ -59,7 +60,7 @@ def _declaration(value: onnx.ValueInfoProto, role: str) -> Declaration:
 def import_model(
     source: ModelSource,
     *,
-    folder: str | os.PathLike[str] | None = None,
+    folder: str | os.PathLike[str] | Folder | None = None,
     values: Mapping[str, np.ndarray] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> ir.Module:
@@ -69,7 +70,9 @@ def import_model(
     protos read no file unless it is given. `values` and `shapes` specialise the module on inputs,
     as a `NeedsValues` asks. It still takes those inputs, and the caller must pass the same values.
     """
-    model, home = read_model(source, folder)
+    model, _ = read_model(source)
+    home = Folder(Path(folder)) if isinstance(folder, str | os.PathLike) else folder
+    home = home or folder_of(source)
     check_coverage(model)
     inputs, outputs = signature(model)
     fixed = {name: np.asarray(array) for name, array in (values or {}).items()}

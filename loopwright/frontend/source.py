@@ -12,15 +12,21 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from loopwright.errors import InputError
+from loopwright.frontend.tensors import Folder
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 
-def read_model(
-    source: ModelSource, folder: str | os.PathLike[str] | None = None
-) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, and the only folder from which its external data may be read."""
-    home = None if folder is None else Path(folder)
+def folder_of(source: ModelSource) -> Folder | None:
+    """Where the external data of a model file may lie. Bytes and protos have no such place."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    return Folder(Path(source).parent, Path(source).resolve().parent)
+
+
+def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
+    """The model, without its external data, and the folder that its file is in."""
+    home = None
     if isinstance(source, onnx.ModelProto):
         model, what = source, "the model"
     elif isinstance(source, bytes | bytearray | memoryview):
@@ -32,7 +38,8 @@ def read_model(
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise InputError(f"cannot read the model {path}: {reason}") from None
-        model, what, home = _parse(data, str(path)), str(path), home or path.parent
+        model, what = _parse(data, str(path)), str(path)
+        home = path.parent
     else:
         raise InputError(f"expected an ONNX file, its bytes or a ModelProto, not {source!r:.80}")
     if not model.HasField("graph") or not model.opset_import:

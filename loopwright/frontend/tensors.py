@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -19,6 +20,14 @@ DTYPES: dict[int, str] = {
 _MAX_DENSE_BYTES = 2**32  # a few bytes of a sparse tensor can ask for any amount of memory
 
 
+class Folder(NamedTuple):
+    """Where a model's external data may lie."""
+
+    path: Path
+    #: Where the model's own file really is. A download cache links all of a model's files there.
+    store: Path | None = None
+
+
 def dtype_of(code: int) -> str:
     """The dtype for one of ONNX's element type numbers."""
     if code in DTYPES:
@@ -30,7 +39,7 @@ def dtype_of(code: int) -> str:
     )
 
 
-def read_tensor(tensor: TensorProto, folder: Path | None) -> np.ndarray:
+def read_tensor(tensor: TensorProto, folder: Folder | None) -> np.ndarray:
     what = f"tensor {tensor.name!r}" if tensor.name else "the tensor"
     try:
         dtype = np.dtype(dtype_of(tensor.data_type))
@@ -52,7 +61,7 @@ def read_tensor(tensor: TensorProto, folder: Path | None) -> np.ndarray:
     return np.asarray(array.view(np.uint8) != 0) if dtype.kind == "b" else array
 
 
-def read_sparse(sparse: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
+def read_sparse(sparse: onnx.SparseTensorProto, folder: Folder | None) -> np.ndarray:
     values, indices = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
     what, shape = f"sparse tensor {sparse.values.name!r}", tuple(sparse.dims)
     if math.prod(shape) * values.itemsize > _MAX_DENSE_BYTES:
@@ -69,7 +78,7 @@ def read_sparse(sparse: onnx.SparseTensorProto, folder: Path | None) -> np.ndarr
 
 
 def _read_external(
-    tensor: TensorProto, what: str, dtype: np.dtype, folder: Path | None
+    tensor: TensorProto, what: str, dtype: np.dtype, folder: Folder | None
 ) -> np.ndarray:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
@@ -95,10 +104,11 @@ def _read_external(
         raise InputError(f"{what}, which cannot be read: {error}") from None
 
 
-def _inside(folder: Path, location: str, what: str) -> Path:
+def _inside(folder: Folder, location: str, what: str) -> Path:
     """The file, with links resolved, since one could lead out of the folder."""
-    path = (folder / location).resolve()
-    if Path(location).is_absolute() or not path.is_relative_to(folder.resolve()):
+    path, named = (folder.path / location).resolve(), Path(location)
+    stored = path.parent == folder.store and ".." not in named.parts
+    if named.is_absolute() or not (stored or path.is_relative_to(folder.path.resolve())):
         raise InputError(
             f"{what}, which lies outside the model's folder; copy the file itself beside the model"
         )

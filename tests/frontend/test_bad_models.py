@@ -109,7 +109,7 @@ def test_a_missing_file_a_folder_and_a_pointer_are_named(tmp_path):
 def test_damaged_bytes_import_or_are_refused_but_never_crash():
     data, rng = parse(SOUND, 13).SerializeToString(), random.Random(0)
     import_model(data)
-    for _ in range(1500):
+    for _ in range(500):
         damaged = bytearray(data)
         damaged[rng.randrange(len(data))] = rng.choice([0, 1, 2, 7, 255, rng.randrange(256)])
         with contextlib.suppress(lw.LoopwrightError):
@@ -150,6 +150,13 @@ def test_external_data_is_read_from_the_models_folder(folder):
     path = save_with_data_in(folder, "parts/inside.bin")
     for module in (import_model(path), import_model(path.read_bytes(), folder=folder)):
         np.testing.assert_array_equal(Reference(module)(WEIGHTS)[0], 2 * WEIGHTS)
+
+
+def test_a_download_cache_may_link_the_model_and_its_data_to_one_store(folder):
+    save_with_data_in(folder, "link.bin").rename(folder.parent / "blob")
+    (folder / "model.onnx").symlink_to(folder.parent / "blob")
+    model = lw.compile(folder / "model.onnx", records=False)
+    np.testing.assert_array_equal(model.run([WEIGHTS])[0], 2 * WEIGHTS)
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,8 @@ def _concatenate(parts: list[Tensor], *, axis: int) -> Tensor:
     def element(at: Sequence[Expr], low: int, high: int) -> Expr:
         """A binary search, so that a thousand parts do not nest a thousand deep."""
         if high - low == 1:
-            return filled[low][replaced(at, axis, at[axis] - starts[low])]
+            offset = 0 if filled[low].shape[axis] == 1 else at[axis] - starts[low]
+            return filled[low][replaced(at, axis, offset)]
         middle = (low + high) // 2
         halves = element(at, low, middle), element(at, middle, high)
         return scalar.where(at[axis] < starts[middle], *halves)

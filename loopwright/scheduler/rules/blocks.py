@@ -121,12 +121,12 @@ def _contraction_blocks(
     tasks = _TASKS_PER_THREAD * draft.threads if draft.threads > 1 else 1
     panels = ceil_div(columns, tile.width)
     # Where all the panels fit in L2 as well, threads take different rows and keep them apart.
-    by_rows = depth * columns * item <= cache // 2 and height * batches >= tasks * tile.rows
+    by_rows = depth * columns * item <= cache // 2 and height * batches >= 2 * columns
     by_rows = not decide.switch("columns_first", "other", not by_rows, promising=True)
     most = min(cache * 3 // 4 // row_bytes, 32 * tile.rows if not by_rows else 12 * tile.rows)
     share = ceil_div(tasks, batches * (1 if by_rows else panels))
     if share > 1:
-        most = min(most, max(height // share, tile.rows))
+        most = min(most, max(height // share, 2 * tile.rows))
     blocks = fill_blocks(draft, name, rows, {axis: tile.extent(axis) for axis in rows}, most)
     covered = math.prod(min(blocks[axis], draft.size(axis.extent)) for axis in rows)
     made = batches * ceil_div(height, covered)

@@ -130,9 +130,10 @@ class _Placer:
         reduces = draft.definition(name).reduction is not None
         epilogue_of = None if reduces else fusion.fused_reduction(draft, name)
         chain = fusion.row_chain(draft, name)
-        if chain is not None and epilogue_of is not None:
-            heavy = [member for member in chain.members if draft.reuses(member)]
-            chain = None if heavy == [epilogue_of[0]] else chain
+        if chain is not None and (heavy := [m for m in chain.members if draft.reuses(m)]):
+            # Contractions that only stand side by side are better off with blocks of their own.
+            alone = epilogue_of is not None and heavy == [epilogue_of[0]]
+            chain = None if alone or self._innermost(name) in set(chain.rows) else chain
         if chain is not None and draft.about(name).switch("chain", "sketch", True):
             self._chain(name, chain)
         elif reduces:

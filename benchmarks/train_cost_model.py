@@ -39,7 +39,7 @@ WORKLOADS = [
     w.matmul(640, 640, 896),
     w.conv2d(4, 48, 120, 120, kernel=5, stride=2, padding=2),
 ]
-RANDOM_SHARE = 0.35  # the rest comes from the search, which is where the model will be asked
+RANDOM_SHARE = 0.2  # the rest comes from the search, which is where the model will be asked
 ROUNDS, PARAMETERS = 160, {"max_depth": 6, "eta": 0.06, "max_bin": 64, "subsample": 0.8}
 MIN_ROWS = 8
 

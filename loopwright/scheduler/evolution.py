@@ -35,6 +35,7 @@ _POOL_PER_PICK = 8  # scoring them all takes about a fifth as long as measuring 
 _CONTENDER = 1.3  # another sketch whose best is within this of the leader is still bred from
 _CROSSOVER_ODDS = 0.15
 _RANDOM_ODDS = 0.05
+_SCRAMBLED_SHARE = 0.3
 _REFIT_ODDS = 0.5  # that the decisions left at their defaults follow a mutation
 _STALL = 24  # trials without a gain, after which every other batch is a descent
 
@@ -75,7 +76,7 @@ class Explorer:
             if closing or (self._ledger.stale > _STALL and self._rng.random() < 0.5):
                 self._take(self._descend(standing, count, model), count)
             elif count > 3 and self._rng.random() < 0.5:  # what the model would never choose
-                self._take(self._random(standing.space, 4), len(self._picked) + 1)
+                self._take(self._scrambled(standing, 4), len(self._picked) + 1)
             if len(self._picked) < count:
                 self._take(self._evolve(standing, count - len(self._picked), model), count)
         for other in (standing, *self._ledger.standings):
@@ -190,7 +191,7 @@ class Explorer:
         for _ in range(3 * count):
             luck = self._rng.random()
             if not parents or luck < _RANDOM_ODDS or (mother := parent()) is None:
-                found = self._random(space, 1)
+                found = self._scrambled(standing, 1)
             elif luck < _RANDOM_ODDS + _CROSSOVER_ODDS and (father := parent()):
                 found = _realized(space, [crossover(mother, father, self._rng)])
             else:
@@ -214,6 +215,13 @@ class Explorer:
         return _varied(
             _scores(standing, list(itertools.islice(fresh, count * _POOL_PER_PICK)), model)
         )
+
+    def _scrambled(self, standing: Standing, count: int) -> Iterator[Schedule]:
+        """The leader with some decisions drawn afresh. Drawing all gives far slower schedules."""
+        values = standing.leader.schedule.origin if standing.leader else {}
+        for _ in range(count):
+            kept = {name: v for name, v in values.items() if self._rng.random() > _SCRAMBLED_SHARE}
+            yield from _realized(standing.space, [kept], self._rng)
 
     def _random(self, space: Space, count: int) -> Iterator[Schedule]:
         return _realized(space, [{}] * count, self._rng)

@@ -169,7 +169,7 @@ class Tuner:
     ) -> None:
         start = time.monotonic()
         jobs = self._propose(candidates, budget, trials_left, reserve)
-        binaries = self._measurer.compile([schedule for _, schedule in jobs])
+        binaries = self._measurer.compile([schedule for _, schedule in jobs], impatient=True)
         shared = (time.monotonic() - start) / max(len(jobs), 1)
         for (ledger, schedule), binary in zip(jobs, binaries, strict=True):
             budget.check(reserve if ledger.has_best else 0)

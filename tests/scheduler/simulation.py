@@ -38,7 +38,7 @@ class Simulation:
 
     close = start
 
-    def compile(self, schedules):
+    def compile(self, schedules, impatient=False):
         self.compiled += schedules
         return [self._faults("compile", s) or self._binary(s) for s in schedules]
 

@@ -7,6 +7,7 @@ import loopwright as lw
 from loopwright.compute_dag.evaluate import evaluate
 from loopwright.scheduler.measure.inputs import random_inputs
 from loopwright.scheduler.measure.reference import Reference
+from tests.random_dags import Case
 from tests.scheduler.workloads import attention, convolution, dense, elementwise
 
 
@@ -119,3 +120,13 @@ def test_each_float_type_gets_its_own_precision(dtype):
     (right,) = evaluate(dag, inputs)
     assert reference.mismatch([right]) is None
     assert reference.mismatch([right * (1 + 100 * np.finfo(dtype).eps)]) is not None
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_dags_pass_in_float32_and_fail_when_shifted(seed):
+    case = Case(seed)
+    inputs = case.sample()
+    sizes = case.dag.bind_sizes({t: a.shape for t, a in zip(case.dag.inputs, inputs, strict=True)})
+    reference, outputs = Reference(case.dag, inputs, sizes), evaluate(case.dag, inputs)
+    assert reference.mismatch(outputs) is None
+    assert reference.mismatch([2 * output + 1 for output in outputs]) is not None

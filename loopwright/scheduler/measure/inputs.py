@@ -48,6 +48,8 @@ def random_inputs(
         else:
             low, high = INTEGER_RANGE.get(tensor.dtype, (0, 1))
             block = rng.integers(max(low, 1 if positive else -128), min(high, 255) + 1, count)
+            if high > 255 and not positive:  # a wide integer is often a mask
+                block = np.where(rng.random(count) < 0.5, block % 2, block)
         fill_periodically(array.reshape(-1), block.astype(tensor.dtype))
         arrays.append(array)
     return arrays

@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from statistics import median
 from typing import TYPE_CHECKING, Any, Self
 
 from loopwright.compute_dag import ComputeDAG
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from loopwright.loop_state import Schedule
 
 COMPILE_SECONDS = 30.0
-RUN_SECONDS = 10.0  # on top of what a run is expected to take
+RUN_SECONDS = 5.0  # on top of what a run is expected to take
 _MAX_COMPILERS = 8  # each takes about 120 MB, and more than this outrun the search
 
 
@@ -33,6 +34,7 @@ class Measurer:
         cores = min(max(threads, default_threads()), _MAX_COMPILERS)
         self._compilers = [Worker() for _ in range(cores)]
         self._timer = Worker()
+        self._compile_seconds: dict[str, deque[float]] = {}
         self.while_waiting: Callable[[], None] = lambda: None
 
     @property
@@ -54,7 +56,10 @@ class Measurer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def compile(self, schedules: Sequence[Schedule]) -> list[Binary | Failure]:
+    def compile(
+        self, schedules: Sequence[Schedule], impatient: bool = False
+    ) -> list[Binary | Failure]:
+        """If `impatient`, one that takes far longer than its DAG's others is given up."""
         waiting = deque(enumerate(schedules))
         running: dict[Worker, int] = {}
         results: dict[int, Binary | Failure] = {}
@@ -64,13 +69,22 @@ class Measurer:
                     if waiting and worker not in running:
                         running[worker], schedule = waiting.popleft()
                         job = dag_json(schedule.dag), schedule.to_json(), self._target
-                        worker.submit(build, job, COMPILE_SECONDS)
+                        worker.submit(build, job, self._compile_limit(schedule, impatient))
                 worker, result = next_result(list(running), self.while_waiting)
-                results[running.pop(worker)] = result
+                results[place := running.pop(worker)] = result
+                key = schedules[place].dag.workload_key
+                self._compile_seconds.setdefault(key, deque(maxlen=15)).append(worker.seconds)
         finally:
             for worker in running:  # or it would disturb whatever is timed next
                 worker.stop()
         return [results[place] for place in range(len(schedules))]
+
+    def _compile_limit(self, schedule: Schedule, impatient: bool) -> float:
+        """The whole batch waits for its slowest member."""
+        earlier = self._compile_seconds.get(schedule.dag.workload_key, ())
+        if not impatient or len(earlier) < 4:
+            return COMPILE_SECONDS
+        return min(1.5 + 6 * median(earlier), COMPILE_SECONDS)
 
     def check(self, problem: Problem, binary: Binary, expected: float) -> Failure | None:
         """`expected` is a generous guess at the seconds of one run."""

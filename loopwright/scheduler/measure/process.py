@@ -34,8 +34,9 @@ class Worker:
         self._connection: Connection[Any, Any]
         self._errors: IO[bytes]
         self._ready = False
-        self._limit = self._deadline = 0.0
+        self._limit = self._started = 0.0
         self.busy = False
+        self.seconds = 0.0  # that the last call took
 
     def start(self) -> None:
         """Returns at once, so that several workers import their modules side by side."""
@@ -75,8 +76,7 @@ class Worker:
         if self.busy or (self._process is not None and self._process.poll() is not None):
             self.stop()
         self.start()
-        self.busy, self._limit = True, limit
-        self._deadline = time.monotonic() + (limit if self._ready else _START_SECONDS)
+        self.busy, self._limit, self._started = True, limit, time.monotonic()
         try:
             self._connection.send((function, args))
         except ConnectionError:
@@ -89,11 +89,12 @@ class Worker:
                 message = self._connection.recv()
                 if self._ready:
                     self.busy = False
+                    self.seconds = time.monotonic() - self._started
                     return (message,)
-                self._ready, self._deadline = True, time.monotonic() + self._limit
+                self._ready, self._started = True, time.monotonic()
         except (EOFError, ConnectionError):
             return (self._autopsy(),)
-        if time.monotonic() < self._deadline:
+        if time.monotonic() - self._started < (self._limit if self._ready else _START_SECONDS):
             return None
         self.stop()
         if not self._ready:

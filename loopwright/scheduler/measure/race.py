@@ -10,6 +10,7 @@ from statistics import median
 from typing import Protocol
 
 _SAMPLE_SECONDS = 3e-4  # long enough that the call from Python does not show
+_HOPELESS_SECONDS = 0.1  # a first run this long, and ten times the best, is not repeated
 _CALM = 1.15  # a sample further than this above the lower quartile was disturbed
 _OVERTIME = 3  # times `min_rounds`, to get two calm ones
 _SHORT_SECONDS = 2e-3  # a shorter kernel feels the caches and the threads that another left
@@ -65,6 +66,9 @@ class Timings:
 def run_race(calls: Sequence[Timed], rules: Rules, cold: bool = False) -> Timings:
     deadline = time.perf_counter() + rules.seconds
     once = [_calibrate(call) for call in calls]
+    hopeless = max(_HOPELESS_SECONDS, 10 * rules.bar * once[0])
+    if rules.drop_losers and len(calls) > 1 and min(once[1:]) > hopeless:
+        return Timings([[seconds] for seconds in once], len(calls))
     numbers = [math.ceil(_SAMPLE_SECONDS / seconds) for seconds in once]
     if cold:  # in step, or one contender would fetch the weights that another reads next
         numbers = [min(numbers)] * len(calls)

@@ -1,8 +1,10 @@
 """Schedules made of arbitrary legal steps, with no regard for speed."""
 
 import contextlib
+import math
 
 import loopwright as lw
+from loopwright.loop_state.nest import resolve
 
 FACTORS = (1, 2, 3, 4, 5, 6, 8, 11, 16, 24)
 
@@ -39,7 +41,10 @@ def compute_at(s, stage, random):
     if not reader:
         return s
     host = reader[-1].site.stage if reader[-1].site and random.random() < 0.5 else reader[-1].name
-    return s.compute_at(stage, host, random.choice(s.loops(host) or ["none"]))
+    moved = s.compute_at(stage, host, random.choice(s.loops(host) or ["none"]))
+    nests = resolve(moved, {d.name: 33 for d in s.dag.dims}).values()
+    # Nested recomputation multiplies, and would soon run for hours.
+    return moved if sum(n.runs * math.prod(n.region) for n in nests) < 2e6 else s
 
 
 def pack(s, stage, random):

@@ -188,8 +188,10 @@ def test_old_opsets_keep_their_attributes():
 
 def test_squeezing_unnamed_axes_never_gives_the_wrong_rank():
     model = parse("g (float[n, 1] x) => (float[] y) { y = Squeeze(x) }")
+    assert_agrees(model, [floats(3, 1)], [floats(1, 1)])
+    model = parse("g (int64[2] s) => (float[] y) { x = ConstantOfShape(s) y = Squeeze(x) }")
     with pytest.raises(lw.ShapeError, match="would change the rank"):
-        assert_agrees(model, [floats(3, 1)]).run({"x": floats(1, 1)})
+        assert_agrees(model, [ints([2, 3])]).run([ints([2, 1])])
 
 
 def test_sequences_of_a_known_length_cost_nothing():

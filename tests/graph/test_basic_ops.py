@@ -1,6 +1,7 @@
 """The basic operators against NumPy, with sizes that are known only at run time."""
 
 import itertools
+import math
 import random
 
 import numpy as np
@@ -109,6 +110,16 @@ def test_a_nan_wins_an_arg_reduction_wherever_it_sits():
     x = np.float32([[1, np.nan, 3, np.nan], [2, 0, 2, 0]])
     first, last = lw.compile(module, records=False).run([x])
     assert (first.tolist(), last.tolist()) == ([1, 0], [3, 3])
+
+
+def test_gelu_keeps_its_digits_in_the_negative_tail():
+    model = lw.compile(trace(lambda x: ops.gelu(x), TensorType(("n",))), records=False)
+    x = np.linspace(-6, 6, 4001, dtype="float32")
+    exact = np.array([v * math.erfc(-v / math.sqrt(2)) / 2 for v in x.tolist()])
+    np.testing.assert_allclose(model.run([x])[0], exact, rtol=5e-4)
+    np.testing.assert_allclose(model.run([x])[0], exact, rtol=2e-7, atol=5e-7)
+    far = np.float32([-3e38, -30, 30, 3e38, np.inf, np.nan])
+    np.testing.assert_array_equal(model.run([far])[0], np.maximum(far, 0))
 
 
 def test_a_long_float16_sum_keeps_its_digits():

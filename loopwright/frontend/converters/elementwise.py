@@ -128,6 +128,14 @@ def erf(node: Node) -> ir.Node:
     return ops.cast(ops.erf(node[0]), node.dtype(0))  # before opset 13 it took integers too
 
 
+@converter("Gelu")
+def gelu(node: Node) -> ir.Node:
+    """The standard's function cancels to noise for negative inputs."""
+    approximate = node.choice("approximate", ("none", "tanh")) == "tanh"
+    result: ir.Node = ops.gelu(node[0], approximate=approximate)
+    return result
+
+
 @converter("BitShift")
 def bit_shift(node: Node) -> ir.Node:
     left = node.choice("direction", ("LEFT", "RIGHT")) == "LEFT"

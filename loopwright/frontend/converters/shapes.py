@@ -8,12 +8,14 @@ from loopwright.compute_dag import Expr, Extent, index, scalar
 from loopwright.errors import InputError, ShapeError, UnsupportedError
 from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
+from loopwright.frontend.specializing import NeedsValues
 from loopwright.frontend.tensors import dtype_of
 from loopwright.graph import ir, ops
 from loopwright.graph.broadcasting import broadcast_shapes
 from loopwright.graph.builder import constant, holds, require
 from loopwright.graph.ops.axes import normalize_axes, size_list
 from loopwright.graph.ops.movement import PAD_MODES
+from loopwright.graph.types import dims_in
 from loopwright.graph.values import from_sizes, sizes_of, view
 
 _CONSTANT_DTYPES = {
@@ -92,10 +94,14 @@ def squeeze(node: Node) -> ir.Node:
     axes = node.ints(1) if node.opset >= 13 else node.attr("axes")
     if axes:
         return ops.squeeze(node[0], axes)
-    for place, extent in enumerate(node.shape(0)):
-        if isinstance(extent, Expr):
-            message = "axis {} of the shape {} is 1, which would change the rank; name the axes"
-            require(extent != 1, message, place, node.shape(0))
+    doubtful = [e for e in node.shape(0) if isinstance(e, Expr) and not holds(e != 1)]
+    if doubtful:
+        demand = node.frame.model.demand("the rank of the result", dims_in(doubtful))
+        if isinstance(demand, NeedsValues) and not demand.names:
+            raise demand
+    for extent in doubtful:  # these come from data
+        message = "a size of 1 in the shape {} would change the rank; name the axes to squeeze"
+        require(extent != 1, message, node.shape(0))
     return ops.squeeze(node[0])
 
 

@@ -206,6 +206,16 @@ def test_folding_a_scale_keeps_nans_and_infinities(factor):
     assert_agrees(model, with_specials(feeds_for(model, n=5)))
 
 
+@pytest.mark.parametrize("activation", ["LeakyRelu", "Relu"])
+def test_a_residual_block_rectifies_while_it_pads(activation):
+    body = f"r = {activation}(x) c = Conv<pads = [2, 2], dilations = [2]>(r, w) y = Add(c, x)"
+    model = model_of(body, "float[1, 4, t] x", w=values((4, 4, 3)))
+    assert operators(model).keys() <= {"conv", "add", "transpose"}
+    feeds = feeds_for(model, t=40)
+    feeds["x"][0, 0, [3, 20]] = np.nan, -np.inf
+    assert_agrees(model, feeds)
+
+
 def test_tied_weights_are_not_copied():
     body = "e = Gather(table, ids) t = Transpose(table) y = MatMul(e, t)"
     model = model_of(body, "int64[n] ids", table=values((50, 8)))

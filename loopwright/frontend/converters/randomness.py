@@ -33,8 +33,9 @@ def random_tensor(node: Node) -> ir.Node:
     shape = node.shape(0) if node.op_type.endswith("Like") else node.attr("shape") or ()
     dtype = dtype_of(code) if (code := node.attr("dtype")) else node.dtype(0)
     if "Normal" in node.op_type:
-        return _draw(node, shape, dtype, normal=True) * node.attr("scale") + node.attr("mean")
-    low, high = node.attr("low"), node.attr("high")
+        scale, mean = float(node.attr("scale")), float(node.attr("mean"))
+        return _draw(node, shape, dtype, normal=True) * scale + mean
+    low, high = float(node.attr("low")), float(node.attr("high"))
     return _draw(node, shape, dtype) * (high - low) + low
 
 

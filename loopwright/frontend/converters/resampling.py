@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -58,7 +58,9 @@ def _from_sizes(node: Node) -> tuple[list[Extent], list[float | None]]:
     if policy == "stretch":
         return _by_axis(node, "sizes", node.extents(3), old), [None] * len(old)
     policy = node.choice("keep_aspect_ratio_policy", ["stretch", *_POLICIES])
-    limits = _by_axis(node, "sizes", node.constant(3).ravel().tolist(), [None] * len(old))
+    limits: list[Any] = _by_axis(
+        node, "sizes", node.constant(3).ravel().tolist(), [None] * len(old)
+    )
     known = {a: n for a, n in enumerate(old) if limits[a] is not None and isinstance(n, int) and n}
     if len(known) < sum(limit is not None for limit in limits):
         raise UnsupportedError(f"keeping the aspect ratio needs fixed sizes, not {old}")

@@ -30,7 +30,8 @@ def _length(node: Node, place: int, default: Extent) -> Extent:
 @converter("DFT")
 def dft(node: Node) -> ir.Node:
     x, inverse, onesided = node[0], bool(node.attr("inverse")), bool(node.attr("onesided"))
-    given = node.attr("axis") if node.opset < 20 else _length(node, 2, -2)
+    given = node.attr("axis", -2 if node.opset >= 20 else 1)
+    given = given if node.optional(2) is None else int(_number(node, 2))
     axis = node.axis(given, x.ndim)
     points = shape_now(x)[axis]
     length = _length(node, 1, 2 * (points - 1) if inverse and onesided else points)

@@ -6,6 +6,8 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from loopwright.compute_dag import Const, Expr, Extent, Tensor, compute, index, scalar, where
 from loopwright.compute_dag import functions as fn
@@ -22,6 +24,8 @@ from loopwright.graph.ops.numerics import (
 )
 from loopwright.graph.ops.windows import Layout, Window, padded, windows, within
 
+_Index = TypeVar("_Index", int, Expr)
+
 
 @operator(Pattern.HEAVY)
 def conv(
@@ -33,8 +37,12 @@ def conv(
     dilations: Sequence[int] = (),
     groups: int = 1,
     channels_last: bool = False,
+    rectify: float | None = None,
 ) -> Tensor:
-    """Correlate `x` with `weight[outputs, channels / groups, *taps]`; integers sum in int32."""
+    """Correlate `x` with `weight[outputs, channels / groups, *taps]`; integers sum in int32.
+
+    With `rectify`, `x` first goes through a ReLU that has this slope below zero.
+    """
     layout = Layout(channels_last)
     batch, channels, space = layout.split(x.shape)
     _check_operands("conv", x, weight, groups)
@@ -46,7 +54,9 @@ def conv(
     sliding = windows(sizes, strides, dilations, pads)
     counts = output_lengths(sliding, space)
     reach = [window.reach(count) for window, count in zip(sliding, counts, strict=True)]
-    source = padded(x, layout, [window.before for window in sliding], reach, Const(0, x.dtype))
+    before = [window.before for window in sliding]
+    change = None if rectify is None else partial(_rectified, slope=rectify)
+    source = padded(x, layout, before, reach, Const(0, x.dtype), change)
     per_group = index.as_extent(outputs // groups)
 
     def total(n: Expr, group: Extent, member: Extent, positions: Sequence[Expr]) -> Expr:
@@ -57,6 +67,10 @@ def conv(
 
     result = _by_group("conv", layout, batch, groups, per_group, counts, total)
     return narrow(result, x.dtype) if x.dtype in FLOATS else result
+
+
+def _rectified(value: Expr, slope: float) -> Expr:
+    return where(value < 0, value * slope, value) if slope else fn.maximum(value, 0)
 
 
 def output_lengths(
@@ -115,34 +129,36 @@ def _by_group(
 class _Phases:
     """Neighbouring phases of one axis of a transposed convolution that have equally many taps.
 
-    Output `q * stride + first + p` is the sum over t < taps of
-    `x[q - lag + t * hop] * weight[tap + p - t * step]`.
+    Output `q * stride + first + p` sums `x[q + offset(p, t)] * weight[tap(p, t)]` over t < taps.
     """
 
+    window: Window
+    crop: int
     first: int
     count: int
-    taps: int
-    tap: int = 0
-    step: int = 0
-    lag: int = 0
-    hop: int = 0
+    taps: range  # those of the first phase
+
+    def tap(self, p: _Index, t: _Index) -> _Index:
+        start, stride = self.crop + self.first, self.window.stride
+        return self.taps[-1] + (start + p) % stride - start % stride - t * self.taps.step
+
+    def offset(self, p: _Index, t: _Index) -> _Index:
+        start, stride, dilation = self.crop + self.first, self.window.stride, self.window.dilation
+        behind = self.taps[-1] * dilation // stride - t * (self.taps.step * dilation // stride)
+        return (start + p) // stride - behind
 
 
-def _phases(window: Window) -> list[_Phases]:
+def _phases(window: Window, crop: int) -> list[_Phases]:
+    """The runs of phases of the output that starts `crop` positions in."""
     size, stride, dilation = window.size, window.stride, window.dilation
     if not isinstance(size, int):
         raise UnsupportedError(f"conv_transpose needs a window of known size, not {size}")
     step = stride // math.gcd(stride, dilation)
     by_phase = {k * dilation % stride: range(k, size, step) for k in range(min(step, size))}
-    runs: list[_Phases] = []
-    for _, run in itertools.groupby(
-        range(stride), lambda p: len(by_phase.get(p, ())) if dilation == 1 else p
-    ):
-        members = list(run)
-        if taps := by_phase.get(members[0]):
-            lag, hop = taps[-1] * dilation // stride, step * dilation // stride
-            runs.append(_Phases(members[0], len(members), len(taps), taps[-1], step, lag, hop))
-    return runs
+    taps = [by_phase.get((crop + phase) % stride, range(0)) for phase in range(stride)]
+    runs = itertools.groupby(range(stride), lambda p: len(taps[p]) if dilation == 1 else p)
+    members = [list(run) for _, run in runs]
+    return [_Phases(window, crop, m[0], len(m), taps[m[0]]) for m in members if taps[m[0]]]
 
 
 @operator(Pattern.HEAVY)
@@ -174,20 +190,20 @@ def conv_transpose(
     lengths = [w.reach(n) - w.before - w.after for w, n in zip(sliding, space, strict=True)]
     for length in lengths:
         require(length >= 0, "the pads are larger than its output")
-    runs = [_phases(window) for window in sliding]
-    lags = [max(run.lag for run in axis) for axis in runs]
-    skipped = [index.as_extent(w.before // w.stride) for w in sliding]
+    # Phases count from the first output that is kept, so that interleaving them is a reshape.
+    crops = [w.before if isinstance(w.before, int) else 0 for w in sliding]
+    shifts = [w.before - crop for w, crop in zip(sliding, crops, strict=True)]
+    for shift in shifts:
+        require(shift >= 0, "a leading pad that is known only at run time cannot be negative")
+    runs = list(map(_phases, sliding, crops))
+    lags = [max(-run.offset(0, 0) for run in axis) for axis in runs]
+    leads = [max(run.offset(run.count - 1, len(run.taps) - 1) for run in axis) for axis in runs]
     steps = [
-        index.as_extent((length - 1 + w.before) // w.stride + 1 - skip)
-        for w, length, skip in zip(sliding, lengths, skipped, strict=True)
+        index.as_extent(index.ceildiv(length + shift, w.stride))
+        for w, length, shift in zip(sliding, lengths, shifts, strict=True)
     ]
-    source = padded(
-        x,
-        layout,
-        [lag - skip for lag, skip in zip(lags, skipped, strict=True)],
-        [count + lag for count, lag in zip(steps, lags, strict=True)],
-        Const(0, x.dtype),
-    )
+    frame = [lag + count + lead for lag, count, lead in zip(lags, steps, leads, strict=True)]
+    source = padded(x, layout, lags, frame, Const(0, x.dtype))
     parts = {
         part: _phase_sums(source, weight, layout, groups, steps, lags, part)
         for part in itertools.product(*runs)
@@ -195,9 +211,9 @@ def conv_transpose(
 
     def interleave(*at: Expr) -> Expr:
         n, o, positions = layout.split(at)
-        rows = list(zip(positions, sliding, skipped, strict=True))
-        step = [(p + w.before) // w.stride - skip for p, w, skip in rows]
-        phase = [(p + w.before) % w.stride for p, w, _ in rows]
+        rows = list(zip(positions, shifts, sliding, strict=True))
+        step = [(p + shift) // w.stride for p, shift, w in rows]
+        phase = [(p + shift) % w.stride for p, shift, w in rows]
         channel = [o] if groups == 1 else [o // weight.shape[1], o % weight.shape[1]]
         value: Expr = Const(0, x.dtype)
         for part, sums in parts.items():
@@ -222,11 +238,11 @@ def _phase_sums(
     rank, depth = len(part), index.as_extent(weight.shape[0] // groups)
 
     def total(n: Expr, *at: Expr) -> Expr:
-        (*taps, c), loops = reduction_over([*(run.taps for run in part), depth])
+        (*taps, c), loops = reduction_over([*(len(run.taps) for run in part), depth])
         channel = c if groups == 1 else at[-2] * depth + c
         rows = list(zip(part, taps, at[:rank], at[rank : 2 * rank], lags, strict=True))
-        pixel = [q + lag - run.lag + t * run.hop for run, t, q, _, lag in rows]
-        tap = [run.tap + p - t * run.step for run, t, _, p, _ in rows]
+        pixel = [q + lag + run.offset(p, t) for run, t, q, p, lag in rows]
+        tap = [run.tap(p, t) for run, t, _, p, _ in rows]
         value = widen(source[layout.join(n, channel, pixel)])
         return fn.sum(value * widen(weight[channel, at[-1], *tap]), loops)
 

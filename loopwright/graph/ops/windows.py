@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -86,17 +86,23 @@ def within(positions: Sequence[Expr], lengths: Sequence[Extent]) -> Expr:
 
 
 def padded(
-    x: Tensor, layout: Layout, before: Sequence[Extent], lengths: Sequence[Extent], fill: Expr
+    x: Tensor,
+    layout: Layout,
+    before: Sequence[Extent],
+    lengths: Sequence[Extent],
+    fill: Expr,
+    change: Callable[[Expr], Expr] | None = None,
 ) -> Tensor:
     """`x` moved along by `before`, in a frame of `lengths`; `x` itself where that adds nothing."""
     batch, channels, space = layout.split(x.shape)
     rows = zip(before, lengths, space, strict=True)
-    if all(shift == 0 and holds(length <= size) for shift, length, size in rows):
+    if change is None and all(shift == 0 and holds(length <= size) for shift, length, size in rows):
         return x
 
     def element(*at: Expr) -> Expr:
         n, c, positions = layout.split(at)
         inner = [position - shift for position, shift in zip(positions, before, strict=True)]
-        return where(within(inner, space), x[layout.join(n, c, inner)], fill)
+        value = x[layout.join(n, c, inner)]
+        return where(within(inner, space), value if change is None else change(value), fill)
 
     return compute(layout.join(batch, channels, lengths), element, "pad")

@@ -11,6 +11,7 @@ from loopwright.graph.rewrites.attention import FuseAttention
 from loopwright.graph.rewrites.idioms import RecognizeIdioms
 from loopwright.graph.rewrites.layout import ChooseLayouts, TransposesToViews
 from loopwright.graph.rewrites.quantized import UseIntegerProducts
+from loopwright.graph.rewrites.rectifiers import RectifyWhilePadding
 from loopwright.graph.rewrites.siblings import MergeSiblings
 from loopwright.graph.rewrites.weights import FoldIntoWeights
 from loopwright.graph.traversal import functions_of, nodes_in
@@ -33,6 +34,7 @@ REWRITES = (
     _where_found(RecognizeIdioms, "divide", "multiply"),
     _where_found(FuseAttention, "softmax"),
     _where_found(FoldIntoWeights, "matmul", "conv", "conv_transpose"),
+    _where_found(RectifyWhilePadding, "conv"),
     _where_found(MergeSiblings, "matmul"),
     _where_found(ChooseLayouts, "transpose", "conv", "conv_transpose"),
     _where_found(TransposesToViews, "transpose"),

@@ -67,7 +67,8 @@ class FuseAttention(Matcher):
 
     def _softmax_behind(self, weights: Node) -> tuple[ir.Apply, bool, list[Node]] | None:
         """The softmax behind the weights, whether its NaNs are zeroed, and any mask of rows."""
-        nan_to_zero, blanks = False, []
+        nan_to_zero = False
+        blanks: list[Node] = []
         while self.sole_user(weights) is not None:
             if _changes_precision(weights):
                 weights = weights.args[0]

@@ -73,7 +73,7 @@ class Matcher(Rewriter):
 
     def sole_user(self, old: Node) -> ir.Apply | None:
         """The operator that uses a value, if nothing else does and they share a block."""
-        first, *others = self.users[old] or [None]
-        if isinstance(first, ir.Apply) and first.home is old.home and not others:
-            return first
+        match self.users[old]:
+            case [ir.Apply() as user] if user.home is old.home:
+                return user
         return None

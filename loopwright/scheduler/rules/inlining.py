@@ -55,7 +55,10 @@ def _inlines(draft: Draft, definition: Definition, constants: set[str]) -> bool:
         wide = sum(len(long_axes(definition.axes)) <= _rank(load) for load in term.loads())
         uses = sum(draft.points(r) * len(r.reads[name]) for r in readers) / draft.points(definition)
         default = (
-            not (contracted or branches or view) and cost <= _CHEAP and wide <= 1 and uses <= 3
+            not (contracted or branches or view is not None)
+            and cost <= _CHEAP
+            and wide <= 1
+            and uses <= 3
         )
     return draft.about(name).switch("inline", "location", default, promising=not contracted)
 

@@ -16,7 +16,7 @@ from loopwright.compute_dag import Const, Dim, Expr, Extent, dtypes, index, scal
 from loopwright.compute_dag.prover import proves
 from loopwright.errors import InputError, ShapeError
 from loopwright.graph import ir
-from loopwright.graph.facts import Knowledge, negation
+from loopwright.graph.facts import Knowledge, is_provable, negation
 from loopwright.graph.ir import Node
 from loopwright.graph.types import Shape, TensorType, TupleType
 from loopwright.lowering.abi import MAX_VALUES
@@ -217,7 +217,7 @@ def require(condition: Expr | bool, message: str, *values: Any) -> None:
     test = scope.known.simplify_expr(scalar.as_expr(condition))
     if scope.known.holds(test):
         return
-    if test is scalar.FALSE or proves(negation(test)):
+    if test is scalar.FALSE or (is_provable(test) and proves(negation(test))):
         raise ShapeError(prefix() + "".join(map(str, _pieces(message, values))))
     text = [_plain(prefix())]
     shown: list[Expr] = []

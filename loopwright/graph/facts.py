@@ -11,7 +11,9 @@ from loopwright.compute_dag.expr import is_op
 from loopwright.compute_dag.prover import Facts, facts_of, proves
 from loopwright.compute_dag.rewrite import substitute, transform
 
-_MAX_FACTS = 12  # the prover's time grows quickly with their number
+# A proof that fails costs more with every fact and every choice, and most attempts do fail.
+_MAX_FACTS = 8
+_MAX_NODES = 24
 
 
 class Knowledge:
@@ -48,7 +50,7 @@ class Knowledge:
                         facts = tuple(substitute(fact, {replaced: kept}) for fact in old)
             self._equal[part] = scalar.TRUE
             for fact in (weaker for strong in facts for weaker in _consequences(strong)):
-                for var in fact.vars:
+                for var in fact.vars if is_provable(fact) else ():
                     self._facts[var] = (fact, *self._facts.get(var, ())[:_MAX_FACTS])
             self._simplified.clear()
             self._settled.clear()
@@ -70,6 +72,8 @@ class Knowledge:
         if not isinstance(condition, Expr):
             return bool(condition)
         goal = self.simplify_expr(condition)
+        if not is_provable(goal):
+            return False
         extra = tuple(fact for premise in given for fact in facts_of(premise))
         if not extra and self.version and is_op(goal, *scalar.COMPARISONS):
             return not self.facts_about(goal.vars) and proves(goal)  # else simplifying has tried
@@ -100,7 +104,7 @@ class Knowledge:
         return self._settled[node]
 
     def _settle(self, node: Op) -> Expr:
-        if not (facts := self.facts_about(node.vars)):
+        if not is_provable(node) or not (facts := self.facts_about(node.vars)):
             return node
         a, b = node.args[0], node.args[-1]
         if node.op in ("min", "max") and node.dtype == INDEX:
@@ -113,6 +117,12 @@ class Knowledge:
             if proves(negation(node), facts):
                 return scalar.FALSE
         return node
+
+
+def is_provable(e: Expr) -> bool:
+    """Whether an expression is plain enough for a proof to be worth trying."""
+    nodes = list(e.walk())
+    return len(nodes) <= _MAX_NODES and not any(is_op(node, "where") for node in nodes)
 
 
 def negation(condition: Expr) -> Expr:

@@ -47,10 +47,14 @@ class Definition:
         return {axis.name: axis for axis in self.axes + self.reduce_axes}
 
     @cached_property
+    def loads(self) -> list[Load]:
+        return self.term.loads()
+
+    @cached_property
     def reads(self) -> dict[str, list[Load]]:
         """The distinct loads of each source."""
         found: dict[str, list[Load]] = {}
-        for load in self.term.loads():
+        for load in self.loads:
             found.setdefault(load.source.name, []).append(load)
         return found
 

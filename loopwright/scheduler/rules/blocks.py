@@ -93,7 +93,7 @@ def fill_blocks(
 def reduction_blocks(draft: Draft, name: str, tile: Tile) -> Blocks:
     definition = draft.definition(name)
     axes = long_axes(definition.axes)
-    vector, loads = tile.vector, definition.term.loads()
+    vector, loads = tile.vector, definition.loads
     # Rows are the axes that share the operand which the vectors load; they reuse its panels.
     panels = [load for load in loads if vector in load.vars]
     rows = [a for a in axes if a is not vector and not any(a in load.vars for load in panels)]
@@ -115,7 +115,7 @@ def _contraction_blocks(
     item = ITEM_BYTES[definition.dtype]
     height, batches = (math.prod(draft.size(a.extent) for a in part) for part in (rows, batch))
     depth, columns = draft.points(definition) // draft.elements(name), draft.size(vector.extent)
-    others = [load for load in definition.term.loads() if vector not in load.vars]
+    others = [load for load in definition.loads if vector not in load.vars]
     stored = sum(draft.elements(load.source.name) for load in others) // (height * batches)
     row_bytes = item * max(min(depth, 2 * stored, 1024), 1)
     tasks = _TASKS_PER_THREAD * draft.threads if draft.threads > 1 else 1

@@ -77,7 +77,10 @@ class Draft:
     def is_free(self, name: str) -> bool:
         """Whether no rule has arranged its loops yet."""
         stage = self.stage(name)
-        plain = stage.loops == Stage.plain(stage.definition).loops and stage.site is None
+        loops = self.remember(
+            ("plain", stage.definition), lambda: Stage.plain(stage.definition).loops
+        )
+        plain = stage.loops == loops and stage.site is None
         return plain and not stage.prefetches and not self.schedule._guests(name)
 
     def is_output(self, name: str) -> bool:
@@ -126,10 +129,8 @@ class Draft:
         d = self.definition(name)
 
         def check() -> bool:
-            reads = [[load.args] for load in d.term.loads()]
-            product = (
-                d.reduction == "sum" and is_op(d.term, "mul", *DOTS) and len(d.term.loads()) > 1
-            )
+            reads = [[load.args] for load in d.loads]
+            product = d.reduction == "sum" and is_op(d.term, "mul", *DOTS) and len(d.loads) > 1
             return product and reuses_data(d.axes, reads, reduces=True)
 
         return self.remember(("reuses", d), check)

@@ -116,7 +116,7 @@ def lay_out_copies(draft: Draft) -> None:
         if any(table_axes(draft, reader) for reader in draft.readers(name)):
             continue  # its reader decides
         axes = long_axes(definition.axes)
-        loads = [x for x in definition.term.loads() if all(axis in x.vars for axis in axes)]
+        loads = [x for x in definition.loads if all(axis in x.vars for axis in axes)]
         if (
             draft.is_output(name)
             or not loads

@@ -32,7 +32,7 @@ def _transposed_axis(draft: Draft, name: str, vector: Axis | None, axes: list[Ax
     """The axis along which a source is contiguous, if the vectors cut across that source."""
     if vector is None or vector.extent.hi < 4:
         return None
-    for load in draft.definition(name).term.loads():
+    for load in draft.definition(name).loads:
         if draft.stride(load, vector) >= 4:
             return next((axis for axis in axes if draft.stride(load, axis) == 1), None)
     return None
@@ -62,7 +62,7 @@ def tile_map(draft: Draft, name: str, inner: Loops) -> None:
         for loads in definition.reads.values():
             if draft.stride(loads[0], vector) > 1 and loads[0].source.name not in draft.constants():
                 make_innermost(draft, loads[0], vector)
-        if sum(draft.stride(load, vector) > 1 for load in definition.term.loads()) > _MAX_GATHERS:
+        if sum(draft.stride(load, vector) > 1 for load in definition.loads) > _MAX_GATHERS:
             outer, last = outer + last, []
         else:
             draft.schedule = draft.schedule.split(name, last[0], lanes)
@@ -92,7 +92,7 @@ def schedule_pack(draft: Draft, name: str, site: Site | None) -> None:
     if name in draft.constants():
         tile_map(draft, name, inner)
         return
-    (load,) = definition.term.loads() or [None]
+    (load,) = definition.loads or [None]
     banded = load is not None and len(axes) >= 3 and draft.stride(load, axes[-1]) == 1
     if site is not None:
         draft.schedule = draft.schedule.compute_at(name, *site)

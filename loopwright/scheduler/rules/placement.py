@@ -283,7 +283,7 @@ class _Placer:
         """A row axis along which a contraction of the chain reuses an operand."""
         for name, own in chain.members.items():
             if self.draft.reuses(name):
-                loads = self.draft.definition(name).term.loads()
+                loads = self.draft.definition(name).loads
                 for row in reversed(chain.rows):
                     if any(own[row] not in load.vars for load in loads):
                         return row

@@ -39,7 +39,7 @@ def tile_reduction(
     if tile.vector is None:
         return
     constants = draft.constants()
-    loads = definition.term.loads()
+    loads = definition.loads
     for load in loads:
         if draft.stride(load, tile.vector) > 1 and load.source.name not in constants:
             make_innermost(draft, load, tile.vector)
@@ -98,7 +98,7 @@ def _arrange(
         outermost, loops[order[0]] = [loops[order[0]]], within
     sums = [loops[axis] for axis in order if axis in loops]
     unrolled = _unroll(draft, name, tile, sums)
-    panels = [load for load in definition.term.loads() if vector in load.vars]
+    panels = [load for load in definition.loads if vector in load.vars]
     spatial = [axis for axis in definition.axes if axis in loops and axis is not vector]
     rows = [a for a in spatial if not any(a in load.vars for load in panels)]
     rows.sort(key=lambda axis: axis is tile.row)

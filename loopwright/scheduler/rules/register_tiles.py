@@ -98,7 +98,7 @@ class _Model:
         self.draft, self.definition, self.extents = draft, definition, extents
         self.vector, self.row = vector, row
         self.lanes = draft.lanes(definition)
-        self.loads = definition.term.loads()
+        self.loads = definition.loads
         self.operations = max(draft.cost(definition), 1) * (
             1 if definition.reduction == "sum" else 3
         )

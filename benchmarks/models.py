@@ -227,9 +227,8 @@ def main() -> None:
                     for kind, used in records.items()
                 }
                 if "tuned" in models:
-                    note(
-                        f"{name}: kernels {dict(Counter(k.source for k in models['tuned'].kernels))}"
-                    )
+                    sources = Counter(kernel.source for kernel in models["tuned"].kernels)
+                    note(f"{name}: kernels {dict(sources)}")
                 for part, found in rows.items():
                     for row in PARTS[part][0](Subject(name, file, ZOO[name], models), args, folder):
                         note("  " + " | ".join(map(str, row[0].values())))

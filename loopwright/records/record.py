@@ -144,7 +144,7 @@ class Record:
             data = json.loads(line)
             if not isinstance(data, dict):
                 raise InputError("a record is a JSON object")
-            if "format" in data and data["format"] != FORMAT:
+            if _is_count(data.get("format"), FORMAT + 1, 2**31):
                 raise UnsupportedError(
                     f"the record has format {data['format']!r}, but this version reads {FORMAT}; "
                     "upgrade Loopwright"
@@ -162,6 +162,9 @@ class Record:
             )
         except InputError:
             raise
+        except json.JSONDecodeError as error:
+            cause = f"{error.msg} at column {error.colno}"
+            raise InputError(f"not valid JSON: {cause}; each line holds one record") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"not valid JSON: {error}") from None
 
@@ -253,6 +256,8 @@ def _check_names(data: Mapping[str, Any]) -> None:
         raise InputError(f"unknown field {unknown[0][:80]!r}; {suggest(unknown[0][:80], _NAMES)}")
     if missing := [name for name in _NAMES if name not in data]:
         raise InputError(f"the field {missing[0]!r} is missing")
+    if data["format"] != FORMAT:
+        raise InputError(f"format must be {FORMAT}, not {data['format']!r:.80}")
     if not isinstance(data["dag"], dict) or not isinstance(data["schedule"], dict | list):
         raise InputError("the fields 'dag' and 'schedule' must hold JSON objects")
 

@@ -16,6 +16,7 @@ from tests.records.making import AVX2, DAG, file_of, record
         ({"latency_seconds": "0.1"}, "latency_seconds must be"),
         ({"latency_seconds": None}, "unless its status is 'failed'"),
         ({"drift": float("inf")}, "drift must be"),
+        ({"format": "1"}, "format must be 1"),
         ({"threads": True}, "threads must be"),
         ({"sizes": [-1]}, "sizes must be"),
         ({"sizes": [1, 2]}, "2 sizes for 1 dimensions"),

@@ -31,12 +31,13 @@ def exported(server: Server) -> list[str]:
     return server.http.get("/v1/records").raise_for_status().text.splitlines()
 
 
-def await_trials(server: Server, trials: float, deadline: float) -> None:
+def await_trials(server: Server, trials: float, deadline: float, supervise) -> None:
     """Until that many trials are done, or no job is left, or the time is up."""
     while time.monotonic() < deadline:
         jobs = all_jobs(server)
         if sum(job["trials"] for job in jobs) >= trials or all(job["finished"] for job in jobs):
             return
+        supervise()
         time.sleep(0.2)
 
 
@@ -48,6 +49,13 @@ def run(args) -> tuple[dict, bool]:
         url = postgres.new_database()
         server = stack.enter_context(Server(url, **SETTINGS))
         workers = [stack.enter_context(Worker(url, **SETTINGS)) for _ in range(args.workers)]
+
+        def supervise() -> None:
+            """Replace the killed, and any that could not start while the database was down."""
+            for place, worker in enumerate(workers):
+                if worker.process.poll() is not None:
+                    workers[place] = stack.enter_context(Worker(url, **SETTINGS))
+
         for number in range(args.jobs):
             workload = {"op": "matmul", "m": 40 + number, "n": 64, "k": 48}
             server.submit(workload=workload, trials=args.trials)
@@ -57,7 +65,8 @@ def run(args) -> tuple[dict, bool]:
         seen, landed = set(), Counter()
         for number, blow in enumerate(blows, start=1):
             # Blows are spread over the work, not over the time, so that they land on running jobs.
-            await_trials(server, 0.9 * args.jobs * args.trials * number / len(blows), deadline)
+            due = 0.9 * args.jobs * args.trials * number / (len(blows) + 1)
+            await_trials(server, due, deadline, supervise)
             time.sleep(rng.uniform(0, 0.3))
             seen.update(exported(server))
             busy = {w["pid"] for w in server.get("/v1/workers")["items"] if w["job"]}
@@ -68,9 +77,9 @@ def run(args) -> tuple[dict, bool]:
                 victim = rng.choice([w for w in workers if w.pid in busy] or workers)
                 victim.kill()
                 landed[blow] += victim.pid in busy
-                workers[workers.index(victim)] = stack.enter_context(Worker(url, **SETTINGS))
+                supervise()
             note(f"{time.monotonic() - start:.0f} s: {blow} ({number} of {len(blows)})")
-        await_trials(server, float("inf"), deadline)
+        await_trials(server, float("inf"), deadline, supervise)
 
         jobs, lines = all_jobs(server), exported(server)
         bests = [server.http.get(f"/v1/workloads/{job['workload_keys'][0]}/best") for job in jobs]

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import InputError, LoopwrightError
 from loopwright.loop_state import Schedule
+from loopwright.records.lines import MAX_LINE_BYTES
 from loopwright.records.sql import SqlStore
 from loopwright.scheduler.sizes import expand_dims
 from loopwright.scheduler.task import Task
@@ -39,7 +40,20 @@ def store_at(database: str) -> SqlStore:
 
 def import_records(database: str, limits: Json, upload: str, origin: str | None) -> Json:
     with Path(upload).open("rb") as file:
+        _check_dag_sizes(file, Limits(**limits))
+        file.seek(0)
         return asdict(store_at(database).import_lines(file, origin))
+
+
+def _check_dag_sizes(file: BinaryIO, limits: Limits) -> None:
+    """The API process decodes stored DAGs, so an import must not bring in one that a job cannot."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), start=1):
+        if len(line) > limits.dag_nodes:  # a shorter line cannot hold too many
+            try:
+                dag = json.loads(line)["dag"]
+            except (ValueError, LookupError, TypeError, RecursionError):
+                continue  # the import says what is wrong with it
+            limits.check("dag_nodes", _count_nodes(dag), f"line {number}: the DAG has {{}} nodes")
 
 
 def inspect_model(database: str, limits: Json, upload: str) -> Json:

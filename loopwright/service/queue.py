@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 
 from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer, EnqueueOptions
+from dbos import error as dbos_error
 from sqlalchemy import Connection, Engine
+
+from loopwright.errors import ResourceError
 
 APPLICATION = "loopwright"
 WORKFLOW = "lane"
@@ -43,6 +46,12 @@ class Queue:
         )
         return [(status.workflow_id, status.executor_id or "") for status in running]
 
+    def is_with(self, lane: str, worker: str) -> bool:
+        found = self._client.list_workflows(
+            workflow_ids=[lane], load_input=False, load_output=False
+        )
+        return any(each.status == "PENDING" and each.executor_id == worker for each in found)
+
     def requeue(self, lane: str) -> None:
         self._client.resume_workflow(lane)
 
@@ -64,7 +73,10 @@ class Queue:
         self._client.register_queue(target, worker_concurrency=1, polling_interval_sec=POLL_SECONDS)
         DBOS(config=config)
         DBOS.listen_queues([target])
-        DBOS.launch()
+        try:
+            DBOS.launch()
+        except dbos_error.DBOSInitializationError as error:
+            raise ResourceError(f"cannot open the queue of jobs: {error}") from error
 
     def close(self) -> None:
         self._client.destroy()

@@ -22,6 +22,7 @@ from dbos import DBOS
 
 from loopwright import __version__
 from loopwright.errors import InternalError, LoopwrightError
+from loopwright.records.database import reporting
 from loopwright.service.database import OUTAGES, Database, log
 from loopwright.service.fleet import Fleet
 from loopwright.service.queue import WORKFLOW
@@ -36,7 +37,7 @@ TUNING = "loopwright.service.tuning"
 RETRY_SECONDS = 0.5
 
 
-class _Stopping(BaseException):
+class _Leaving(BaseException):
     """Leaves a workflow unfinished, for another worker: DBOS would record an Exception."""
 
 
@@ -96,12 +97,16 @@ class Worker:
         """One round; whether the lane has more to do."""
         with self._in_step:
             try:
-                return self._next_round(lane)
+                goes_on = self._next_round(lane)
             except Exception as error:  # DBOS would end the lane, and leave its job running
                 log.exception("the lane %s failed", lane)
                 reason = f"the worker met a bug in Loopwright: {error!r}"
                 self.stopping.wait(RETRY_SECONDS)
-                return self._persist(partial(self._ledger.abandon, lane, self.id, reason))
+                goes_on = self._persist(partial(self._ledger.abandon, lane, self.id, reason))
+            # DBOS would keep this thread, and so the process, until the lane's new owner is done.
+            if not self._persist(partial(self._database.queue.is_with, lane, self.id)):
+                raise _Leaving
+            return goes_on
 
     def _next_round(self, lane: str) -> bool:
         while not self.stopping.is_set():
@@ -114,7 +119,7 @@ class Worker:
                     self._tuner.call("release", {}, seconds=self._limits.parse_seconds)
                 return False
             self.stopping.wait(RETRY_SECONDS)
-        raise _Stopping
+        raise _Leaving
 
     def _tune(self, leased: Round) -> None:
         arguments = {
@@ -181,7 +186,7 @@ class Worker:
                 return action()
             except OUTAGES:
                 if self.stopping.is_set():
-                    raise _Stopping from None
+                    raise _Leaving from None
                 time.sleep(RETRY_SECONDS)
 
 
@@ -213,7 +218,7 @@ def run_worker(
     start_logging()
     with Database(records) as database:
         worker = Worker(database, threads, tuning=tuning)
-        with on_termination(worker.stopping.set):
+        with on_termination(worker.stopping.set), reporting(database.store.location):
             worker.run()
 
 

@@ -18,8 +18,8 @@ CHECKS = (
 
 
 @pytest.mark.slow
-def test_no_request_gets_a_5xx_or_an_answer_that_is_not_documented(database, tmp_path):
-    with Server(database) as server:
+def test_no_request_gets_a_5xx_or_an_answer_that_is_not_documented(postgres_url, tmp_path):
+    with Server(postgres_url) as server:  # the stricter of the two databases
         dag = doubling(4)
         server.http.post("/v1/records", content=lines(record(dag, 1, m=2)))
         model = server.http.post("/v1/models", content=perceptron().SerializeToString()).json()

@@ -8,7 +8,7 @@ import loopwright as lw
 from loopwright.service import serve
 from loopwright.service import server as server_module
 from tests.service.harness import Server
-from tests.service.samples import doubling, refusal, zipped
+from tests.service.samples import doubling, lines, record, refusal, zipped
 
 MATMUL = {"op": "matmul", "m": 8, "n": 8, "k": 8}
 WRITE, READ = {"Authorization": "Bearer write-it"}, {"Authorization": "Bearer read-it"}
@@ -92,6 +92,7 @@ def test_other_sites_cannot_drive_a_loopback_server(server):
         ("/v1/models", b"x" * 5001, "UPLOAD_BYTES"),
         ("/v1/records", [b"\n" * 3000] * 2, "UPLOAD_BYTES"),
         ("/v1/models", zipped({"m.onnx": bytes(10**6)}), "UPLOAD_BYTES"),
+        ("/v1/records", lines(record(doubling(4), 1, m=1)), "DAG_NODES"),
         ("/v1/jobs", b" " * 3001, "JSON_BYTES"),
         ("/v1/jobs", [b" " * 2000] * 2, "JSON_BYTES"),
         ("/v1/jobs", b"[" * 33 + b"]" * 33, "JSON_DEPTH"),

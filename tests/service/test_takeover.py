@@ -7,6 +7,9 @@ from contextlib import ExitStack
 import pytest
 
 from loopwright.records import open_records
+from loopwright.service.database import Database
+from loopwright.service.fleet import Fleet
+from loopwright.service.settings import Limits
 from tests.postgres import Postgres
 from tests.service import scripted
 from tests.service.harness import SCRIPTED, Server, Worker, wait_for
@@ -47,6 +50,20 @@ def test_another_worker_takes_over_from_a_silent_one(postgres_url, blow):
             server.job_when(job, lambda found: not found["waiting"])
             first.process.send_signal(signal.SIGCONT)  # it must not count its round again
             assert_went_on(server, postgres_url, job, before)
+
+
+def test_a_worker_that_lost_its_job_can_stop_while_the_job_goes_on(tmp_path):
+    database = tmp_path / "records.db"
+    with Server(database, **QUICK) as server, Worker(database, SCRIPTED, **QUICK) as first:
+        job = server.submit(seconds=3600)
+        server.job_when(job, lambda found: found["trials"])
+        with Database(database) as opened, Worker(database, SCRIPTED, **QUICK):
+            (stale,) = (w for w in server.await_workers(2) if w["pid"] == first.pid)
+            Fleet(opened, Limits()).leave(stale["id"])  # as if it had been taken for dead
+            trials = server.job(job)["trials"]
+            server.job_when(job, lambda found: found["trials"] > trials + 20)
+            assert first.terminate() == 0
+            assert server.job(job)["state"] == "running"
 
 
 def test_a_worker_that_is_asked_to_stop_hands_its_job_on(database):

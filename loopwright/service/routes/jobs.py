@@ -14,13 +14,14 @@ from loopwright.service import schemas
 from loopwright.service.context import Service, service_of
 from loopwright.service.database import OUTAGES
 from loopwright.service.jobs import ACTIVE
-from loopwright.service.routes import Cursor, Id, PageSize, binary, new_router
+from loopwright.service.routes import Cursor, Id, PageSize, new_router
 from loopwright.service.routes.models import find_model
 
 router = new_router("Jobs")
 
 POLL_SECONDS = 0.25
 KEEP_ALIVE_SECONDS = 10.0
+EVENT = {"type": "object", "properties": {"data": {"type": "string"}}}
 
 
 @router.post("/v1/jobs", status_code=202)
@@ -78,7 +79,7 @@ def cancel_job(request: Request, id: Id) -> schemas.JobDetail:
 @router.get(
     "/v1/jobs/{id}/events",
     response_class=StreamingResponse,
-    responses={200: binary("text/event-stream")},
+    responses={200: {"content": {"text/event-stream": {"schema": EVENT}}}},
 )
 def follow_job(request: Request, id: Id) -> StreamingResponse:
     """Server-sent events, each with the whole job: now, at every change, and at its end."""

@@ -58,7 +58,9 @@ def export_records(
     return StreamingResponse(itertools.chain([first], chunks), media_type=LINES)
 
 
-@router.post("/v1/records", openapi_extra={"requestBody": binary(LINES)})
+@router.post(
+    "/v1/records", openapi_extra={"requestBody": binary(LINES, "application/octet-stream")}
+)
 async def import_records(
     request: Request,
     origin: Annotated[str | None, Query(description="By default, a hash of the lines.")] = None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from loopwright.lowering.interior import split_interior
 from loopwright.lowering.ir import Function
 from loopwright.lowering.math import expand_math
 from loopwright.lowering.storage import assign_storage, flatten_buffers
@@ -9,7 +10,7 @@ from loopwright.lowering.vectorize import split_vectors
 from loopwright.lowering.verify import verify
 from loopwright.target import Target
 
-PASSES = (split_vectors, flatten_buffers, expand_math, assign_storage)
+PASSES = (split_vectors, split_interior, flatten_buffers, expand_math, assign_storage)
 
 
 def finish(function: Function, target: Target) -> Function:

@@ -38,8 +38,7 @@ def _inlines(draft: Draft, definition: Definition, constants: set[str]) -> bool:
         return draft.cost(definition) <= _CHEAP or _read_once(definition, readers)
     view = _view_of(term)
     if view is not None and all(map(_is_affine, view.args)):
-        # A transposition is quick only on its own, where no condition gets between neighbours.
-        return not (_transposes(draft, definition, view) and _pads_for_transform(draft, readers))
+        return True
     if name in constants and any(reader.name not in constants for reader in readers):
         return False  # stored, it is computed when the kernel is built
     contracted = any(draft.reuses(reader.name) for reader in readers)
@@ -65,11 +64,6 @@ def _inlines(draft: Draft, definition: Definition, constants: set[str]) -> bool:
 
 def _transposes(draft: Draft, definition: Definition, load: Load) -> bool:
     return any(draft.stride(load, axis) > 1 for axis in long_axes(definition.axes)[-1:])
-
-
-def _pads_for_transform(draft: Draft, readers: list[Definition]) -> bool:
-    padding = [reader for reader in readers if is_op(reader.term, "where")]
-    return any(r.role == "winograd_inputs" for pad in padding for r in draft.readers(pad.name))
 
 
 def _read_once(definition: Definition, readers: list[Definition]) -> bool:

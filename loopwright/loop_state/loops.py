@@ -11,6 +11,8 @@ class LoopKind(StrEnum):
     PARALLEL = "parallel"
     VECTOR = "vector"
     UNROLLED = "unrolled"
+    BLOCK = "block"  # on a GPU
+    THREAD = "thread"
 
 
 class Loop(NamedTuple):

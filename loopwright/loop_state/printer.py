@@ -20,6 +20,8 @@ def show_nest(stages: Stages, precomputed: Set[str]) -> str:
         if stage.site is None:
             if name in precomputed:
                 lines.append(f"# {name} is computed once, when the kernel is built")
+            if stage.epilogue is not None:
+                lines.append(f"# {name} stays in registers, where {stage.epilogue} is computed")
             lines += _stage_lines(bound[name], bound, "")
     return "\n".join(lines)
 
@@ -42,6 +44,9 @@ def _stage_lines(own: BoundStage, bound: dict[str, BoundStage], indent: str) -> 
         for source, at, ahead in stage.prefetches:
             if at == loop.name:
                 yield f"{indent}prefetch {source}, {f'{ahead} bytes' if ahead else 'a panel'} ahead"
+        if stage.staging is not None and stage.staging.loop == loop.name:
+            doubled = ", double buffered" * (stage.staging.copies > 1)
+            yield f"{indent}load {', '.join(definition.reads)} into shared memory{doubled}"
         for guest in guests:
             yield from _stage_lines(guest, bound, indent)
     target = Load(definition.ref, tuple(own.values[axis] for axis in definition.axes))

@@ -9,13 +9,14 @@ from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.dtypes import as_dtype
 from loopwright.errors import ScheduleError, suggest
 from loopwright.loop_state import algorithm, dot_product, trace, winograd
+from loopwright.loop_state.gpu_steps import GpuSteps
 from loopwright.loop_state.legality import MAX_FACTOR, check_loops
 from loopwright.loop_state.loops import Fuse, Loop, LoopKind, Split
 from loopwright.loop_state.stage import Prefetching, Site, Stage
-from loopwright.loop_state.state import LoopState, StageName
+from loopwright.loop_state.state import StageName
 
 
-class Schedule(LoopState):
+class Schedule(GpuSteps):
     """How a DAG's loops are arranged. `Schedule(dag)` is the plain nest; printing shows it.
 
     A stage is named by its tensor or its name, and a loop by its name.

@@ -23,6 +23,13 @@ class Prefetching(NamedTuple):
     ahead: int  # in bytes; 0 fetches the next panel while the present one is reused
 
 
+class Staging(NamedTuple):
+    """A GPU stage's operands pass through shared memory, a tile for each iteration of `loop`."""
+
+    loop: str
+    copies: int = 1  # 2: double buffered
+
+
 class Stage(NamedTuple):
     definition: Definition
     loops: tuple[Loop, ...]  # outermost first
@@ -31,6 +38,8 @@ class Stage(NamedTuple):
     layout: tuple[int, ...] | None = None  # the order of its axes in memory
     padding: int = 0  # unused elements after each innermost row
     prefetches: tuple[Prefetching, ...] = ()
+    staging: Staging | None = None
+    epilogue: str | None = None  # on a GPU, the reader that it computes along with its results
 
     @staticmethod
     def plain(definition: Definition) -> Stage:

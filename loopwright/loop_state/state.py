@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from loopwright.compute_dag import ComputeDAG, Extent, Tensor
 from loopwright.errors import InputError, ScheduleError, suggest
 from loopwright.loop_state.definition import Definition, definitions_of
+from loopwright.loop_state.gpu_legality import check_gpu
 from loopwright.loop_state.legality import check_sites
 from loopwright.loop_state.printer import show_nest
 from loopwright.loop_state.stage import Stage, Stages, readers_of
@@ -22,6 +23,8 @@ _plain_stages: WeakKeyDictionary[ComputeDAG, Stages] = WeakKeyDictionary()
 
 
 class LoopState:
+    _for_gpu = False  # whether it has a step that only a GPU can carry out
+
     def __init__(self, dag: ComputeDAG) -> None:
         if not isinstance(dag, ComputeDAG):
             raise InputError(f"a schedule is made for a ComputeDAG, not {type(dag).__name__}")
@@ -96,6 +99,8 @@ class LoopState:
     def _next(self, step: Step, stages: Stages, sites_changed: bool = True) -> Self:
         if sites_changed:
             check_sites(stages)
+        if self._for_gpu:
+            check_gpu(stages)
         following = self._with_origin({})
         following._stages, following.steps = stages, (*self.steps, step)
         return following

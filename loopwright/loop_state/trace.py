@@ -66,9 +66,9 @@ def _apply(schedule: Schedule, step: Any) -> Schedule:
     loops, axes = schedule.loops(stage), list(schedule._stage(stage).definition.all_axes)
     result: Schedule
     match action, arguments:
-        case "inline" | "cache_write", []:
+        case "inline" | "cache_write" | "double_buffer" | "fuse_epilogue", []:
             result = getattr(schedule, action)(stage)
-        case "parallel" | "vectorize" | "unroll" | "rfactor", [loop]:
+        case "parallel" | "vectorize" | "unroll" | "rfactor" | "cache_shared", [loop]:
             result = getattr(schedule, action)(stage, _at(loops, loop))
         case "fuse" | "reorder", _:
             result = getattr(schedule, action)(stage, *(_at(loops, loop) for loop in arguments))
@@ -84,6 +84,8 @@ def _apply(schedule: Schedule, step: Any) -> Schedule:
             result = schedule.store_as(stage, *(_at(axes, axis) for axis in order), padding=padding)
         case "prefetch", [source, loop, ahead]:
             result = schedule.prefetch(stage, _at(names, source), _at(loops, loop), ahead)
+        case "bind", [loop, to]:
+            result = schedule.bind(stage, _at(loops, loop), to)
         case "winograd", [tile]:
             result = schedule.winograd(stage, tile)
         case "dot_product", [loop, width]:

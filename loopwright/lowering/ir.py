@@ -95,6 +95,7 @@ class Allocate:
     body: Block
     offset: Extent | None = None
     in_registers: bool = False  # a register tile: whole vectors, at indices that unrolling fixes
+    shared: bool = False  # on a GPU: one for the block, rather than one for each thread
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +115,12 @@ class Fail:
     values: tuple[Expr, ...] = ()
 
 
-Stmt: TypeAlias = Store | For | While | Jump | If | Let | Allocate | Prefetch | Fail
+@dataclass(frozen=True, slots=True)
+class Barrier:
+    """Every thread of a GPU block waits here for all the others, and then sees their stores."""
+
+
+Stmt: TypeAlias = Store | For | While | Jump | If | Let | Allocate | Prefetch | Fail | Barrier
 Block: TypeAlias = tuple[Stmt, ...]
 
 

@@ -6,12 +6,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from loopwright.compute_dag import ComputeDAG, scalar
-from loopwright.errors import InputError
+from loopwright.errors import InputError, ScheduleError
 from loopwright.loop_state import Choice, Schedule, Variant
 from loopwright.lowering.ir import Block, Buffer, Function, exprs_of, walk
 from loopwright.lowering.nests import NestBuilder
 from loopwright.lowering.tiles import guarded
-from loopwright.target import Target
+from loopwright.target import CudaTarget, Target
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +33,20 @@ def lower(what: Schedule | Choice, target: Target) -> Lowered:
     constants = _Constants()
     body: Block = ()
     for place, variant in enumerate(reversed(variants)):
-        builder = NestBuilder(variant.schedule, target, given)
+        builder = _builder(variant.schedule, target, given)
         block = builder.compute(constants.take_from(builder), (), ())
         body = guarded(variant.when if place else scalar.TRUE, block, body)
     return _assemble(dag, given, constants, body)
+
+
+def _builder(schedule: Schedule, target: Target, given: dict[str, Buffer]) -> NestBuilder:
+    if isinstance(target, CudaTarget):
+        from loopwright.lowering.gpu.nests import GpuNestBuilder
+
+        return GpuNestBuilder(schedule, target, given)
+    if schedule._for_gpu:
+        raise ScheduleError(f"the schedule has steps for a GPU, so it cannot be built for {target}")
+    return NestBuilder(schedule, target, given)
 
 
 class _Constants:

@@ -17,7 +17,7 @@ from loopwright.compute_dag.rewrite import transform
 from loopwright.compute_dag.scalar import bitcast
 from loopwright.loop_state.dot_product import DOTS
 from loopwright.lowering.ir import Function, map_exprs, rewrite_statements
-from loopwright.target import Target
+from loopwright.target import CudaTarget, Target
 
 # Coefficients, lowest power first.
 _EXP = (1, 1, 0.499999931, 0.166665148, 0.041668456, 0.00836941294, 0.00138131693)  # |x| <= 0.35
@@ -65,6 +65,8 @@ def _expand(node: Expr, target: Target) -> Expr:
 
 
 def has_dot_product(op: str, target: Target) -> bool:
+    if isinstance(target, CudaTarget):
+        return False
     if target.architecture == "aarch64":
         return op in ("dot_i8_i8", "dot_u8_u8") and "dotprod" in target.features
     vnni = "avx512vnni" in target.features or "avxvnni" in target.features

@@ -57,7 +57,7 @@ class NestBuilder:
         stage, definition = own.stage, own.stage.definition
         shapes = tuple(self.schedule._shape_of(source) for source in definition.reads)
         term = replace_loads(
-            substitute(_with_selects(definition, shapes), own.values), self._element
+            substitute(with_selects(definition, shapes), own.values), self._element
         )
         element = self._element(definition.at(*(own.values[axis] for axis in definition.axes)))
         guests = [
@@ -99,7 +99,7 @@ class NestBuilder:
 
 
 @lru_cache(1024)
-def _with_selects(definition: Definition, shapes: tuple[tuple[Extent, ...], ...]) -> Expr:
+def with_selects(definition: Definition, shapes: tuple[tuple[Extent, ...], ...]) -> Expr:
     """Turn each `where` whose sides are always safe to evaluate into a plain "select"."""
     shape_of = dict(zip(definition.reads, shapes, strict=True))
     nodes = list(definition.term.walk())

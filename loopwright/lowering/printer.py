@@ -46,6 +46,10 @@ def _header(stmt: ir.Stmt) -> str:
             return f"if {condition}:"
         case ir.Let(var, value):
             return f"{var.name} = {value}"
+        case ir.Barrier():
+            return "barrier"
+        case ir.Allocate(buffer, shared=True):
+            return f"shared {_declaration(buffer)}"
         case ir.Allocate(buffer):
             return f"{'registers' if stmt.in_registers else 'allocate'} {_declaration(buffer)}"
         case ir.Prefetch(buffer, indices, ahead):

@@ -11,10 +11,11 @@ from typing import Any, TypeAlias
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, ScheduleError
 from loopwright.loop_state import Schedule
+from loopwright.scheduler.gpu_rules import GPU_RULES
 from loopwright.scheduler.rules import RULES
 from loopwright.scheduler.rules.decisions import Decider, Decision, Value
 from loopwright.scheduler.rules.draft import Draft
-from loopwright.target import Target
+from loopwright.target import CudaTarget, Target
 
 __all__ = ["Candidate", "Decision", "Space", "Value", "register_rule"]
 
@@ -77,7 +78,7 @@ class Space:
         )
         for name, user_rule in _user_rules.items():
             _offer(draft, name, user_rule)
-        for rule in RULES:
+        for rule in GPU_RULES if isinstance(self.target, CudaTarget) else RULES:
             rule(draft)
         origin = {name: decision.value for name, decision in decider.made.items()}
         return Candidate(draft.schedule._with_origin(origin), decider.made)

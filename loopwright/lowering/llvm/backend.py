@@ -60,11 +60,11 @@ def _prepared(text: str, target: Target, optimize: bool) -> Iterator[tuple[Any, 
             raise InternalError(f"generated LLVM IR is malformed: {error}") from None
         with module:
             if optimize:
-                _simplify(module, machine)
+                simplify(module, machine)
             yield module, machine
 
 
-def _simplify(module: Any, machine: Any) -> None:
+def simplify(module: Any, machine: Any) -> None:
     """The emitter vectorises, unrolls and hoists by itself, so these three passes are enough."""
     with (
         llvm.create_pipeline_tuning_options(speed_level=2) as options,

@@ -82,18 +82,23 @@ class ModuleText:
 
     def render(self) -> str:
         target, defined = self.target, {function.name for function in self.functions}
-        features = ",".join(f"+{feature}" for feature in target.features)
-        bits = target.vector_bytes * 8
         return "\n".join(
             [
                 f'target triple = "{target.triple}"',
                 *self.globals,
                 *(text for name, text in self._declarations.items() if name not in defined),
                 *(function.render() for function in self.functions),
-                f'attributes #0 = {{ nounwind "target-features"="{features}" '
-                f'"tune-cpu"="{target.cpu if target.cpu != "armv8-a" else "generic"}" '
-                f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}\n',
+                f"attributes #0 = {{ {self._attributes()} }}\n",
             ]
+        )
+
+    def _attributes(self) -> str:
+        target, bits = self.target, self.target.vector_bytes * 8
+        features = ",".join(f"+{feature}" for feature in target.features)
+        return (
+            f'nounwind "target-features"="{features}" '
+            f'"tune-cpu"="{target.cpu if target.cpu != "armv8-a" else "generic"}" '
+            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         )
 
 

@@ -1,0 +1,180 @@
+"""A GPU function's launches as LLVM IR, and through LLVM's NVPTX back end as PTX."""
+
+from __future__ import annotations
+
+import threading
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from loopwright.compute_dag import Axis, Expr
+from loopwright.errors import InternalError
+from loopwright.loop_state.loops import LoopKind
+from loopwright.lowering import ir
+from loopwright.lowering.gpu import abi
+from loopwright.lowering.gpu.expressions import ThreadExpressions
+from loopwright.lowering.gpu.program import Entry, Program, static
+from loopwright.lowering.llvm import backend
+from loopwright.lowering.llvm.scopes import ScopedText
+from loopwright.lowering.llvm.text import ModuleText, Value, i32, i64
+from loopwright.lowering.storage import flatten_buffers
+from loopwright.target import Target
+
+_GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
+
+_lock = threading.Lock()  # a target machine compiles one module at a time
+
+
+def compile_gpu(function: ir.Function, target: Target, symbol: str = "kernel") -> abi.GpuFunction:
+    """`function` is the `main` that `lower` made for a CUDA target."""
+    program = Program(function, target, symbol)
+    return program.compiled(_assemble(_emit(program, target), target))
+
+
+def gpu_llvm_text(function: ir.Function, target: Target, symbol: str = "kernel") -> str:
+    return _emit(Program(function, target, symbol), target)
+
+
+def _emit(program: Program, target: Target) -> str:
+    module = _Module(target)
+    for entry in program.entries:
+        _Kernel(module, program, entry).emit()
+    return module.render()
+
+
+class _Module(ModuleText):
+    def _attributes(self) -> str:
+        return "nounwind"
+
+
+class _KernelText(ScopedText):
+    def __init__(self, module: ModuleText, launch: abi.Launch, types: list[str]) -> None:
+        super().__init__(module, launch.entry, types, "")
+        self.parameters = [Value(type_, f"%p{i}") for i, type_ in enumerate(types)]
+        listed = ", ".join(f"{t}{' noalias' * (t == _GLOBAL)} {ref}" for t, ref in self.parameters)
+        self._header = (
+            f"define ptx_kernel void @{launch.entry}({listed}) #0 "
+            f'"nvvm.maxntid"="{launch.threads}" {{\nentry:'
+        )
+
+
+class _Kernel:
+    def __init__(self, module: ModuleText, program: Program, entry: Entry) -> None:
+        self.program, self.entry = program, entry
+        types = [_GLOBAL] * len(program.buffers) + ["i64"] * len(program.dims) + [_GLOBAL] * 2
+        self.text = _KernelText(module, entry.launch, types)
+        self.exprs = ThreadExpressions(self.text, self.text.parameters[-1])
+
+    def emit(self) -> None:
+        text, exprs, program, entry = self.text, self.exprs, self.program, self.entry
+        exprs.pointers.update(zip(program.buffers, text.parameters, strict=False))
+        sizes = text.parameters[len(program.buffers) : -2]
+        exprs.variables.update(zip(program.dims, sizes, strict=True))
+        for buffer, offset in entry.workspace.items():
+            moved = f"getelementptr i8, {text.parameters[-2]}, {exprs.value(offset)}"
+            exprs.pointers[buffer] = text.pure(_GLOBAL, moved)
+        for var, register in ((entry.block, "ctaid"), (entry.thread, "tid")):
+            number = text.call("i32", f"llvm.nvvm.read.ptx.sreg.{register}.x")
+            exprs.variables[var] = text.convert("zext", number, "i64")
+        function = ir.Function(entry.launch.entry, program.buffers, program.dims, entry.body)
+        self.block(flatten_buffers(function, text.module.target).body)
+        text.ret()
+
+    def block(self, block: ir.Block) -> None:
+        text, exprs = self.text, self.exprs
+        for stmt in block:
+            match stmt:
+                case ir.Store(buffer, (offset,), value):
+                    exprs.write(buffer, offset, exprs.value(value))
+                case ir.For(Axis() as lane, _, (ir.Store() as store,), LoopKind.VECTOR) if (
+                    lane in store.indices[0].vars
+                ):
+                    self.vector(lane, store)
+                case ir.For(var, extent, body, LoopKind.SERIAL):
+                    stores = [s for s in ir.walk(body) if isinstance(s, ir.Store | ir.Allocate)]
+                    written = frozenset(s.buffer for s in stores)
+                    with text.counted(i64(0), exprs.value(extent), written) as loop:
+                        self.with_variable(var, loop.counter, body)
+                case ir.For(var, extent, body):
+                    for position in range(int(extent.hi)):
+                        self.with_variable(var, position, body)
+                case ir.If():
+                    self.conditional(stmt)
+                case ir.Let(var, value, body):
+                    self.with_variable(var, exprs.known(value), body)
+                case ir.Allocate():
+                    self.allocate(stmt)
+                case ir.Barrier():
+                    text.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", i32(0))
+                case _:
+                    raise InternalError(f"{type(stmt).__name__} cannot run on a GPU")
+
+    def with_variable(self, var: Expr, value: Value | int, body: ir.Block) -> None:
+        self.exprs.variables[var] = value
+        self.block(body)
+        del self.exprs.variables[var]
+
+    def vector(self, lane: Axis, store: ir.Store) -> None:
+        """All the loads come before all the stores, so that LLVM is free to join each kind."""
+        exprs, values = self.exprs, []
+        for exprs.variables[lane] in range(int(lane.extent.hi)):
+            values.append(exprs.value(store.value))
+        for exprs.variables[lane], value in enumerate(values):
+            exprs.write(store.buffer, store.indices[0], value)
+        exprs.variables.pop(lane, None)
+
+    def conditional(self, stmt: ir.If) -> None:
+        text, condition = self.text, self.exprs.known(stmt.condition)
+        if isinstance(condition, int):
+            self.block(stmt.body if condition else stmt.otherwise)
+            return
+        labels, join = (text.fresh(), text.fresh()), text.fresh()
+        text.branch(condition, *labels)
+        for label, block in zip(labels, (stmt.body, stmt.otherwise), strict=True):
+            text.start(label)
+            with text.region():
+                self.block(block)
+            text.jump(join)
+        text.start(join)
+
+    def allocate(self, stmt: ir.Allocate) -> None:
+        text, type_ = self.text, f"[{max(static(stmt.buffer.nbytes), 1)} x i8]"
+        if stmt.shared:
+            declared = text.module.globals
+            pointer = Value(_SHARED, f"@{text.name}_shared{len(declared)}")
+            declared.append(
+                f"{pointer.ref} = internal addrspace(3) global {type_} undef, align {abi.ALIGNMENT}"
+            )
+        else:
+            pointer = text.alloca(type_, abi.ALIGNMENT)
+        self.exprs.pointers[stmt.buffer] = pointer
+        text.wrote(stmt.buffer)
+        self.block(stmt.body)
+
+
+@cache
+def _machine(target: Target) -> Any:
+    backend.initialize()
+    features = ",".join(f"+{feature}" for feature in target.features)
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=features, opt=3, codemodel="default"
+    )
+
+
+def _assemble(text: str, target: Target) -> str:
+    machine = _machine(target)
+    with _lock, llvm.create_context() as context:
+        try:
+            module = llvm.parse_assembly(
+                f'target datalayout = "{machine.target_data}"\n{text}', context
+            )
+            module.verify()
+        except RuntimeError as error:
+            raise InternalError(f"generated LLVM IR is malformed: {error}") from None
+        with module:
+            backend.simplify(module, machine)
+            ptx = str(machine.emit_assembly(module))
+    if ".extern .func" in ptx:
+        raise InternalError("the PTX calls a function that it does not define")
+    return ptx

@@ -1,0 +1,84 @@
+"""Any legal GPU schedule of any DAG gives NumPy's result, with no race and no stray access.
+
+LOOPWRIGHT_SCHEDULES=10000 runs the long mode.
+"""
+
+import contextlib
+import os
+import random
+import sys
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright.lowering.gpu.emulator import Emulator
+from loopwright.scheduler.space import Space
+from tests.gpu_execution import TARGET, GpuRunner, assemble, compiled, needs_ptxas
+from tests.gpu_threads import OnThreads
+from tests.random_dags import Case
+from tests.random_gpu_schedules import random_gpu_schedule
+
+COUNT = int(os.environ.get("LOOPWRIGHT_SCHEDULES", "120"))
+BATCH = 10
+
+
+def by_steps(dag, seed):
+    return random_gpu_schedule(dag, random.Random(seed))
+
+
+def by_default(dag, seed):
+    sizes = {d.name: random.Random(seed).choice([1, 20, 128, 5000]) for d in dag.dims}
+    return Space(dag, TARGET, 1, sizes).realize({}).schedule
+
+
+def by_rules(dag, seed):
+    space, rng = Space(dag, TARGET, 1, {d.name: 64 for d in dag.dims}), random.Random(seed)
+    for _ in range(200):
+        with contextlib.suppress(lw.ScheduleError):
+            return space.realize({}, rng).schedule
+    raise AssertionError("every candidate is over the device's limits")
+
+
+MAKERS = [by_steps, by_default, by_rules]
+
+
+def check(seed, make, executor=Emulator):
+    case = Case(seed)
+    schedule = make(case.dag, seed)
+    replayed = lw.Schedule.from_json(case.dag, schedule.to_json())
+    assert str(replayed) == str(schedule)
+    runner = GpuRunner(replayed, executor)
+    for _ in range(2 if case.dims else 1):
+        arrays = case.sample()
+        for got, want in zip(runner(*arrays), case.expected(arrays), strict=True):
+            scale = max(np.abs(want[np.isfinite(want)]).max(initial=0), 1)
+            np.testing.assert_allclose(
+                got, want, rtol=0, atol=1e-4 * scale, err_msg=f"seed {seed}\n{schedule}"
+            )
+
+
+@pytest.mark.parametrize("make", MAKERS)
+@pytest.mark.parametrize("first", range(0, COUNT // 3, BATCH))
+def test_random_schedules_match_numpy_in_the_emulator(first, make):
+    for seed in range(first, first + BATCH):
+        check(seed, make)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs pthread barriers")
+@pytest.mark.parametrize("make", MAKERS)
+def test_the_emitted_code_matches_numpy_on_threads(make):
+    for seed in range(COUNT // 15):
+        check(1000 + seed, make, OnThreads)
+
+
+@needs_ptxas
+@pytest.mark.slow
+@pytest.mark.parametrize("make", MAKERS)
+def test_random_schedules_assemble_within_what_they_declare(make):
+    for seed in range(COUNT // 8):
+        function = compiled(make(Case(seed).dag, seed))
+        reports = assemble(function.ptx)
+        for launch in function.launches:
+            assert reports[launch.entry]["shared"] <= launch.shared_bytes <= 48 * 1024
+            assert reports[launch.entry]["registers"] * launch.threads <= 64 * 1024

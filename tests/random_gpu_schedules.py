@@ -1,0 +1,54 @@
+"""GPU schedules made of arbitrary legal steps, with no regard for speed."""
+
+import contextlib
+
+import loopwright as lw
+from loopwright.loop_state.gpu_plan import plan_launches
+from tests import random_schedules as cpu
+
+
+def random_gpu_schedule(dag, random):
+    schedule = lw.Schedule(dag)
+    phases = (
+        (cpu.REWRITES[:2] * 2 + cpu.REWRITES[3:], 2),
+        ((fuse_epilogue, nothing), 1),
+        (cpu.LOOP_STEPS, 7),
+        ((cpu.compute_at, nothing), 3),
+        ((bind_block, bind_thread, bind_thread), 5),
+        ((cache_shared, cache_shared, double_buffer, cpu.unroll, cpu.MARKS[0]), 5),
+        ((*cpu.LOOP_STEPS, cpu.compute_at, cpu.REWRITES[0], double_buffer), 1),
+    )
+    for steps, rounds in phases:
+        for _ in range(random.randint((rounds + 1) // 2, rounds)):
+            for stage in reversed(schedule.stages):
+                with contextlib.suppress(lw.ScheduleError):
+                    if stage in schedule.stages and schedule.loops(stage):
+                        changed = random.choice(steps)(schedule, stage, random)
+                        plan_launches(changed)
+                        schedule = changed
+    return schedule
+
+
+def nothing(s, stage, random):
+    return s
+
+
+def fuse_epilogue(s, stage, random):
+    return s.fuse_epilogue(stage)
+
+
+def bind_block(s, stage, random):
+    free = [loop.name for loop in s._stage(stage).loops if loop.kind != "block"]
+    return s.bind(stage, free[0], "block") if free else s
+
+
+def bind_thread(s, stage, random):
+    return s.bind(stage, random.choice(s.loops(stage)), "thread")
+
+
+def cache_shared(s, stage, random):
+    return s.cache_shared(stage, random.choice(s.loops(stage)))
+
+
+def double_buffer(s, stage, random):
+    return s.double_buffer(stage)

@@ -25,6 +25,7 @@ from loopwright.target import host_target
 
 ERRANDS = "loopwright.service.errands"
 CHILDREN = 2  # of each pool
+LOOKUP_THREADS = 3
 
 
 class Errands:
@@ -79,10 +80,13 @@ class Service:
         # Two pools, so that a long compile never delays a tuner that is storing its records.
         self.errands = Errands(database, limits)
         self.model_errands = Errands(database, limits)
+        # `best` never waits behind other requests, and more threads would only fight over the GIL.
+        self.lookups = ThreadPoolExecutor(LOOKUP_THREADS)
         self.stopping = threading.Event()
 
     def close(self) -> None:
         self.stopping.set()
+        self.lookups.shutdown(wait=False, cancel_futures=True)
         self.errands.close()
         self.model_errands.close()
 

@@ -67,6 +67,14 @@ class PruneRequest(_Request):
     keep: int = Field(1, ge=1, lt=2**31, description="Records to keep beside and with each best.")
 
 
+class BestQuery(BaseModel):
+    target: str | None = Field(None, description="By default, the server's own.")
+    threads: Threads | None = Field(None, description="By default, any.")
+    dims: str | None = Field(None, description="As in `m=16,n=3`. By default, the largest.")
+    nearest: bool = Field(False, description="Without a record, borrow a schedule.")
+    explain: bool = Field(False, description="Add the loop nest and the history.")
+
+
 class Timing(BaseModel):
     """A kernel at one combination of its sizes."""
 

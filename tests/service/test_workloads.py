@@ -38,6 +38,8 @@ def test_best_follows_the_target_threads_and_sizes(server):
     assert "cortex-a72" in refusal(server.http.get(path + "?target=cpu:cortex-a72"), 404)
     assert "m=5" in refusal(server.http.get(path + "?dims=m=5"), 404)
     assert "'n'" in refusal(server.http.get(path + "?dims=n=5"), 422)
+    assert "threads" in refusal(server.http.get(path + "?threads=0"), 422)
+    assert "did you mean 'threads'" in refusal(server.http.get(path + "?thread=1"), 422)
     assert "m=16,n=3" in refusal(server.http.get(path + "?dims=5"), 422)
 
 

@@ -2,13 +2,17 @@
 
 import json
 from collections.abc import Callable, Coroutine
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
+from pydantic import BaseModel, ValidationError
 
 from loopwright.errors import InputError, suggest
 from loopwright.service.schemas import NAME
+
+M = TypeVar("M", bound=BaseModel)
 
 Id = Annotated[str, Path(pattern=NAME)]
 Cursor = Annotated[str | None, Query(pattern=NAME, description="The `next` of the page before.")]
@@ -21,6 +25,7 @@ class _StrictRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
         known = [parameter.alias for parameter in self.dependant.query_params]
+        known += [each["name"] for each in (self.openapi_extra or {}).get("parameters", ())]
 
         async def check_then_handle(request: Request) -> Response:
             for name in request.query_params:
@@ -33,6 +38,25 @@ class _StrictRoute(APIRoute):
 
 def new_router(tag: str) -> APIRouter:
     return APIRouter(tags=[tag], route_class=_StrictRoute)
+
+
+def parse_query(model: type[M], request: Request) -> M:
+    """For a busy route: FastAPI spends more on reading five parameters than a lookup takes."""
+    try:
+        return model.model_validate(dict(request.query_params))
+    except ValidationError as error:
+        failures = [{**each, "loc": ("query", *each["loc"])} for each in error.errors()]
+        raise RequestValidationError(failures) from None
+
+
+def query_parameters(model: type[BaseModel]) -> dict[str, Any]:
+    """How OpenAPI describes what `parse_query` reads."""
+    return {
+        "parameters": [
+            {"name": name, "in": "query", "schema": schema, "description": schema["description"]}
+            for name, schema in model.model_json_schema()["properties"].items()
+        ]
+    }
 
 
 def as_json(value: Any) -> Response:

@@ -1,10 +1,11 @@
 """Workloads and their best schedules."""
 
+import asyncio
 import json
 import re
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import HTTPException, Query, Request, Response
+from fastapi import HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from sqlalchemy import func, select
 
@@ -13,7 +14,15 @@ from loopwright.records import Record
 from loopwright.service import schemas
 from loopwright.service.context import Service, service_of
 from loopwright.service.explaining import as_best, outline, sizes_for, summarize
-from loopwright.service.routes import Cursor, Id, PageSize, as_json, new_router
+from loopwright.service.routes import (
+    Cursor,
+    Id,
+    PageSize,
+    as_json,
+    new_router,
+    parse_query,
+    query_parameters,
+)
 from loopwright.service.tables import kernels
 from loopwright.target import resolve_target
 
@@ -22,27 +31,23 @@ router = new_router("Workloads")
 _SIZE = re.compile(r"(.+)[=:]([0-9]{1,18})")
 
 
-@router.get("/v1/workloads/{key}/best", response_model=schemas.Best)
-async def get_best(
-    request: Request,
-    key: Id,
-    target: Annotated[str | None, Query(description="By default, the server's own.")] = None,
-    threads: Annotated[schemas.Threads | None, Query(description="By default, any.")] = None,
-    dims: Annotated[
-        str | None, Query(description="As in `m=16,n=3`. By default, the largest recorded.")
-    ] = None,
-    nearest: Annotated[bool, Query(description="Without a record, borrow a schedule.")] = False,
-    explain: Annotated[bool, Query(description="Add the loop nest and the history.")] = False,
-) -> Response:
+@router.get(
+    "/v1/workloads/{key}/best",
+    response_model=schemas.Best,
+    openapi_extra=query_parameters(schemas.BestQuery),
+)
+async def get_best(request: Request, key: Id) -> Response:
     """The best schedule of a workload."""
-    service = service_of(request)
-    target = service.target if target is None else _target_name(target)
-    sizes, record = await run_in_threadpool(_look_up, service, key, target, threads, dims)
-    best = record
-    if explain if record is not None else nearest:
-        query = {"key": key, "target": target, "threads": threads, "sizes": sizes}
+    service, query = service_of(request), parse_query(schemas.BestQuery, request)
+    target = service.target if query.target is None else _target_name(query.target)
+    threads, dims = query.threads, query.dims
+    sizes, best = await asyncio.get_running_loop().run_in_executor(
+        service.lookups, _look_up, service, key, target, threads, dims
+    )
+    if query.nearest if best is None else query.explain:
+        slot = {"key": key, "target": target, "threads": threads, "sizes": sizes}
         best = await service.errands.run(
-            "explain_best", "replaying the schedule", "parse_seconds", **query, nearest=nearest
+            "explain_best", "replaying the schedule", "parse_seconds", **slot, nearest=query.nearest
         )
     if best is None:
         at = f" with {threads} threads" * (threads is not None) + f" at {dims}" * bool(dims)

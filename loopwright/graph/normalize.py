@@ -178,7 +178,7 @@ def _merge(drafts: Sequence[Draft], gaps: set[Gap]) -> None:
     _reindex(drafts, lambda x: Load(x.source, tuple(x.args[end - 1] for end in kept[x.source])))
     for draft in drafts:
         values: dict[Axis, Expr] = {}
-        merged = []
+        merged: list[Axis] = []
         for run in runs(draft, draft.axes) + runs(draft, draft.over):
             axis = run[-1]
             if len(run) > 1:

@@ -25,8 +25,7 @@ def _operator(name: str, flip: bool = False) -> Callable[..., Node]:
 
 
 class Sugar:
-    """`==` stays identity, so that nodes can be keys; `equal` compares elements."""
-
+    __hash__ = object.__hash__
     __array_ufunc__ = None  # makes NumPy arrays defer to the reflected operators
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -43,6 +42,12 @@ class Sugar:
     __lt__, __gt__ = _operator("less"), _operator("less", True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("invert")
+
+    def __eq__(self, other: object) -> Any:
+        return _Comparison(self, other, True)
+
+    def __ne__(self, other: object) -> Any:
+        return _Comparison(self, other, False)
 
     def astype(self, dtype: Any) -> Node:
         result: Node = _find("ops", "cast")(self, dtype=dtype)
@@ -65,3 +70,17 @@ class Sugar:
             "a graph value is known only at run time, so Python cannot branch on it; "
             "use if_, while_loop or where"
         )
+
+
+class _Comparison(Sugar):
+    """`a == b` compares elements when it is used as a value. To Python's `if`, `in` and dicts it
+    is `a is b`, as it is for sizes, so that nodes can be kept in containers."""
+
+    def __init__(self, left: object, right: object, equal: bool) -> None:
+        self.left, self.right, self.equal = left, right, equal
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return (self.left is self.right) == self.equal
+
+    def as_node(self) -> Node:
+        return _operator("equal" if self.equal else "not_equal")(self.left, self.right)

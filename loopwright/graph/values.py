@@ -16,6 +16,7 @@ from loopwright.graph import builder, folding, ir
 from loopwright.graph.builder import constant, require
 from loopwright.graph.ir import Node
 from loopwright.graph.operator import Pattern, is_apply, operator
+from loopwright.graph.sugar import Sugar
 from loopwright.graph.types import Shape
 
 _MAX_READ = 1024  # elements of one tensor that may become sizes
@@ -135,7 +136,8 @@ def _nested(flat: Sequence[Any], shape: Sequence[int]) -> Any:
 
 def as_condition(value: Any) -> Expr:
     """A one-element tensor, a size or a bool, as a condition on Dims."""
-    if isinstance(value, Node):
+    if isinstance(value, Sugar):
+        value = as_node(value)
         if value.dtype in FLOATS:
             raise InputError(f"{builder.prefix()}a condition must be bool, but got {value.type}")
         one = value.tensor_type.size == 1

@@ -1,6 +1,7 @@
 """Users' operators and shape functions."""
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import loopwright as lw
@@ -135,3 +136,18 @@ def test_bad_registrations_change_nothing(options, message):
     with pytest.raises(lw.InputError, match=message):
         lw.register_op(lambda x: x, name="relu", **options)
     assert not OVERRIDES
+
+
+def test_an_operator_for_an_onnx_domain():
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18, "com.example": 1]>
+        scaled (float[n] x) => (float[n] y) { y = com.example.Scale <factor = 3.0> (x) }
+    """)
+    with pytest.raises(lw.UnsupportedError, match="Scale"):
+        lw.compile(model, records=False)
+
+    @lw.register_op(domain="com.example", op_type="Scale")
+    def scale(x, *, factor):
+        return lw.compute(x.shape, lambda i: x[i] * factor)
+
+    assert_same(lw.compile(model, records=False).run({"x": floats(5)})[0], floats(5) * 3)

@@ -49,6 +49,15 @@ def test_a_branch_on_a_size(executor):
     assert_same(run(floats(4)), -floats(4))
 
 
+def test_equality_compares_elements():
+    def main(i, j):
+        return g.if_(i == 3, lambda: 1, lambda: 2), (i != j) & (i > 0), i == j
+
+    run = compiled(g.trace(main, INT, INT))
+    assert run(np.array(3), np.array(4)) == [1, True, False]
+    assert run(np.array(4), np.array(4)) == [2, False, True]
+
+
 @on_both_executors
 def test_mutual_recursion(executor):
     @g.function(INT, returns=BOOL)

@@ -9,12 +9,13 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(
 # Tests start many processes, which is slow where Python is told not to cache bytecode.
 BYTECODE := $(BIN)/python -m compileall -q loopwright
 
-.PHONY: help demo test test-slow test-wheel lint peers
+.PHONY: help demo test test-slow test-gpu test-wheel lint peers
 
 help:
 	@echo "make demo        tune MiniLM for a minute, and compare it with onnxruntime"
 	@echo "make test        the test suite"
 	@echo "make test-slow   the long tests, which CI also runs"
+	@echo "make test-gpu    the CUDA tests on a real GPU, in place of the mock driver"
 	@echo "make test-wheel  build a wheel, and run the main job from it outside the checkout"
 	@echo "make lint        ruff, mypy and import-linter"
 	@echo "make peers       add OpenVINO, for the scripts in benchmarks/"
@@ -29,6 +30,10 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	@$(BYTECODE)
 	$(PYTEST) -m slow
+
+test-gpu: $(VENV)/.dev
+	@$(BYTECODE)
+	LOOPWRIGHT_TEST_GPU=1 $(BIN)/python -m pytest -q -m "" tests/gpu_runtime $(ARGS)
 
 test-wheel: $(BIN)/pip
 	$(BIN)/python .ci/check_wheel.py

@@ -79,6 +79,8 @@ def _report(result: TuneResult, as_json: bool) -> None:
         emit_text(f"{name} has no schedule of its own: {error}")
     for failure in result.failures:
         emit_text(f"A trial failed: {failure}")
+    for note in result.notes:
+        emit_text(f"Note: {note}")
     for name, size in result.defaulted_dims.items():
         emit_text(f"Tuned for {name}={size}, the default; --dim {name}=... sets it.")
     print(str(result).partition("\n")[0])

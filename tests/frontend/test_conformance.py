@@ -14,7 +14,8 @@ from tests.onnx_cases import all_cases, operators_of, refusal_of
 SAMPLE, SHARDS = 60, 8
 # These expect the rounding noise of NumPy's float32 FFT: 2e-7, to within 1e-7, for a true 0.
 NOISY = {"test_dft_inverse", "test_dft_inverse_opset19"}
-MISSING = {"DequantizePacked", "ImageDecoder", "TfIdfVectorizer", "Optional", "OptionalHasElement"}
+MISSING = {"DequantizePacked", "ImageDecoder", "TfIdfVectorizer"}
+MISSING |= {"Optional", "OptionalGetElement", "OptionalHasElement"}
 
 
 def has_plain_tensors_only(graph):

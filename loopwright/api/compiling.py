@@ -9,6 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from loopwright.compute_dag import ComputeDAG
@@ -19,7 +20,8 @@ from loopwright.graph.pipeline import kernels_of, prepare
 from loopwright.graph.traversal import functions_of, used_in
 from loopwright.scheduler.chooser import open_chooser
 from loopwright.scheduler.sizes import Dims, default_size, expand_dims
-from loopwright.target import Target, resolve_target, resolve_threads
+from loopwright.target import Target, host_target, resolve_target, resolve_threads
+from loopwright.target.cuda import CudaTarget
 from loopwright.vm.compiler import compile_program
 from loopwright.vm.debug import DebugExecutor
 from loopwright.vm.model import Model
@@ -153,6 +155,12 @@ def program_for(
 ) -> Program:
     estimates = [Estimates(prepared, sizes, default_size) for sizes in combinations]
     uses = {use.kernel.dag.workload_key: use for use in kernels_of(prepared)}
+    gpu = None
+    if isinstance(target, CudaTarget):
+        from loopwright.vm.cuda.compiling import GpuPlan
+
+        gpu = GpuPlan(prepared, target, partial(_choose_for_host, options))
+        uses = {key: use for key, use in uses.items() if key in gpu.keys}
     choices: dict[str, Choice] = {}
     with open_chooser(
         options.records, target, options.threads, options.dims, winograd=options.winograd
@@ -177,7 +185,14 @@ def program_for(
         lambda extent: max(estimate(extent) for estimate in estimates),
         options.threads,
         ObjectCache.from_environment(),
+        gpu,
     )
+
+
+def _choose_for_host(options: Options, dag: ComputeDAG) -> Choice:
+    host = host_target()
+    with open_chooser(options.records, host, options.threads, winograd=options.winograd) as choose:
+        return choose(dag, [])
 
 
 def count_calls(calls: Sequence[Sequence[Any]], estimate: Estimates) -> Counter[tuple[int, ...]]:

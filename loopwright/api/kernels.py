@@ -11,6 +11,7 @@ from loopwright.loop_state import Schedule
 from loopwright.loop_state.choice import Choice, Variant
 from loopwright.runtime.kernel import Kernel
 from loopwright.target import Target, resolve_target, resolve_threads
+from loopwright.target.cuda import CudaTarget
 
 if TYPE_CHECKING:
     from loopwright.scheduler.sizes import Dims
@@ -42,6 +43,10 @@ def build(
             choice = choose(dag)
     else:
         choice = Choice((Variant(_fitted(schedule, dag)),), "given")
+    if isinstance(machine, CudaTarget):
+        from loopwright.runtime.cuda.kernel import GpuKernel
+
+        return GpuKernel(dag, choice, machine, count, constants)
     return Kernel(dag, choice, machine, count, constants)
 
 

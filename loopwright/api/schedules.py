@@ -16,7 +16,7 @@ from loopwright.loop_state import Schedule
 from loopwright.scheduler.budget import Budget
 from loopwright.scheduler.sizes import Dims, expand_dims
 from loopwright.scheduler.task import Task
-from loopwright.target import Target, host_target, resolve_target, resolve_threads
+from loopwright.target import Target, resolve_target, resolve_threads
 
 if TYPE_CHECKING:
     from loopwright.scheduler.measure.binary import Binary
@@ -87,6 +87,7 @@ def measure(
     schedules: Schedule | Iterable[Schedule],
     dims: Dims = None,
     *,
+    target: str | Target | None = None,
     threads: int | None = None,
     seconds: float | None = None,
 ) -> list[Timing]:
@@ -95,6 +96,7 @@ def measure(
     There is one timing for each schedule, in order, repeated for each combination of `dims`.
     `seconds` is the time spent on one combination.
     """
+    from loopwright.api.tuning import require_hardware
     from loopwright.scheduler.lock import machine_lock
     from loopwright.scheduler.measure.measurer import Measurer
 
@@ -107,7 +109,8 @@ def measure(
     threads = resolve_threads(threads)
     if not listed:
         return []
-    with Measurer(host_target(), threads) as measurer, machine_lock():
+    require_hardware(machine := resolve_target(target))
+    with Measurer(machine, threads) as measurer, machine_lock():
         binaries = [_result(b, f"schedule {i}") for i, b in enumerate(measurer.compile(listed))]
         return [
             Timing(schedule, task.named(use.sizes), *statistics)

@@ -11,10 +11,12 @@ from loopwright.api.tasks import Work, work_of
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.records import Records, open_records, service_url
+from loopwright.runtime.library import why_unrunnable
 from loopwright.scheduler.budget import Budget
 from loopwright.scheduler.sizes import Dims
 from loopwright.scheduler.task import Progress, Task, TuneResult
 from loopwright.target import Target, host_features, host_target, resolve_target, resolve_threads
+from loopwright.target.cuda import CudaTarget
 
 if TYPE_CHECKING:
     from loopwright.loop_state import Schedule
@@ -66,7 +68,7 @@ def tune(
             winograd=winograd,
             progress=progress,
         )
-    _require_hardware(machine)
+    require_hardware(machine)
     threads = resolve_threads(threads)
     # Importing counts against the budget, and the workers do theirs at the same time.
     from loopwright.scheduler.measure.measurer import Measurer
@@ -77,7 +79,7 @@ def tune(
         work = work_of(what, dims, inputs)
         with open_records(records, create=True) as store:
             tuner = Tuner(
-                work.tasks,
+                _on_target(work.tasks, machine),
                 store,
                 machine,
                 threads,
@@ -94,18 +96,33 @@ def tasks_of(
     what: Any, dims: Dims = None, inputs: Any = None, target: str | Target | None = None
 ) -> list[Task]:
     """The kernels that `tune` would work on. They are the same for every CPU."""
-    resolve_target(target)
-    return work_of(what, dims, inputs).tasks
+    machine = resolve_target(target)
+    return _on_target(work_of(what, dims, inputs).tasks, machine)
+
+
+def _on_target(tasks: list[Task], target: Target) -> list[Task]:
+    """A kernel that has no GPU code runs on the host, and is tuned as the host's."""
+    if not isinstance(target, CudaTarget):
+        return tasks
+    from loopwright.lowering.gpu.math import why_not_on_gpu
+
+    kept = [task for task in tasks if not why_not_on_gpu(task.dag)]
+    if tasks and not kept:
+        raise UnsupportedError(f"nothing here runs on {target}: {why_not_on_gpu(tasks[0].dag)}")
+    return kept
 
 
 def _with_sizes(result: TuneResult, work: Work) -> TuneResult:
     return replace(result, dims=tuple(work.dims), defaulted_dims=work.defaulted)
 
 
-def _require_hardware(target: Target) -> None:
+def require_hardware(target: Target) -> None:
     """A generic level such as x86-64-v3 may be tuned on any machine that can run it."""
     host = host_target()
-    if target.triple != host.triple or not host_features().issuperset(target.features):
+    if isinstance(target, CudaTarget):
+        if reason := why_unrunnable(target):
+            raise UnsupportedError(f"kernels cannot be timed here: {reason}")
+    elif target.triple != host.triple or not host_features().issuperset(target.features):
         raise UnsupportedError(
             f"tuning for {target} needs a machine that can run it, and this one is {host}; "
             "give records= the URL of a service that has such a worker"

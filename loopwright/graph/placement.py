@@ -21,14 +21,14 @@ HOST_NAME = "cpu"
 
 
 @dataclass(eq=False)
-class _Domain:
+class Domain:
     """A set of values that share a device, in a union-find forest."""
 
-    parent: _Domain | None = None
+    parent: Domain | None = None
     device: str | None = None
     reason: str = ""
 
-    def root(self) -> _Domain:
+    def root(self) -> Domain:
         root = self
         while root.parent is not None:
             root = root.parent
@@ -52,6 +52,9 @@ class Placement:
     values: dict[Node, Any] = field(default_factory=dict)  # a nest of devices
     constants: dict[tuple[Node | Block, int], int] = field(default_factory=dict)  # by use
     states: dict[ir.State, int] = field(default_factory=dict)
+    #: Where kernels and routines run. One that is not listed runs where its results live.
+    calls: dict[Node, int] = field(default_factory=dict)
+    fallbacks: dict[Node, str] = field(default_factory=dict)  # why a call cannot run on the GPU
 
     def of(self, node: Node) -> Any:
         return self.values.get(node) or nest_of(node.type, lambda _: 0)
@@ -62,25 +65,25 @@ def place(module: ir.Module) -> Placement:
     marks = ir.OnDevice | ir.DeviceCopy
     if not any(isinstance(node, marks) for f in functions for node in nodes_in(f.body)):
         return Placement()
-    return _Analysis(module, functions).solve()
+    return Analysis(module, functions).solve(Placement())
 
 
-class _Analysis:
+class Analysis:
     def __init__(self, module: ir.Module, functions: list[ir.Function]) -> None:
         self.module, self.functions, self.users = module, functions, users_of(module)
         self.domains: dict[Node, Any] = {}
-        self.constants: dict[tuple[Node | Block, int], _Domain] = {}
+        self.constants: dict[tuple[Node | Block, int], Domain] = {}
         self.shared: dict[Constructor | ir.State, Any] = {}
 
-    def solve(self) -> Placement:
+    def solve(self, placement: Placement) -> Placement:
         for function in self.functions:
             signature = self.domain(function)
             self.block(function.body, signature.parameters, signature.result, function)
         self.pin_boundary()
-        placement = Placement()
+        self.settle()
 
         def number(domain: Any) -> int:
-            name = isinstance(domain, _Domain) and domain.root().device
+            name = isinstance(domain, Domain) and domain.root().device
             if name and name not in placement.devices:
                 placement.devices.append(name)
             return placement.devices.index(name or HOST_NAME)
@@ -90,13 +93,16 @@ class _Analysis:
         placement.states = {s: number(d) for s, d in self.shared.items() if type(s) is ir.State}
         return placement
 
+    def settle(self) -> None:
+        """Gives a device to the domains that have none, unless the host will do."""
+
     def fresh(self, type_: Type) -> Any:
         def leaf(inner: Type) -> Any:
             if isinstance(inner, FunctionType):
                 return _Signature(
                     tuple(map(self.fresh, inner.parameters)), self.fresh(inner.result)
                 )
-            return None if isinstance(inner, DataType) else _Domain()
+            return None if isinstance(inner, DataType) else Domain()
 
         return nest_of(type_, leaf)
 
@@ -108,7 +114,7 @@ class _Analysis:
     def operand(self, user: Node | Block, position: int = 0) -> Any:
         node = user.result if isinstance(user, Block) else user.args[position]
         if isinstance(node, ir.Constant):
-            return self.constants.setdefault((user, position), _Domain())
+            return self.constants.setdefault((user, position), Domain())
         return self.domain(node)
 
     def fields(self, constructor: Constructor) -> Any:
@@ -146,7 +152,7 @@ class _Analysis:
             case ir.Call():
                 self.unify(args[0], _Signature(args[1:], own), node)
             case ir.Fetch() | ir.Assign():
-                self.unify(self.shared.setdefault(node.state, _Domain()), (*args, own)[0], node)
+                self.unify(self.shared.setdefault(node.state, Domain()), (*args, own)[0], node)
             case ir.OnDevice():
                 self.unify(own, args[0], node)
                 self.pin(own, node.device, f"by on_device of {_label(node.args[0])}", node)
@@ -173,16 +179,20 @@ class _Analysis:
                     self.pin(self.fields(constructor), HOST_NAME, reason, main)
                     types += [field for field in constructor.fields if field not in types]
 
-    def pin(self, nest: Any, device: str, reason: str, at: Node) -> None:
+    def device_named(self, device: str) -> str:
         if not re.fullmatch(r"cpu(:[0-9]{1,2})?", device):
             raise UnsupportedError(
                 f"there is no device {device!r}; the host is 'cpu', and 'cpu:1' is a second CPU "
-                "device with memory of its own"
+                "device with memory of its own; 'cuda' needs a CUDA target"
             )
         number = int(device[4:] or 0)
+        return f"cpu:{number}" if number else HOST_NAME
+
+    def pin(self, nest: Any, device: str, reason: str, at: Node) -> None:
+        name = self.device_named(device)
         for domain in leaves(nest):
-            if isinstance(domain, _Domain):
-                self.unify(domain, _Domain(None, f"cpu:{number}" if number else "cpu", reason), at)
+            if isinstance(domain, Domain):
+                self.unify(domain, Domain(None, name, reason), at)
 
     def unify(self, left: Any, right: Any, at: Node) -> None:
         for a, b in zip(leaves(left), leaves(right), strict=True):

@@ -55,7 +55,7 @@ def lifetimes_of(
     analysis.block(function.body)
     found = analysis.found
     for block, nodes in found.order.items():
-        _update_in_place(found, block, nodes)
+        _update_in_place(found, block, nodes, where)
     return found
 
 
@@ -156,7 +156,7 @@ def update_of(node: Node) -> loop_ir.Function | None:
     return replace(routine, body=rest)
 
 
-def _update_in_place(found: Lifetimes, block: Block, nodes: list[Node]) -> None:
+def _update_in_place(found: Lifetimes, block: Block, nodes: list[Node], where: Placement) -> None:
     merged: dict[Storage, Storage] = {}
     for position, node in enumerate(nodes):
         if update_of(node) is None:
@@ -165,6 +165,8 @@ def _update_in_place(found: Lifetimes, block: Block, nodes: list[Node]) -> None:
         old, *others = (merged.get(storage, storage) for storage in operands)
         new = found.values[node]
         if old is None or old.block is not block or old.dies > position or old in others:
+            continue
+        if not old.device == new.device == where.calls.get(node, new.device):
             continue
         if old.made and not old.escapes:
             found.in_place[node] = None

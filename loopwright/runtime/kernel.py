@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from loopwright import lowering
-from loopwright.compute_dag import ComputeDAG, Tensor
+from loopwright.compute_dag import ComputeDAG, Dim, Tensor
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import InputError, ShapeError, suggest
 from loopwright.lowering import ir
@@ -49,8 +49,7 @@ class Kernel:
         self.dag, self.choice, self.target, self.threads = dag, choice, target, threads
         given = _constant_arrays(dag, {} if constants is None else constants)
         self._lowered = lowered = lowering.lower(choice, target)
-        self._native = compile_function(lowered.main, target)
-        self._function = None if why_unrunnable(target) else LoadedFunction(self._native, threads)
+        self._dims = self._compile()
         self._constant_shapes = {tensor: array.shape for tensor, array in given.items()}
         self._parameters = [
             (place, tensor.dtype, f"input {dag.names[tensor]}")
@@ -66,6 +65,13 @@ class Kernel:
         ]
         self._fixed += prepare_constants(lowered, list(given.values()))
         self._plans: dict[tuple[Any, ...], _Plan] = {}
+
+    def _compile(self) -> tuple[Dim, ...]:
+        """Makes the code, and says which sizes it takes."""
+        native = compile_function(self._lowered.main, self.target)
+        runs = not why_unrunnable(self.target)
+        self._function = LoadedFunction(native, self.threads) if runs else None
+        return native.dims
 
     @property
     def schedule(self) -> Schedule:
@@ -86,19 +92,22 @@ class Kernel:
             require_runnable(self.target)
         assert self._function is not None
         if len(inputs) != len(self._parameters):
-            wanted = ", ".join(repr(t) for t in self.dag.inputs if not t.constant)
-            raise InputError(f"the kernel takes ({wanted}), but got {len(inputs)} arguments")
+            raise InputError(self._wrong_count(len(inputs)))
         arrays = self._fixed.copy()
         shapes = []
         for value, (place, dtype, what) in zip(inputs, self._parameters, strict=True):
             arrays[place] = array = as_array(value, dtype, what)
             shapes.append(array.shape)
-        key = (tuple(shapes), () if dims is None else _given_sizes(self.dag, dims))
+        key = (tuple(shapes), () if dims is None else given_sizes(self.dag, dims))
         plan = self._plans.get(key) or self._plan(key)
         pairs = zip(plan.output_shapes, self.dag.outputs, strict=True)
         outputs = [buffers.empty(shape, tensor.dtype) for shape, tensor in pairs]
         self._function([*arrays, *outputs], plan.sizes)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _wrong_count(self, count: int) -> str:
+        wanted = ", ".join(repr(t) for t in self.dag.inputs if not t.constant)
+        return f"the kernel takes ({wanted}), but got {count} arguments"
 
     def _plan(self, key: tuple[Any, ...]) -> _Plan:
         shapes, given = key
@@ -108,7 +117,7 @@ class Kernel:
         if len(self._plans) >= _KEPT_PLANS:
             self._plans.clear()
         plan = self._plans[key] = _Plan(
-            tuple(sizes[dim.name] for dim in self._native.dims),
+            tuple(sizes[dim.name] for dim in self._dims),
             tuple(tuple(size_of(e, sizes) for e in tensor.shape) for tensor in self.dag.outputs),
         )
         return plan
@@ -117,8 +126,9 @@ class Kernel:
         """The kernel as "loops", "llvm" or "asm"."""
         if level not in _LEVELS:
             raise InputError(f"unknown level {level!r}; {suggest(level, _LEVELS)}")
-        if level == "loops":
-            return str(self._lowered.main)
+        return str(self._lowered.main) if level == "loops" else self._code_text(level)
+
+    def _code_text(self, level: str) -> str:
         text = llvm_text(self._lowered.main, self.target)
         return text if level == "llvm" else backend.assembly(text, self.target)
 
@@ -183,7 +193,7 @@ def _constant_arrays(dag: ComputeDAG, given: Mapping[str, Any]) -> dict[Tensor, 
     return arrays
 
 
-def _given_sizes(dag: ComputeDAG, dims: Mapping[str, int]) -> tuple[tuple[str, int], ...]:
+def given_sizes(dag: ComputeDAG, dims: Mapping[str, int]) -> tuple[tuple[str, int], ...]:
     if not isinstance(dims, Mapping):
         raise InputError(f"dims= takes a dict from name to size, not {type(dims).__name__}")
     known = [dim.name for dim in dag.dims]

@@ -12,6 +12,7 @@ import llvmlite.binding as llvm
 from loopwright.errors import InternalError, UnsupportedError
 from loopwright.lowering.llvm import backend
 from loopwright.target import Target, host_features
+from loopwright.target.cuda import CudaTarget
 from loopwright.target.description import architecture_of
 from loopwright.target.host import host_triple
 
@@ -49,6 +50,10 @@ def _linker() -> Any:
 
 def why_unrunnable(target: Target) -> str | None:
     """What keeps this machine from running code built for the target, if anything does."""
+    if isinstance(target, CudaTarget):
+        from loopwright.runtime.cuda import device
+
+        return device.why_unrunnable(target)
     if _platform(target.triple) != _platform(host_triple()):
         return f"{target} code is for {target.triple}, but this machine is {host_triple()}"
     if missing := [feature for feature in target.features if feature not in host_features()]:

@@ -25,6 +25,7 @@ from loopwright.scheduler.measure.process import Failure
 from loopwright.scheduler.referee import FINALISTS, Referee
 from loopwright.scheduler.task import Progress, Stop, Task, TuneResult
 from loopwright.target import Target
+from loopwright.target.cuda import CudaTarget
 
 log = logging.getLogger("loopwright")
 
@@ -60,6 +61,8 @@ class Tuner:
         pretrained: bool = True,
         measurer: Measurer | None = None,
     ) -> None:
+        if isinstance(target, CudaTarget):  # the shipped model knows only CPUs
+            threads, pretrained = 1, False
         self._store, self._setting = store, Setting(target, threads, winograd)
         self._measurer = measurer or Measurer(target, threads)
         self._model = CostModel(seed, pretrained=pretrained, call=self._measurer.call)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
-
-import numpy as np
 
 from loopwright.errors import InputError, ShapeError, suggest
 from loopwright.runtime.arrays import as_array
 from loopwright.runtime.values import DataValue
+from loopwright.target.cuda import CudaTarget
 from loopwright.vm.program import (
     DataSpec,
     Port,
@@ -22,6 +21,8 @@ _T = TypeVar("_T")
 
 #: A recursive function that yields its inner calls, so that data of any depth needs no stack.
 Nested: TypeAlias = Generator[Any, _T, _T]
+
+_Reader: TypeAlias = Callable[[Any, str, str], Any]
 
 _LONGEST_PATH = 120
 
@@ -42,7 +43,10 @@ def unnest(call: Nested[_T]) -> _T:
 def checked_inputs(program: Program, feeds: Any) -> list[Any]:
     """The values in the order of the inputs, with every tensor a contiguous, aligned array."""
     pairs = zip(in_order(program.inputs, feeds), program.inputs, strict=True)
-    return [unnest(_check(program, v, port.spec, f"input {port.name!r}")) for v, port in pairs]
+    read: _Reader = as_array
+    if isinstance(program.target, CudaTarget):
+        from loopwright.runtime.cuda.arrays import as_operand as read
+    return [unnest(_check(program, v, p.spec, f"input {p.name!r}", read)) for v, p in pairs]
 
 
 def in_order(ports: Sequence[Port], feeds: Any) -> Sequence[Any]:
@@ -64,15 +68,16 @@ def in_order(ports: Sequence[Port], feeds: Any) -> Sequence[Any]:
     return [feeds[name] for name in names]
 
 
-def _check(program: Program, value: Any, spec: Spec, what: str) -> Nested[Any]:
+def _check(program: Program, value: Any, spec: Spec, what: str, read: _Reader) -> Nested[Any]:
     if len(what) > _LONGEST_PATH:
         what = f"{what[: _LONGEST_PATH // 2]}...{what[-_LONGEST_PATH // 3 :]}"
     match spec:
         case TensorSpec():
-            return _check_tensor(value, spec, what)
+            return _check_shape(read(value, spec.dtype, what), spec, what)
         case DataSpec():
             specs = _fields_of(program, value, spec, what)
             items, what = value.fields, f"{what}.{value.constructor}"
+            read = as_array  # the inside of a list or a tree is on the host
         case _:
             if not isinstance(value, list | tuple):
                 raise InputError(f"{what} must be {spec}, not {type(value).__name__}")
@@ -82,7 +87,7 @@ def _check(program: Program, value: Any, spec: Spec, what: str) -> Nested[Any]:
         raise InputError(f"{what} must have {len(specs)} fields, but it has {len(items)}")
     checked = []
     for place, (item, field) in enumerate(zip(items, specs, strict=True)):
-        checked.append((yield _check(program, item, field, f"{what}[{place}]")))
+        checked.append((yield _check(program, item, field, f"{what}[{place}]", read)))
     if isinstance(spec, DataSpec):
         return DataValue(value.constructor, tuple(checked))
     return tuple(checked)
@@ -99,8 +104,7 @@ def _fields_of(program: Program, value: Any, spec: DataSpec, what: str) -> tuple
     raise InputError(f"{what}: {spec} has no constructor {value.constructor!r}; {nearest}")
 
 
-def _check_tensor(value: Any, spec: TensorSpec, what: str) -> np.ndarray:
-    array = as_array(value, spec.dtype, what)
+def _check_shape(array: Any, spec: TensorSpec, what: str) -> Any:
     if array.ndim != len(spec.shape):
         raise ShapeError(
             f"{what} must be {spec}, of rank {len(spec.shape)}, but it has shape {array.shape}"

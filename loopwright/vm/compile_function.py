@@ -47,12 +47,14 @@ class FunctionCompiler(Assembler):
         registers = [self.register() for _ in body.parameters]
         for node, register in zip(body.parameters, registers, strict=True):
             devices = self.unit.where.of(node)
-            value = self.unpack(register, node.type, map_leaves(lambda _: HOST, devices))
+            given = devices if self.unit.has_gpu else map_leaves(lambda _: HOST, devices)
+            value = self.unpack(register, node.type, given)
             self.define(node, map_leaves(self._on_device, value, devices))
         return len(registers)
 
     def _leave_main(self, value: Any) -> None:
-        value = map_leaves(lambda leaf: self._on_device(leaf, HOST), value)
+        if not self.unit.has_gpu:
+            value = map_leaves(lambda leaf: self._on_device(leaf, HOST), value)
         outputs = value if isinstance(value, tuple) else (value,)
         self.emit(code.Return(tuple([self.object(output) for output in outputs])))
 
@@ -190,8 +192,8 @@ class FunctionCompiler(Assembler):
         self.emit(code.Copy(*places, target.type.nbytes, target.device, source.device))
 
     def _kernel(self, node: ir.KernelCall) -> None:
-        results = list(leaves(self._allocate(node)))
-        table, device = self.unit.table, results[0].device
+        homes = list(leaves(self._allocate(node)))
+        table, (device, results) = self.unit.table, self._where_it_runs(node, homes)
         kernel = table.kernel(node.kernel, device)
         buffers: list[Place | None] = [
             None if position in kernel.unused else self._input(node, position, device)
@@ -205,6 +207,23 @@ class FunctionCompiler(Assembler):
             buffers.append(self.place(self.moved(held, device)))
         buffers += map(self.place, results)
         self.emit(code.Invoke(kernel.place, tuple(buffers), node.sizes))
+        self._send_home(homes, results)
+
+    def _where_it_runs(self, node: ir.Node, homes: list[Held]) -> tuple[int, list[Held]]:
+        """A call's device, and memory there for each result: its home, if that is there too."""
+        device, results = self.unit.where.calls.get(node, homes[0].device), []
+        for held in homes:
+            if held.device != device:
+                register = self.register(temporary=True)
+                self.emit(code.Alloc(register, held.type.dtype, held.type.shape, device))
+                held = Held(register, held.type, device, whole=True)
+            results.append(held)
+        return device, results
+
+    def _send_home(self, homes: list[Held], results: list[Held]) -> None:
+        for home, result in zip(homes, results, strict=True):
+            if home is not result:
+                self._copy(home, result)
 
     def _input(self, node: ir.Node, position: int, device: int) -> Place:
         arg = node.args[position]
@@ -215,21 +234,22 @@ class FunctionCompiler(Assembler):
         update = update_of(node)
         if node not in self.lifetimes.in_place:
             result = self._allocate(node)
-            if update is not None:
-                self._copy(result, args[0])
         elif (state := self.lifetimes.in_place[node]) is None:
             result = self.values[node] = args[0].viewed(node.tensor_type)
         else:  # the fetched value must go first, or the state would be copied to preserve it
             self._release([self.lifetimes.values[node.args[0]]])
             result = self.define(node)
             self.emit(code.LoadState(result.place, self.unit.state(state), writable=True))
-        results = list(leaves(result))
-        device = results[0].device
+        homes = list(leaves(result))
+        device, results = self._where_it_runs(node, homes)
+        if update is not None and node not in self.lifetimes.in_place:
+            self._copy(results[0], args[0])
         buffers: list[Place | None] = [None] * (update is not None)
         buffers += [self.place(self.moved(arg, device)) for arg in args[len(buffers) :]]
         buffers += map(self.place, results)
         kernel = self.unit.table.routine(update or node.routine, device)
         self.emit(code.Invoke(kernel.place, tuple(buffers), node.sizes))
+        self._send_home(homes, results)
 
     def _call(self, args: list[Any]) -> tuple[int | Reg, tuple[Reg, ...]]:
         callee, arguments = args[0], self.objects(tuple(args[1:]))

@@ -32,6 +32,8 @@ class Unit:
     captures: Mapping[ir.Function, Sequence[ir.Node | Dim]]
     typical: Callable[[Extent], int]
     states: dict[ir.State, int] = field(default_factory=dict)
+    #: If so, the executor keeps constants on both sides, and moves the inputs and outputs itself.
+    has_gpu: bool = False
 
     def __post_init__(self) -> None:
         self.functions = {function: place for place, function in enumerate(self.captures)}
@@ -119,6 +121,8 @@ class Assembler:
         """The tensor on a device; a copy unless it is there already."""
         if held.device == device:
             return held
+        if self.unit.has_gpu and isinstance(held.place, ir.Constant | code.Constant):
+            return Held(held.place, held.type, device)
         type_, register = TensorType(self.shape(held), held.type.dtype), self.register(temporary)
         self.emit(code.Alloc(register, type_.dtype, type_.shape, device))
         self.emit(code.Copy(register, self.place(held), type_.nbytes, device, held.device))

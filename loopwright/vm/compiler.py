@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loopwright.compute_dag import Extent
 from loopwright.errors import InputError, UnsupportedError
@@ -14,11 +14,15 @@ from loopwright.graph.types import DataType, TensorType, TupleType, Type
 from loopwright.loop_state.choice import Chooser
 from loopwright.target import Target
 from loopwright.vm import program
+from loopwright.vm.bytecode import HOST
 from loopwright.vm.compile_function import FunctionCompiler
 from loopwright.vm.compile_values import Unit
 from loopwright.vm.kernel_table import KernelTable
 from loopwright.vm.object_cache import ObjectCache
 from loopwright.vm.program import Port, Program, Spec
+
+if TYPE_CHECKING:
+    from loopwright.vm.cuda.compiling import GpuPlan
 
 
 def compile_program(
@@ -28,14 +32,20 @@ def compile_program(
     typical: Callable[[Extent], int],
     threads: int = 1,
     cache: ObjectCache | None = None,
+    gpu: GpuPlan | None = None,
 ) -> Program:
     """`module` comes from `graph.pipeline.prepare`; `typical` estimates its sizes.
 
-    `threads` is for packing constants now; the code runs on any number.
+    `threads` is for packing constants now; the code runs on any number. A CUDA target comes with
+    `gpu`, and `choose` is then only for the kernels on the GPU.
     """
     inputs, outputs, datatypes = signature_of(module)
-    table = KernelTable(target, threads, choose, cache or ObjectCache(None))
-    unit = Unit(table, place(module), captures(module), typical)
+    cache = cache or ObjectCache(None)
+    table = (
+        gpu.table(choose, threads, cache) if gpu else KernelTable(target, threads, choose, cache)
+    )
+    where = gpu.where if gpu else place(module)
+    unit = Unit(table, where, captures(module), typical, has_gpu=gpu is not None)
     functions = [FunctionCompiler(unit, function).run() for function in unit.functions]
     states = tuple(
         program.State(s.name, s.type.dtype, table.constant(s).number, unit.where.states.get(s, 0))
@@ -51,7 +61,9 @@ def compile_program(
         tuple(table.constants),
         states,
         datatypes,
-        tuple(unit.where.devices),
+        tuple(where.devices),
+        tuple(map(where.of, module.inputs)) if gpu else (),
+        table.target if gpu and any(entry.device == HOST for entry in table.entries) else None,
     )
 
 

@@ -19,6 +19,7 @@ import numpy as np
 from loopwright.compute_dag import Extent, Var
 from loopwright.compute_dag.dtypes import INDEX, ITEM_BYTES, wrap
 from loopwright.errors import InternalError, ResourceError, ShapeError
+from loopwright.lowering.native import NativeFunction
 from loopwright.runtime import buffers
 from loopwright.runtime.function import load_functions
 from loopwright.vm import bytecode as bc
@@ -31,7 +32,7 @@ _MAX_DEPTH = 5_000_000  # calls; it turns an endless recursion into an error
 
 
 @dataclass(slots=True)
-class _Frame:
+class Frame:
     function: int
     registers: dict[int, Any]
     results: tuple[bc.Reg, ...]  # the caller's, which receive what this returns
@@ -60,7 +61,14 @@ class DebugExecutor:
         self.timings: list[list[Any]] | None = None
         #: While it is set, runs count their calls in it, by (kernel, sizes).
         self.calls: Counter[tuple[int, tuple[int, ...]]] | None = None
-        self._kernels = load_functions([kernel.native for kernel in program.kernels], threads)
+        natives = {
+            place: kernel.native
+            for place, kernel in enumerate(program.kernels)
+            if isinstance(kernel.native, NativeFunction)
+        }
+        self._kernels = dict(
+            zip(natives, load_functions([*natives.values()], threads), strict=True)
+        )
         self._constants = [Tensor.over(array) for array in program.constants]
         self._labels = [
             {i.number: at for at, i in enumerate(function.code) if isinstance(i, bc.Label)}
@@ -71,7 +79,9 @@ class DebugExecutor:
 
     def reset(self) -> None:
         program = self.program
-        self._states = [Tensor.over(program.constants[s.initial], s.device) for s in program.states]
+        self._states: list[Any] = [
+            Tensor.over(program.constants[s.initial], s.device) for s in program.states
+        ]
 
     def state(self) -> list[np.ndarray]:
         pairs = zip(self._states, self.program.states, strict=True)
@@ -85,7 +95,7 @@ class DebugExecutor:
         return [unnest(to_python(program, value, port.spec)) for value, port in outputs]
 
     def _interpret(self, arguments: list[Any]) -> tuple[Any, ...]:
-        stack = [_Frame(0, dict(enumerate(arguments)), ())]
+        stack = [Frame(0, dict(enumerate(arguments)), ())]
         while True:
             frame = stack[-1]
             instruction = self.program.functions[frame.function].code[frame.next]
@@ -109,16 +119,16 @@ class DebugExecutor:
                     getattr(self, f"_{type(instruction).__name__}")(frame, instruction)
 
     def _enter(
-        self, frame: _Frame, callee: int | bc.Reg, registers: Sequence[bc.Reg], results: Any
-    ) -> _Frame:
+        self, frame: Frame, callee: int | bc.Reg, registers: Sequence[bc.Reg], results: Any
+    ) -> Frame:
         closure = Record(callee, ()) if isinstance(callee, int) else frame.get(callee)
         arguments = frame.all(registers) + closure.fields
         function = self.program.functions[closure.tag]
         if len(arguments) != function.parameters:
             raise InternalError(f"{function.name} is called with {len(arguments)} arguments")
-        return _Frame(closure.tag, dict(enumerate(arguments)), results)
+        return Frame(closure.tag, dict(enumerate(arguments)), results)
 
-    def _memory(self, frame: _Frame, place: bc.Place, nbytes: int, device: int | None) -> Tensor:
+    def _memory(self, frame: Frame, place: bc.Place, nbytes: int, device: int | None) -> Tensor:
         """What begins at a place, which must be at least `nbytes` long and on the device."""
         base, start = (place.base, place.offset) if isinstance(place, bc.At) else (place, 0)
         tensor = frame.get(base) if isinstance(base, bc.Reg) else self._constants[base.number]
@@ -147,48 +157,48 @@ class DebugExecutor:
         copy.memory[:] = tensor.memory[: copy.memory.size]
         return copy
 
-    def _Label(self, frame: _Frame, op: bc.Label) -> None:
+    def _Label(self, frame: Frame, op: bc.Label) -> None:
         pass
 
-    def _Let(self, frame: _Frame, op: bc.Let) -> None:
+    def _Let(self, frame: Frame, op: bc.Let) -> None:
         frame.sizes[op.var] = evaluate(op.value, frame.sizes)
 
-    def _Size(self, frame: _Frame, op: bc.Size) -> None:
+    def _Size(self, frame: Frame, op: bc.Size) -> None:
         frame.sizes[op.var] = frame.get(op.tensor).shape[op.axis]
 
-    def _Tag(self, frame: _Frame, op: bc.Tag) -> None:
+    def _Tag(self, frame: Frame, op: bc.Tag) -> None:
         frame.sizes[op.var] = frame.get(op.record).tag
 
-    def _Read(self, frame: _Frame, op: bc.Read) -> None:
+    def _Read(self, frame: Frame, op: bc.Read) -> None:
         memory = self._memory(frame, op.source, ITEM_BYTES[op.dtype], bc.HOST).memory
         frame.sizes[op.var] = wrap(int(np.ndarray((), op.dtype, memory)), INDEX)
 
-    def _Write(self, frame: _Frame, op: bc.Write) -> None:
+    def _Write(self, frame: Frame, op: bc.Write) -> None:
         data = np.array(frame.numbers(op.values), INDEX).astype(op.dtype).view(np.uint8)
         self._memory(frame, op.target, data.size, bc.HOST).memory[: data.size] = data
 
-    def _Guard(self, frame: _Frame, op: bc.Guard) -> None:
+    def _Guard(self, frame: Frame, op: bc.Guard) -> None:
         if not evaluate(op.condition, frame.sizes):
             message = op.message
             for value in frame.numbers(op.values):
                 message = message.replace("{}", str(value), 1)
             raise ShapeError(message)
 
-    def _Alloc(self, frame: _Frame, op: bc.Alloc) -> None:
+    def _Alloc(self, frame: Frame, op: bc.Alloc) -> None:
         frame.put([op.result], [self._new(op.dtype, frame.numbers(op.shape), op.device)])
 
-    def _View(self, frame: _Frame, op: bc.View) -> None:
+    def _View(self, frame: Frame, op: bc.View) -> None:
         shape = frame.numbers(op.shape)
         nbytes = math.prod(shape) * ITEM_BYTES[op.dtype]
         source = self._memory(frame, op.source, nbytes, None)
         frame.put([op.result], [Tensor(source.memory[:nbytes], shape, source.device)])
 
-    def _Copy(self, frame: _Frame, op: bc.Copy) -> None:
+    def _Copy(self, frame: Frame, op: bc.Copy) -> None:
         nbytes = evaluate(op.nbytes, frame.sizes)
         source = self._memory(frame, op.source, nbytes, op.source_device).memory
         self._memory(frame, op.target, nbytes, op.target_device).memory[:nbytes] = source[:nbytes]
 
-    def _Invoke(self, frame: _Frame, op: bc.Invoke) -> None:
+    def _Invoke(self, frame: Frame, op: bc.Invoke) -> None:
         device, sizes = self.program.kernels[op.kernel].device, frame.numbers(op.sizes)
         arrays = [self._memory(frame, p, 0, device).memory if p else None for p in op.buffers]
         start = time.perf_counter()
@@ -199,25 +209,25 @@ class DebugExecutor:
         if self.calls is not None:
             self.calls[op.kernel, sizes] += 1
 
-    def _Pack(self, frame: _Frame, op: bc.Pack) -> None:
+    def _Pack(self, frame: Frame, op: bc.Pack) -> None:
         frame.put([op.result], [Record(op.tag, frame.all(op.fields))])
 
-    def _Field(self, frame: _Frame, op: bc.Field) -> None:
+    def _Field(self, frame: Frame, op: bc.Field) -> None:
         frame.put([op.result], [frame.get(op.record).fields[op.place]])
 
-    def _Move(self, frame: _Frame, op: bc.Move) -> None:
+    def _Move(self, frame: Frame, op: bc.Move) -> None:
         frame.put(op.results, frame.all(op.sources))
 
-    def _Drop(self, frame: _Frame, op: bc.Drop) -> None:
+    def _Drop(self, frame: Frame, op: bc.Drop) -> None:
         for register in op.registers:
             frame.registers.pop(register.number, None)
 
-    def _LoadState(self, frame: _Frame, op: bc.LoadState) -> None:
+    def _LoadState(self, frame: Frame, op: bc.LoadState) -> None:
         if op.writable:
             dtype = self.program.states[op.state].dtype
             self._states[op.state] = self._copy_of(self._states[op.state], dtype)
         frame.put([op.result], [self._states[op.state]])
 
-    def _StoreState(self, frame: _Frame, op: bc.StoreState) -> None:
+    def _StoreState(self, frame: Frame, op: bc.StoreState) -> None:
         dtype = self.program.states[op.state].dtype
         self._states[op.state] = self._copy_of(frame.get(op.tensor), dtype)

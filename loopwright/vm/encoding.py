@@ -18,8 +18,10 @@ import numpy as np
 from loopwright.compute_dag import Const, Dim, Expr, Op, Sum, Var
 from loopwright.compute_dag.dtypes import FLOATS, as_dtype
 from loopwright.errors import InternalError
+from loopwright.lowering.gpu.abi import GpuFunction, Launch
 from loopwright.lowering.native import NativeFunction
 from loopwright.target import Target
+from loopwright.target.cuda import CudaTarget
 from loopwright.vm import bytecode as bc
 from loopwright.vm import program as pg
 
@@ -30,7 +32,7 @@ _CLASSES: dict[str, Any] = {
         *typing.get_args(bc.Place),
         *typing.get_args(pg.Spec),
         *(bc.Function, pg.Constructor, pg.Port, pg.State, pg.KernelEntry, pg.Program),
-        *(NativeFunction, Target),
+        *(NativeFunction, Target, GpuFunction, Launch, CudaTarget),
     )
 }
 _FIELDS = {

@@ -18,6 +18,7 @@ from loopwright.errors import InputError, ResourceError, UnsupportedError
 from loopwright.lowering.abi import ALIGNMENT
 from loopwright.runtime import buffers
 from loopwright.runtime.files import as_path
+from loopwright.target.cuda import CudaTarget
 from loopwright.vm import encoding
 from loopwright.vm.program import Program
 
@@ -33,7 +34,8 @@ class Executable:
     """A program and the translation of its bytecode, which is made when it is first needed."""
 
     def __init__(self, program: Program, host_code: Sequence[bytes] | None = None) -> None:
-        self.program, self._host_code = program, host_code
+        self.program = program
+        self._host_code = () if isinstance(program.target, CudaTarget) else host_code  # interpreted
 
     @property
     def host_code(self) -> Sequence[bytes]:

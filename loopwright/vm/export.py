@@ -21,6 +21,7 @@ from loopwright.lowering.llvm import backend
 from loopwright.lowering.llvm.text import ModuleText
 from loopwright.runtime import pool
 from loopwright.runtime.files import as_path, replacing, write_for_mapping
+from loopwright.target.cuda import CudaTarget
 from loopwright.target.host import MAX_THREADS
 from loopwright.vm.executable import Sections
 from loopwright.vm.model import Model
@@ -63,6 +64,8 @@ def _require_exportable(model: Model, stem: Path) -> None:
     program = model.program
     if not stem.name:
         raise InputError(f"the C export needs a name for its files, not {str(stem)!r}")
+    if isinstance(program.target, CudaTarget):
+        raise UnsupportedError(f"the C export is for CPU targets, not {program.target}")
     if len(model.targets) > 1:
         raise UnsupportedError("an object file holds code for one target; export each by itself")
     for port in (*program.inputs, *program.outputs):

@@ -17,6 +17,7 @@ from loopwright.runtime import buffers
 from loopwright.runtime.files import replacing, write_for_mapping
 from loopwright.runtime.library import why_unrunnable
 from loopwright.target import Target, host_target, resolve_threads
+from loopwright.target.cuda import CudaTarget
 from loopwright.vm import executable
 from loopwright.vm.boundary import checked_inputs
 from loopwright.vm.executable import Executable
@@ -60,7 +61,7 @@ class Model:
             item if isinstance(item, Executable) else Executable(_with_own_constants(item))
             for item in programs
         ]
-        runnable = [v for v in self._variants if not why_unrunnable(v.program.target)]
+        runnable = [v for v in self._variants if not _obstacle(v.program)]
         chosen = max(runnable, key=_merit) if runnable else self._variants[0]
         self.program = program = chosen.program
         self.inputs, self.outputs = list(program.inputs), list(program.outputs)
@@ -71,7 +72,11 @@ class Model:
         self._turn: AbstractContextManager[Any] = self._lock if program.states else nullcontext()
         self._executor: Executor | None = None
         self._try_run: Callable[[list[Any]], list[Any] | None] | None = None
-        if runnable and executor:
+        if runnable and isinstance(program.target, CudaTarget):
+            from loopwright.vm.cuda.executor import GpuExecutor
+
+            self._executor = GpuExecutor(program, self.threads, self.memory_limit)
+        elif runnable and executor:
             self._executor = executor(program, self.threads, self.memory_limit)
         elif runnable:
             native = NativeExecutor(program, chosen.host_code, self.threads, self.memory_limit)
@@ -142,7 +147,7 @@ class Model:
 
     def require_runnable(self) -> Executor:
         if self._executor is None:
-            reasons = "; ".join(str(why_unrunnable(target)) for target in self.targets)
+            reasons = "; ".join(str(_obstacle(variant.program)) for variant in self._variants)
             advice = f"Compile it with target={host_target().full_name!r}, or add that to the list."
             raise UnsupportedError(f"the model cannot run here: {reasons}. {advice}")
         return self._executor
@@ -171,10 +176,15 @@ def _from_bytes(data: bytes, threads: int, memory_limit: int | None) -> Model:
     return Model(executable.decode(data), threads, memory_limit)
 
 
-def _merit(variant: Executable) -> tuple[bool, int, int]:
-    """Code for this very CPU comes first, then the widest vectors, then the most features."""
+def _obstacle(program: Program) -> str | None:
+    return why_unrunnable(program.target) or (program.host and why_unrunnable(program.host))
+
+
+def _merit(variant: Executable) -> tuple[int, bool, int, int]:
+    """The latest GPU first; then this very CPU, the widest vectors, and the most features."""
     target = variant.program.target
-    return target.cpu == host_target().cpu, target.vector_bytes, len(target.features)
+    gpu = target.capability if isinstance(target, CudaTarget) else 0
+    return gpu, target.cpu == host_target().cpu, target.vector_bytes, len(target.features)
 
 
 def _with_own_constants(program: Program) -> Program:

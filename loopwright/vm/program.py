@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from loopwright.lowering.gpu.abi import GpuFunction
 from loopwright.lowering.native import NativeFunction
 from loopwright.target import Target
 from loopwright.vm.bytecode import HOST, Function
@@ -85,7 +86,7 @@ class KernelEntry:
     """One compiled function. A routine, written in the loop IR, has no key and no schedule."""
 
     name: str
-    native: NativeFunction = field(repr=False)  # its symbol is unique within the program
+    native: NativeFunction | GpuFunction = field(repr=False)  # its symbol is unique in the program
     workload_key: str | None = None
     source: str = "routine"  # or where its schedule came from: "tuned", "borrowed", "default"
     device: int = HOST
@@ -93,6 +94,12 @@ class KernelEntry:
     notes: Mapping[str, str] = field(default_factory=dict, repr=False)
     #: Makes the LLVM text that defines the same symbol, for the C export. It is not stored.
     llvm: Callable[[], str] | None = field(default=None, repr=False)
+
+    @property
+    def machine_code(self) -> NativeFunction:
+        """`native`, for what handles only programs for a CPU."""
+        assert isinstance(self.native, NativeFunction)
+        return self.native
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -112,6 +119,10 @@ class Program:
     states: tuple[State, ...] = ()
     datatypes: Mapping[str, tuple[Constructor, ...]] = field(default_factory=dict)
     devices: tuple[str, ...] = ("cpu",)  # "cpu:1" is a second CPU device with memory of its own
+    #: Only with a GPU: where each input is to be put (a nest of devices, for a tuple), and the CPU
+    #: that the kernels on the host are built for, if any. Outputs are left where they are.
+    input_devices: tuple[Any, ...] = ()
+    host: Target | None = None
 
     def __str__(self) -> str:
         from loopwright.vm.listing import show_program

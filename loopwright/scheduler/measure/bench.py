@@ -15,6 +15,7 @@ from loopwright import lowering
 from loopwright.compute_dag.dtypes import ITEM_BYTES
 from loopwright.errors import InternalError, ResourceError, ShapeError
 from loopwright.loop_state import Schedule
+from loopwright.lowering.native import NativeFunction
 from loopwright.records.record import decode_dag
 from loopwright.runtime import buffers
 from loopwright.runtime.function import BoundCall, LoadedFunction
@@ -46,11 +47,11 @@ class Problem:
 
 def check(problem: Problem, binary: Binary) -> None:
     """Raises InternalError if the binary computes something else than its DAG."""
-    _bench(problem).check(binary)
+    _bench(problem, binary).check(binary)
 
 
 def race(problem: Problem, binaries: Sequence[Binary], rules: Rules) -> Timings:
-    return _bench(problem).race(binaries, rules)
+    return _bench(problem, binaries[0]).race(binaries, rules)
 
 
 class WeightRing:
@@ -145,7 +146,7 @@ class Bench:
     def _prepared(self, binary: Binary) -> list[np.ndarray]:
         if not binary.packing:
             return []
-        lowered = lowering.lower(Schedule.from_json(self._dag, binary.schedule_json), host_target())
+        lowered = lowering.lower(Schedule.from_json(self._dag, binary.schedule_json), binary.target)
         pairs = zip(self._dag.inputs, self._inputs, strict=True)
         return prepare_constants(lowered, [held.array for t, held in pairs if t.constant])
 
@@ -200,14 +201,19 @@ _ring = WeightRing()
 _benches: OrderedDict[Problem, Bench] = OrderedDict()
 
 
-def _bench(problem: Problem) -> Bench:
+def _bench(problem: Problem, sample: Binary) -> Bench:
+    """A worker serves one target, so a problem's bench suits all its binaries."""
+    kind: type[Bench] = Bench
+    if not isinstance(sample.main, NativeFunction):
+        from loopwright.scheduler.measure.gpu_bench import GpuBench as kind
     bench = _benches.pop(problem, None)
     while sum(other.nbytes for other in _benches.values()) > _KEPT_BYTES:
         _benches.popitem(last=False)
-    _benches[problem] = bench or Bench(problem)
+    _benches[problem] = bench or kind(problem)
     return _benches[problem]
 
 
 @lru_cache(maxsize=16)
 def _load(binary: Binary, threads: int) -> LoadedFunction:
+    assert isinstance(binary.main, NativeFunction)
     return LoadedFunction(binary.main, threads)

@@ -128,7 +128,7 @@ class _Code:
     def __init__(
         self, program: Program, host_code: Sequence[bytes], threads: int, limit: int | None
     ) -> None:
-        kernels = dict.fromkeys(kernel.native.code for kernel in program.kernels)
+        kernels = dict.fromkeys(kernel.machine_code.code for kernel in program.kernels)
         self.library = Library([*host_code, *kernels], at.ENTRY_POINTS)
         word = ctypes.c_int64
         self.call: dict[str, Any] = {

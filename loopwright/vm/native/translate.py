@@ -276,7 +276,7 @@ class _Piece:
             (target + place * width).write(8 * width, element)
 
     def _invoke(self, invoke: bc.Invoke) -> None:
-        code, native = self._code, self._program.kernels[invoke.kernel].native
+        code, native = self._code, self._program.kernels[invoke.kernel].machine_code
         sizes = [self._sizes(size) for size in invoke.sizes]
         words = [0 if place is None else self._address(place) for place in invoke.buffers]
         own = Sizes(code, dict[Var, Word](zip(native.dims, sizes, strict=True)).__getitem__)

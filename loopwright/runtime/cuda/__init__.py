@@ -1,0 +1,1 @@
+"""Running PTX on an NVIDIA GPU, through its driver alone."""

@@ -1,0 +1,1 @@
+"""Running a program whose kernels are on a GPU."""

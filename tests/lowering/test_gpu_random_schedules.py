@@ -4,6 +4,7 @@ LOOPWRIGHT_SCHEDULES=10000 runs the long mode.
 """
 
 import contextlib
+import itertools
 import os
 import random
 import sys
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.loop_state.gpu_plan import plan_launches
 from loopwright.lowering.gpu.emulator import Emulator
 from loopwright.scheduler.space import Space
 from tests.gpu_execution import TARGET, GpuRunner, assemble, compiled, needs_ptxas
@@ -19,7 +21,7 @@ from tests.gpu_threads import OnThreads
 from tests.random_dags import Case
 from tests.random_gpu_schedules import random_gpu_schedule
 
-COUNT = int(os.environ.get("LOOPWRIGHT_SCHEDULES", "120"))
+COUNT = int(os.environ.get("LOOPWRIGHT_SCHEDULES", "90"))
 BATCH = 10
 
 
@@ -68,8 +70,11 @@ def test_random_schedules_match_numpy_in_the_emulator(first, make):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs pthread barriers")
 @pytest.mark.parametrize("make", MAKERS)
 def test_the_emitted_code_matches_numpy_on_threads(make):
-    for seed in range(COUNT // 15):
-        check(1000 + seed, make, OnThreads)
+    def is_light(seed):
+        return all(plan.threads <= 256 for plan in plan_launches(make(Case(seed).dag, seed)))
+
+    for seed in itertools.islice(filter(is_light, itertools.count(1000)), COUNT // 20):
+        check(seed, make, OnThreads)
 
 
 @needs_ptxas

@@ -10,13 +10,19 @@ from loopwright.compute_dag.dtypes import INDEX, ITEM_BYTES, wrap
 from loopwright.compute_dag.expr import is_op
 from loopwright.lowering.gpu import abi
 from loopwright.lowering.ir import Buffer
-from loopwright.lowering.llvm.arithmetic import Arithmetic, literal, memory_type, register_type
+from loopwright.lowering.llvm.arithmetic import Arithmetic, memory_type
 from loopwright.lowering.llvm.expressions import Expressions, Known
 from loopwright.lowering.llvm.scopes import ScopedText
 from loopwright.lowering.llvm.text import Value, i32, i64
 from loopwright.target.cuda import WARP
 
+GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
+
 _NARROW = 2**31
+_SPARE = (
+    f"@spare = addrspace(1) global [{abi.ALIGNMENT} x i8] zeroinitializer, align {abi.ALIGNMENT}"
+)
+_MAX_SPECULATED = 48  # operations on data in a side that is evaluated, chosen or not
 
 
 class _Arithmetic(Arithmetic):
@@ -45,29 +51,51 @@ class ThreadExpressions(Expressions):
         self.text.wrote(buffer)
 
     def _load(self, buffer: Buffer, offset: Expr) -> Value:
-        address, align = self._access(buffer, offset)
+        address, align = self._access(buffer, offset, self.predicate.enabled)
         type_ = memory_type(buffer.dtype)
         raw = self.text.read(type_, f"load {type_}, {address}, align {align}", buffer)
         return self.math.from_memory(raw, buffer.dtype)
 
-    def _access(self, buffer: Buffer, offset: Expr) -> tuple[Value, int]:
+    def _access(
+        self, buffer: Buffer, offset: Expr, enabled: Value | None = None
+    ) -> tuple[Value, int]:
         """An element's address, and the alignment that its index proves.
 
         Neighbours differ in the last, constant step alone, which lets LLVM join them into vectors.
+        A load that is not `enabled` goes somewhere harmless, so that it needs no branch.
         """
         parts, constant = self._terms(offset)
-        if index.as_index(buffer.nbytes).hi + abs(constant) < _NARROW and not offset.reads:
+        size, item = index.as_index(buffer.nbytes), ITEM_BYTES[buffer.dtype]
+        if size.hi + abs(constant) < _NARROW and not offset.reads:
             parts, constant = self._narrow_terms(offset)
-        pointer, element = self.pointers[buffer], memory_type(buffer.dtype)
-        if parts:
-            moved = reduce(self._add, parts)
-            pointer = self.text.pure(pointer.type, f"getelementptr {element}, {pointer}, {moved}")
-        if constant:
-            pointer = self.text.pure(
-                pointer.type, f"getelementptr {element}, {pointer}, i64 {constant}"
-            )
-        item = ITEM_BYTES[buffer.dtype]
-        return pointer, item * math.gcd(abi.ALIGNMENT // item, constant, self._grain(offset))
+        start, lanes = self.pointers[buffer], abi.ALIGNMENT // item
+        pointer = self._step(start, buffer, reduce(self._add, parts)) if parts else start
+        align = item * math.gcd(lanes, constant, self._grain(offset))
+        if enabled is None or (not parts and 0 <= constant * item < size.lo):
+            return self._step(pointer, buffer, i64(constant)), align
+        pointer = self._step(pointer, buffer, i64(constant - constant % lanes))
+        pointer = self.text.select(enabled, pointer, self._harmless(start))
+        return self._step(pointer, buffer, i64(constant % lanes)), align
+
+    def _step(self, pointer: Value, buffer: Buffer, count: Value) -> Value:
+        step = f"getelementptr {memory_type(buffer.dtype)}, {pointer}, {count}"
+        return pointer if count.ref == "0" else self.text.pure(pointer.type, step)
+
+    def _harmless(self, start: Value) -> Value:
+        """ALIGNMENT bytes that can be read. Memory on the chip always has that many."""
+        if start.type != GLOBAL:
+            return start
+        if _SPARE not in self.text.module.globals:
+            self.text.module.globals.append(_SPARE)
+        return Value(GLOBAL, "@spare")
+
+    def _terms(self, e: Expr) -> tuple[list[Value], int]:
+        parts, constant = super()._terms(e)
+        return self._ordered(parts), constant
+
+    def _ordered(self, parts: list[Value]) -> list[Value]:
+        """By value rather than by name, so that stages that read one element share the load."""
+        return sorted(parts, key=lambda part: (self.text.depth_of(part), len(part.ref), part.ref))
 
     def _grain(self, offset: Expr) -> int:
         """A divisor of each of the terms that are not constant here."""
@@ -88,7 +116,7 @@ class ThreadExpressions(Expressions):
             else:
                 low = self.text.convert("trunc", value, "i32")
                 parts.append(self.text.binary("mul", low, i32(wrap(coefficient, "int32"))))
-        return sorted(parts, key=self.text.depth_of), constant
+        return self._ordered(parts), constant
 
     def _narrow(self, e: Expr) -> Value:
         parts, constant = self._narrow_terms(e)
@@ -130,24 +158,35 @@ class ThreadExpressions(Expressions):
         condition = self._evaluate(test)
         if isinstance(condition, int):
             return self._evaluate(yes if condition else no)
-        if is_op(node, "select") or not (yes.reads or no.reads):
+        if is_op(node, "select"):
             return self.math.select(condition, self._operand(yes), self._operand(no))
-        return self._branch(condition, lambda: self._operand(yes), lambda: self._operand(no))
+        if sum(part.reads for side in (yes, no) for part in side.walk()) > _MAX_SPECULATED:
+            return self._branch(condition, lambda: self._operand(yes), lambda: self._operand(no))
+        opposite = self.math.operate("not", "bool", condition)
+        return self.math.select(
+            condition, self._only_if(condition, yes), self._only_if(opposite, no)
+        )
+
+    def _only_if(self, condition: Value, e: Expr) -> Value:
+        with self.under(self.memory.restrict(self.predicate, condition)):
+            return self._operand(e)
 
     def _checked(self, position: Expr, extent: Expr, value: Expr) -> Known:
         """A thread that fails goes on, since the others may be waiting for it at a barrier."""
         text = self.text
         at, size = self._operand(position), self._operand(extent)
         inside = text.compare("icmp ult", at, self.math.intrinsic("smax", size, i64(0)))
+        wrong = self.math.operate("not", "bool", inside)
+        if self.predicate.enabled is not None:
+            wrong = text.binary("and", wrong, self.predicate.enabled)
+        if text.first_time(("checked", wrong)):
+            with text.when(wrong), text.region():
+                self._report(at, size)
+        return self._only_if(inside, value)
 
-        def report() -> Value:
-            swap = text.emit(
-                "{i64, i1}", f"cmpxchg {self.context}, i64 0, i64 1 monotonic monotonic"
-            )
-            with text.when(text.emit("i1", f"extractvalue {swap}, 1")), text.region():
-                for place, word in enumerate((at, size), 1):
-                    slot = f"getelementptr i64, {self.context}, i64 {place}"
-                    text.store(word, text.pure(self.context.type, slot))
-            return literal(0, register_type(value.dtype))
-
-        return self._branch(inside, lambda: self._operand(value), report)
+    def _report(self, *words: Value) -> None:
+        text, status = self.text, self.context
+        swap = text.emit("{i64, i1}", f"cmpxchg {status}, i64 0, i64 1 monotonic monotonic")
+        with text.when(text.emit("i1", f"extractvalue {swap}, 1")), text.region():
+            for place, word in enumerate(words, 1):
+                text.store(word, text.pure(GLOBAL, f"getelementptr i64, {status}, i64 {place}"))

@@ -13,15 +13,13 @@ from loopwright.errors import InternalError
 from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering import ir
 from loopwright.lowering.gpu import abi
-from loopwright.lowering.gpu.expressions import ThreadExpressions
+from loopwright.lowering.gpu.expressions import GLOBAL, SHARED, ThreadExpressions
 from loopwright.lowering.gpu.program import Entry, Program, static
 from loopwright.lowering.llvm import backend
 from loopwright.lowering.llvm.scopes import ScopedText
 from loopwright.lowering.llvm.text import ModuleText, Value, i32, i64
 from loopwright.lowering.storage import flatten_buffers
 from loopwright.target import Target
-
-_GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 
 _lock = threading.Lock()  # a target machine compiles one module at a time
 
@@ -52,7 +50,7 @@ class _KernelText(ScopedText):
     def __init__(self, module: ModuleText, launch: abi.Launch, types: list[str]) -> None:
         super().__init__(module, launch.entry, types, "")
         self.parameters = [Value(type_, f"%p{i}") for i, type_ in enumerate(types)]
-        listed = ", ".join(f"{t}{' noalias' * (t == _GLOBAL)} {ref}" for t, ref in self.parameters)
+        listed = ", ".join(f"{t}{' noalias' * (t == GLOBAL)} {ref}" for t, ref in self.parameters)
         self._header = (
             f"define ptx_kernel void @{launch.entry}({listed}) #0 "
             f'"nvvm.maxntid"="{launch.threads}" {{\nentry:'
@@ -62,7 +60,7 @@ class _KernelText(ScopedText):
 class _Kernel:
     def __init__(self, module: ModuleText, program: Program, entry: Entry) -> None:
         self.program, self.entry = program, entry
-        types = [_GLOBAL] * len(program.buffers) + ["i64"] * len(program.dims) + [_GLOBAL] * 2
+        types = [GLOBAL] * len(program.buffers) + ["i64"] * len(program.dims) + [GLOBAL] * 2
         self.text = _KernelText(module, entry.launch, types)
         self.exprs = ThreadExpressions(self.text, self.text.parameters[-1])
 
@@ -73,7 +71,7 @@ class _Kernel:
         exprs.variables.update(zip(program.dims, sizes, strict=True))
         for buffer, offset in entry.workspace.items():
             moved = f"getelementptr i8, {text.parameters[-2]}, {exprs.value(offset)}"
-            exprs.pointers[buffer] = text.pure(_GLOBAL, moved)
+            exprs.pointers[buffer] = text.pure(GLOBAL, moved)
         for var, register in ((entry.block, "ctaid"), (entry.thread, "tid")):
             number = text.call("i32", f"llvm.nvvm.read.ptx.sreg.{register}.x")
             exprs.variables[var] = text.convert("zext", number, "i64")
@@ -117,8 +115,8 @@ class _Kernel:
 
     def vector(self, lane: Axis, store: ir.Store) -> None:
         """All the loads come before all the stores, so that LLVM is free to join each kind."""
-        exprs, values = self.exprs, []
-        for exprs.variables[lane] in range(int(lane.extent.hi)):
+        exprs, values, count = self.exprs, [], int(lane.extent.hi)
+        for exprs.variables[lane] in range(count):
             values.append(exprs.value(store.value))
         for exprs.variables[lane], value in enumerate(values):
             exprs.write(store.buffer, store.indices[0], value)
@@ -139,10 +137,10 @@ class _Kernel:
         text.start(join)
 
     def allocate(self, stmt: ir.Allocate) -> None:
-        text, type_ = self.text, f"[{max(static(stmt.buffer.nbytes), 1)} x i8]"
+        text, type_ = self.text, f"[{max(static(stmt.buffer.nbytes), abi.ALIGNMENT)} x i8]"
         if stmt.shared:
             declared = text.module.globals
-            pointer = Value(_SHARED, f"@{text.name}_shared{len(declared)}")
+            pointer = Value(SHARED, f"@{text.name}_shared{len(declared)}")
             declared.append(
                 f"{pointer.ref} = internal addrspace(3) global {type_} undef, align {abi.ALIGNMENT}"
             )

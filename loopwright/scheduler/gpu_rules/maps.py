@@ -1,4 +1,4 @@
-"""Element-wise stages: vectors in the order of the result, or tiles where that is a transposition."""
+"""Element-wise stages: vectors in the result's order, or tiles where that is a transposition."""
 
 from __future__ import annotations
 

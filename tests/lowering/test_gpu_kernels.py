@@ -1,0 +1,190 @@
+"""Default GPU kernels: their results, their PTX, and what ptxas makes of it."""
+
+import random
+import re
+import sys
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright.api.model_tasks import model_tasks
+from loopwright.loop_state import Choice, Variant
+from loopwright.lowering.gpu.emulator import Emulator
+from loopwright.lowering.gpu.math import why_not_on_gpu
+from loopwright.scheduler import features
+from loopwright.scheduler.space import Space
+from loopwright.target import resolve_target
+from tests.gpu_execution import TARGET, GpuRunner, assemble, compiled, default_schedule, needs_ptxas
+from tests.gpu_threads import OnThreads
+from tests.gpu_workloads import elementwise, layer_norm, product, row_reduction, softmax
+from tests.graph.test_real_models import file_of
+
+M, N, K = lw.dim("m"), lw.dim("n"), lw.dim("k")
+on_both = pytest.mark.parametrize(
+    "executor", [Emulator, OnThreads][: 1 + (sys.platform == "linux")]
+)
+
+
+def numbers(*shape, dtype="float32"):
+    values = np.random.default_rng(0).uniform(-3, 3, shape)
+    return values.astype(dtype) if dtype.startswith("float") else values.astype(int).astype(dtype)
+
+
+@on_both
+def test_the_largest_tiles_are_right_at_every_size(executor):
+    run = GpuRunner(default_schedule(product(M, N, K), dict.fromkeys("mnk", 4096)), executor)
+    for m, n, k in ((131, 5, 19), (1, 130, 8), (3, 4, 0), (0, 4, 4)):
+        a, b = numbers(m, k), numbers(k, n)
+        np.testing.assert_allclose(run(a, b)[0], a @ b, atol=1e-4)
+
+
+@on_both
+def test_padding_does_not_spread_infinities(executor):
+    a, b = np.ones((9, 11), np.float32), np.ones((11, 12), np.float32)
+    a[2, 10] = b[0, 3] = np.inf
+    (got,) = GpuRunner(default_schedule(product(9, 12, 11)), executor)(a, b)
+    np.testing.assert_array_equal(got, (a[:, :, None] * b).sum(1))
+
+
+@on_both
+@pytest.mark.parametrize("length", [12, 384, 1000, N])
+def test_softmax_and_layer_norm_are_one_launch(executor, length):
+    x = numbers(3, 77 if length is N else length)
+    e, centred = np.exp(x - x.max(1, keepdims=True)), x - x.mean(1, keepdims=True)
+    wanted = e / e.sum(1, keepdims=True), centred / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+    for make, want in zip((softmax, layer_norm), wanted, strict=True):
+        schedule = default_schedule(make(M, length), {"m": 4096, "n": 256})
+        assert len(compiled(schedule).launches) == 1
+        np.testing.assert_allclose(GpuRunner(schedule, executor)(x)[0], want, rtol=1e-4, atol=1e-6)
+
+
+@on_both
+@pytest.mark.parametrize("dtype", ["float16", "float64", "int8", "uint16", "int64", "bool"])
+def test_threads_combine_results_of_every_type(executor, dtype):
+    x = numbers(2, 600, dtype=dtype)
+    for ours, theirs in ((lw.max, np.max), (lw.sum, np.sum))[: 1 + (dtype != "bool")]:
+        dag = row_reduction(2, 600, ours, dtype)
+        (got,) = GpuRunner(default_schedule(dag, **{"reduction0.team": 64}), executor)(x)
+        want = theirs(x.astype("float64") if dtype == "float16" else x, 1).astype(got.dtype)
+        np.testing.assert_allclose(got, want, rtol=1e-3 if dtype == "float16" else 1e-12)
+
+
+@on_both
+def test_a_maximum_keeps_nan(executor):
+    x = numbers(2, 100)
+    x[1, 57] = np.nan
+    (got,) = GpuRunner(default_schedule(row_reduction(2, 100, lw.max, "float32")), executor)(x)
+    np.testing.assert_array_equal(got, x.max(1))
+
+
+def test_a_long_sum_is_divided_between_blocks():
+    schedule = default_schedule(row_reduction(1, N, lw.sum, "int64"), {"n": 1 << 24})
+    x = numbers(1, 100_003, dtype="int64")
+    assert [blocks > 1 for _, blocks in compiled(schedule).plan([x.size])] == [True, False]
+    assert GpuRunner(schedule)(x)[0] == x.sum()
+
+
+@on_both
+def test_an_index_out_of_range_is_reported_and_not_followed(executor):
+    table, at = lw.placeholder((5, 8), name="table"), lw.placeholder((3,), "int64", "at")
+    dag = lw.ComputeDAG([table, at, lw.compute((3, 8), lambda i, j: table[at[i], j])])
+    run, x = GpuRunner(default_schedule(dag), executor), numbers(5, 8)
+    assert compiled(default_schedule(dag)).checks
+    np.testing.assert_array_equal(run(x, np.array([4, 0, 2]))[0], x[[4, 0, 2]])
+    with pytest.raises(lw.ShapeError, match=f"index {1 << 40} is out of range .* size 5"):
+        run(x, np.array([4, 1 << 40, 2]))
+
+
+def test_variants_are_chosen_by_size():
+    dag = softmax(M, N)
+    short, long = (default_schedule(dag, {"m": 64, "n": n}) for n in (16, 4096))
+    choice = Choice((Variant(short, N <= 32), Variant(long)), "given")
+    function, run = compiled(choice), GpuRunner(choice)
+    for n, entry in ((32, "kernel_0"), (33, "kernel_1")):
+        assert [launch.entry for launch, _ in function.plan([2, n])] == [entry]
+        np.testing.assert_allclose(run(numbers(2, n))[0].sum(1), 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("function", "dtype"), [(lw.sin, "float32"), (lw.exp, "float64")])
+def test_a_function_with_no_gpu_code_is_refused_by_name(function, dtype):
+    dag = elementwise(8, function, dtype)
+    assert re.fullmatch(f"(sin|exp) on {dtype} has no GPU code", why_not_on_gpu(dag))
+    with pytest.raises(lw.UnsupportedError, match=why_not_on_gpu(dag)):
+        compiled(default_schedule(dag))
+
+
+def test_the_default_product_moves_only_vectors_from_device_memory():
+    ptx = compiled(default_schedule(product(4096, 4096, 4096))).ptx
+    accesses = re.findall(r"\b(?:ld\.global|st\.global|ld\.shared)\S*", ptx)
+    assert accesses and all(".v4." in access for access in accesses)
+    assert ptx.count("fma.rn.f32") == 8 * 8 * 8 and ".local" not in ptx
+
+
+def test_a_row_is_loaded_once():
+    ptx = compiled(default_schedule(softmax(8192, 1024))).ptx
+    assert ptx.count("ld.global") == ptx.count("st.global.v4") == 8 and "bar.sync" not in ptx
+
+
+def test_candidates_have_finite_features_that_tell_them_apart():
+    space = Space(product(M, 512, 512), TARGET, 1, {"m": 100})
+    rows = [features.extract(c.schedule, {"m": 100}, TARGET, 1) for c in space.constructed()]
+    assert np.isfinite(rows).all() and np.shape(rows)[1] == features.WIDTH
+    assert len({row.tobytes() for row in rows}) == len(rows) > 5
+
+
+def test_the_rules_reject_candidates_over_the_limits():
+    space, rng = Space(product(512, 512, 512), TARGET, 1, {}), random.Random(0)
+    with pytest.raises(lw.ScheduleError, match="and a GPU has"):
+        for _ in range(50):
+            space.realize({}, rng)
+
+
+@needs_ptxas
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 100, 120])
+def test_every_target_assembles(capability):
+    target = resolve_target(f"cuda:sm_{capability}")
+    for dag in (
+        softmax(M, N),
+        product(64, 64, 64, "float16"),
+        row_reduction(4, 4096, lw.min, "float64"),
+        elementwise(N, lambda x: lw.erf(x) + lw.log(x) * lw.tanh(x) ** -1 + lw.rint(x)),
+        elementwise(N, lambda x: x**x // x, "int32"),
+    ):
+        assert why_not_on_gpu(dag) is None
+        assert assemble(
+            compiled(default_schedule(dag, dict(m=9, n=99), target), target).ptx, target
+        )
+
+
+def assert_fits(dag, sizes, target):
+    function = compiled(default_schedule(dag, sizes, target), target)
+    reports = assemble(function.ptx, target)
+    assert set(reports) == {launch.entry for launch in function.launches}
+    assert all(report["spills"] == report["stack"] == 0 for report in reports.values()), str(dag)
+    return list(reports.values())
+
+
+@needs_ptxas
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cuda:sm_80", "cuda:sm_90"])
+def test_large_defaults_do_not_spill(name):
+    target = resolve_target(name)
+    (report,) = assert_fits(product(4096, 4096, 4096), {}, target)
+    assert report["registers"] <= 128  # two blocks fit a multiprocessor
+    for length in (1024, 4096, 16384):
+        assert_fits(softmax(4096, length), {}, target)
+        assert_fits(layer_norm(4096, length), {}, target)
+
+
+@needs_ptxas
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["minilm", "resnet18"])
+def test_a_models_kernels_assemble_without_spills(model):
+    tasks = model_tasks(file_of(model)).tasks
+    assert len(tasks) > 5
+    for task in tasks:
+        sizes = {d.name: size for d, size in zip(task.dag.dims, task.uses[0].sizes, strict=True)}
+        for name in ("cuda:sm_80", "cuda:sm_90"):
+            assert_fits(task.dag, sizes, resolve_target(name))

@@ -41,7 +41,7 @@ class Driver:
         self._api: Any = driver
         try:
             self._call("cuInit", 0)
-        except (RuntimeError, InternalError) as error:  # the first: no libcuda could be loaded
+        except InternalError as error:
             raise UnsupportedError(f"there is no working NVIDIA driver ({error})") from None
         device, kinds = self._call("cuDeviceGet", ORDINAL), self._api.CUdevice_attribute
         major, minor = (
@@ -60,7 +60,11 @@ class Driver:
             self._events = [self._call("cuEventCreate", 0) for _ in range(2)]
 
     def _call(self, name: str, *arguments: Any) -> Any:
-        status, *results = getattr(self._api, name)(*arguments)
+        try:
+            status, *results = getattr(self._api, name)(*arguments)
+        except RuntimeError as error:  # the library, or this function of it, is not there
+            cause = "NVIDIA's driver is missing, or older than cuda-bindings needs"
+            raise UnsupportedError(f"{cause} ({error})") from None
         if status != 0:
             code = status.name.removeprefix("CUDA_ERROR_")
             kind, cause = _ERRORS.get(code, (InternalError, "the GPU's driver failed"))

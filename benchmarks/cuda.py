@@ -1,0 +1,136 @@
+"""The CUDA back end against PyTorch on this machine's GPU: float32, with TF32 off.
+
+python benchmarks/cuda.py                      # tunes each of four cases for 60 s
+python benchmarks/cuda.py softmax --seconds 0  # only to see that it works
+
+It needs torch, and transformers for MiniLM. Both sides take tensors that are on the GPU, and each
+call is timed by the clock until its result is complete.
+"""
+
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import report as reporting
+import zoo
+
+import loopwright as lw
+from loopwright import graph as g
+from loopwright.runtime.library import why_unrunnable
+from loopwright.target import resolve_target
+
+SIDE, ROWS, WIDTH = 4096, 8192, 1024
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TIMED_LENGTHS, LONGEST = (16, 128), 512
+TOLERANCE = 1e-4  # of the largest element
+
+
+def tuned(what, args, dims=None):
+    settings = {"target": "cuda", "dims": dims, "records": args.records}
+    if args.seconds:
+        reporting.note(str(lw.tune(what, seconds=args.seconds, **settings)))
+    return lw.compile(what, **settings)
+
+
+def require_same(torch, ours, theirs, case):
+    error = float((torch.from_dlpack(ours) - theirs).abs().max() / theirs.abs().max())
+    if not error <= TOLERANCE:
+        sys.exit(f"{case}: the result differs from PyTorch's by {error:.2g}")
+
+
+def seconds_per_call(torch, call, turn):
+    samples, deadline = [], time.perf_counter() + turn
+    while len(samples) < 5 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples)
+
+
+def race(torch, report, args, case, bar, ours, theirs):
+    rounds = [
+        [seconds_per_call(torch, call, args.turn) for call in (ours, theirs)]
+        for _ in range(args.rounds)
+    ]
+    require_same(torch, ours(), theirs(), case)  # last, so that it is a replay that is checked
+    speed = statistics.median(b / a for a, b in rounds)
+    times = (reporting.milliseconds(statistics.median(side)) for side in zip(*rounds, strict=True))
+    cells = {"case": case, **dict(zip(("Loopwright", "PyTorch"), times, strict=True))}
+    verdict = f"{bar}x {reporting.verdict(speed >= bar)}"
+    report.row(cells | {"speed": f"{speed:.2f}x", "bar": verdict}, rounds=rounds)
+
+
+def operators(torch):
+    """By name: the bar, the shapes of the operands, our function and PyTorch's."""
+    rows, row = (ROWS, WIDTH), (WIDTH,)
+    return {
+        "matmul": (0.85, [(SIDE, SIDE)] * 2, lambda a, b: a @ b, torch.matmul),
+        "softmax": (1.0, [rows], lambda x: g.softmax(x, axis=-1), lambda x: x.softmax(-1)),
+        "layer_norm": (
+            1.0,
+            [rows, row, row],
+            lambda x, scale, bias: g.layer_norm(x, scale, bias),
+            lambda x, scale, bias: torch.nn.functional.layer_norm(x, row, scale, bias),
+        ),
+    }
+
+
+def run_operator(torch, report, args, name):
+    bar, shapes, ours, theirs = operators(torch)[name]
+    model = tuned(g.trace(ours, *map(g.TensorType, shapes)), args)
+    operands = [torch.randn(shape, device="cuda") for shape in shapes]
+    case = f"{name} {shapes[0]}"
+    race(torch, report, args, case, bar, lambda: model.run(operands)[0], lambda: theirs(*operands))
+
+
+def run_minilm(torch, report, args, folder):
+    from transformers import AutoModel
+
+    peer = AutoModel.from_pretrained(MINILM).float().eval().cuda()
+    dims = {"batch_size": 1, "sequence_length": list(TIMED_LENGTHS)}
+    model = tuned(zoo.locate("minilm", args.models or folder), args, dims)
+
+    def calls(batch, length):
+        feeds = {k: torch.from_numpy(v).cuda() for k, v in zoo.sentence(batch, length).items()}
+        return lambda: model.run(feeds)[0], lambda: peer(**feeds).last_hidden_state
+
+    for length in TIMED_LENGTHS:
+        race(torch, report, args, f"MiniLM, {length} tokens", 1.5, *calls(1, length))
+    for batch, length in [*((1, n) for n in range(1, LONGEST + 1)), (3, 37), (8, 128)]:
+        ours, theirs = calls(batch, length)
+        require_same(torch, ours(), theirs(), f"MiniLM, {batch} x {length} tokens")
+    print(f"\nMiniLM agrees with PyTorch at every length from 1 to {LONGEST}.")
+
+
+def main() -> None:
+    # This file would hide NVIDIA's `cuda` package, here and in the measuring processes.
+    sys.path[:] = [entry for entry in sys.path if not Path(entry, "cuda.py").exists()]
+    parser = reporting.parser_for(__doc__)
+    parser.add_argument("cases", nargs="*", help="matmul, softmax, layer_norm, minilm")
+    parser.add_argument("--seconds", type=float, default=60, help="of tuning for each")
+    parser.add_argument("--records", help="where tuning resumes from and writes to")
+    parser.add_argument("--models", type=Path, help="a folder that has minilm.onnx")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--turn", type=float, default=0.2, help="seconds in a turn")
+    args = parser.parse_args()
+    cases = reporting.choose(parser, args.cases, ["matmul", "softmax", "layer_norm", "minilm"])
+    if reason := why_unrunnable(resolve_target("cuda")):
+        sys.exit(reason)
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.manual_seed(0)
+    report = reporting.Report(args)
+    report.table(f"Milliseconds on {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    with reporting.workspace(args) as folder, torch.no_grad():
+        for case in cases:
+            if case == "minilm":
+                run_minilm(torch, report, args, folder)
+            else:
+                run_operator(torch, report, args, case)
+
+
+if __name__ == "__main__":
+    main()

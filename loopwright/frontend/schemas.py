@@ -37,7 +37,8 @@ class Schema:
 
     def __init__(self, native: defs.OpSchema) -> None:
         self.native = native
-        self.kinds = {name: a.type.value for name, a in native.attributes.items()}
+        attributes: Mapping[str, Any] = native.attributes
+        self.kinds = {name: int(a.type) for name, a in attributes.items()}
         self.required = [name for name, a in native.attributes.items() if a.required]
         self.defaults: dict[str, AttributeProto] = {
             name: a.default_value for name, a in native.attributes.items() if a.default_value.type

@@ -45,7 +45,7 @@ define internal i32 @exchange(i32 %tid, i32 %all, i32 %value, i32 %distance, i32
 """
 _REWRITES = (
     (r"declare .*@llvm\.nvvm.*", ""),
-    (r' addrspace\(\d\)| noalias| "nvvm\.\w+"="\d+"', ""),
+    (r' addrspace\(\d\)| noalias| readonly| "nvvm\.\w+"="\d+"', ""),
     (r"nvptx64-nvidia-cuda", host_target().triple),
     (r"ptx_kernel void (@\w+)\(", r"void \1(i32 %tid, i32 %ctaid, "),
     (r"call i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)", r"add i32 %\1, 0"),

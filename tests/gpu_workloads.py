@@ -34,3 +34,20 @@ def row_reduction(m, n, reduce, dtype):
 def elementwise(n, function, dtype="float32"):
     x = lw.placeholder((n,), dtype, "x")
     return lw.ComputeDAG([x, lw.compute((n,), lambda i: function(x[i]), "y")])
+
+
+def convolution(batch, side, channels, filters):
+    x = lw.placeholder((batch, side, side, channels), name="x")
+    w = lw.placeholder((filters, channels, 3, 3), name="w", constant=True)
+
+    def pad(n, i, j, c):
+        return lw.where((i >= 1) & (i <= side) & (j >= 1) & (j <= side), x[n, i - 1, j - 1, c], 0)
+
+    padded = lw.compute((batch, side + 2, side + 2, channels), pad, "padded")
+    r, s, c = lw.reduce_axis(3, "r"), lw.reduce_axis(3, "s"), lw.reduce_axis(channels, "c")
+    shape = (batch, side, side, filters)
+    sums = lw.compute(
+        shape, lambda n, i, j, f: lw.sum(padded[n, i + r, j + s, c] * w[f, c, r, s], [r, s, c])
+    )
+    relu = lw.compute(shape, lambda n, i, j, f: lw.maximum(sums[n, i, j, f], 0))
+    return lw.ComputeDAG([x, w, relu])

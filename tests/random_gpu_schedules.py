@@ -1,13 +1,37 @@
 """GPU schedules made of arbitrary legal steps, with no regard for speed."""
 
 import contextlib
+import math
 
 import loopwright as lw
 from loopwright.loop_state.gpu_plan import plan_launches
+from loopwright.loop_state.nest import resolve
 from tests import random_schedules as cpu
+
+MAX_SERIAL_STEPS = 8000  # the emulator takes them one at a time
 
 
 def random_gpu_schedule(dag, random):
+    """Of several tries, the first that is quick to emulate, or else the quickest."""
+    tries = []
+    while len(tries) < 6 and not (tries and serial_steps(tries[-1]) <= MAX_SERIAL_STEPS):
+        tries.append(any_gpu_schedule(dag, random))
+    return min(tries, key=serial_steps)
+
+
+def serial_steps(schedule):
+    nest = resolve(schedule, {d.name: 24 for d in schedule.dag.dims})
+
+    def steps(name, last=None):
+        own = nest[name]
+        loops = own.loops if last is None else own.loops[: own.stage.place_of(last) + 1]
+        count = math.prod(loop.extent for loop in loops if loop.kind not in ("block", "thread"))
+        return count * (steps(*own.stage.site) if own.stage.site else 1)
+
+    return sum(map(steps, nest))
+
+
+def any_gpu_schedule(dag, random):
     schedule = lw.Schedule(dag)
     phases = (
         (cpu.REWRITES[:2] * 2 + cpu.REWRITES[3:], 2),

@@ -136,6 +136,7 @@ class LaunchPlan:
             site = Site(stage.name, loop.name)
             used = max([used, *map(self._assign_fields, self.guests(site))])
             if loop.kind is LoopKind.THREAD:
+                _require_fixed(self._bound[stage.name], loop.name, "be bound to threads")
                 self.fields[site] = Field(used, (max(int(bounds[loop.name]), 1) - 1).bit_length())
                 used += self.fields[site].bits
         return used
@@ -170,6 +171,15 @@ class LaunchPlan:
             raise ScheduleError(f"{name} needs {needed} {what}, and a GPU has {most}")
 
 
+def _require_fixed(own: BoundStage, loop: str, action: str) -> None:
+    extent = own.spans[loop]
+    if not 0 < extent.lo == extent.hi:
+        raise ScheduleError(
+            f"loop {loop} of {own.stage.name} cannot {action}: its extent, {extent}, is not a "
+            "positive constant; split it first"
+        )
+
+
 def _shared_tiles(own: BoundStage) -> list[SharedTile]:
     stage = own.stage
     if stage.staging is None:
@@ -178,6 +188,7 @@ def _shared_tiles(own: BoundStage) -> list[SharedTile]:
     moving: dict[str, list[Axis]] = {}
     for place, (loop, var, _, _) in sorted(enumerate(own.loops), key=lambda x: x[1].loop.name):
         if var is not None and (place > site or loop.kind is LoopKind.THREAD):
+            _require_fixed(own, loop.name, "move within a shared tile")
             moving.setdefault(family[loop.name], []).append(var)
     tiles = []
     for operand in dict.fromkeys(operands_of(stage.definition)):

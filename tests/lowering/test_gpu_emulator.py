@@ -31,7 +31,7 @@ def run(*body):
 
 
 def test_threads_exchange_values_through_shared_memory_and_shuffles():
-    assert (run(FILL, ir.Barrier(), MIRROR) == np.arange(64)[::-1] + [[0], [100]]).all()
+    assert (run(FILL, ir.Barrier(), MIRROR) == np.add.outer([0, 100], np.arange(64)[::-1])).all()
     assert (run(SWAP) == np.arange(64) ^ 5).all()
 
 

@@ -6,9 +6,11 @@ import sys
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import loopwright as lw
 from loopwright.api.model_tasks import model_tasks
+from loopwright.compute_dag.evaluate import evaluate, size_of
 from loopwright.loop_state import Choice, Variant
 from loopwright.lowering.gpu.emulator import Emulator
 from loopwright.lowering.gpu.math import why_not_on_gpu
@@ -17,7 +19,14 @@ from loopwright.scheduler.space import Space
 from loopwright.target import resolve_target
 from tests.gpu_execution import TARGET, GpuRunner, assemble, compiled, default_schedule, needs_ptxas
 from tests.gpu_threads import OnThreads
-from tests.gpu_workloads import elementwise, layer_norm, product, row_reduction, softmax
+from tests.gpu_workloads import (
+    convolution,
+    elementwise,
+    layer_norm,
+    product,
+    row_reduction,
+    softmax,
+)
 from tests.graph.test_real_models import file_of
 
 M, N, K = lw.dim("m"), lw.dim("n"), lw.dim("k")
@@ -37,6 +46,27 @@ def test_the_largest_tiles_are_right_at_every_size(executor):
     for m, n, k in ((131, 5, 19), (1, 130, 8), (3, 4, 0), (0, 4, 4)):
         a, b = numbers(m, k), numbers(k, n)
         np.testing.assert_allclose(run(a, b)[0], a @ b, atol=1e-4)
+
+
+@on_both
+@pytest.mark.parametrize("channels", [3, 8])
+def test_a_padded_convolution_and_its_activation_are_one_launch(executor, channels):
+    dag = convolution(M, 5, channels, 12)
+    schedule = default_schedule(dag, {"m": 1})
+    assert len(compiled(schedule).launches) == 1
+    x, w = numbers(2, 5, 5, channels), numbers(12, channels, 3, 3)
+    windows = sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+    want = np.maximum(np.einsum("nijcrs,fcrs->nijf", windows, w), 0)
+    np.testing.assert_allclose(GpuRunner(schedule, executor)(x, w)[0], want, atol=1e-4)
+
+
+@on_both
+def test_a_transposition_goes_through_shared_memory(executor):
+    x = lw.placeholder((M, N), name="x")
+    dag = lw.ComputeDAG([x, lw.compute((N, M), lambda i, j: x[j, i])])
+    schedule, array = default_schedule(dag, {"m": 512, "n": 512}), numbers(35, 40)
+    assert compiled(schedule).launches[0].shared_bytes == 32 * 33 * 4
+    np.testing.assert_array_equal(GpuRunner(schedule, executor)(array)[0], array.T)
 
 
 @on_both
@@ -154,7 +184,7 @@ def test_every_target_assembles(capability):
     ):
         assert why_not_on_gpu(dag) is None
         assert assemble(
-            compiled(default_schedule(dag, dict(m=9, n=99), target), target).ptx, target
+            compiled(default_schedule(dag, {"m": 9, "n": 99}, target), target).ptx, target
         )
 
 
@@ -188,3 +218,16 @@ def test_a_models_kernels_assemble_without_spills(model):
         sizes = {d.name: size for d, size in zip(task.dag.dims, task.uses[0].sizes, strict=True)}
         for name in ("cuda:sm_80", "cuda:sm_90"):
             assert_fits(task.dag, sizes, resolve_target(name))
+
+
+@pytest.mark.slow
+def test_minilms_kernels_are_right_in_the_emulator():
+    for task in model_tasks(file_of("minilm")).tasks:
+        dag = task.dag
+        aimed = {d.name: size for d, size in zip(dag.dims, task.uses[0].sizes, strict=True)}
+        sizes = dict(zip(reversed(aimed), (7, 2), strict=False))
+        arrays = [numbers(*(size_of(e, sizes) for e in t.shape), dtype=t.dtype) for t in dag.inputs]
+        arrays = [a / 4 if a.dtype.kind == "f" else a % 2 for a in arrays]
+        results = GpuRunner(default_schedule(dag, aimed))(*arrays)
+        for got, want in zip(results, evaluate(dag, arrays), strict=True):
+            np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-3, err_msg=task.name)

@@ -114,8 +114,7 @@ class _StageCode:
                 extent = own.spans[loop.name]
                 self.active[loop.reduces].append(number < extent)
                 if var is not None:
-                    last = scalar.apply("max", extent - 1, 0)
-                    self.lets.append((var, scalar.apply("min", number, last)))
+                    self.lets.append((var, scalar.apply("min", number, extent - 1)))
         self.tiles: dict[Expr, staging.Tile] = {}
 
     def build(self) -> Block:

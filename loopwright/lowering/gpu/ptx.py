@@ -19,7 +19,7 @@ from loopwright.lowering.llvm import backend
 from loopwright.lowering.llvm.scopes import ScopedText
 from loopwright.lowering.llvm.text import ModuleText, Value, i32, i64
 from loopwright.lowering.storage import flatten_buffers
-from loopwright.target import Target
+from loopwright.target import Target, cuda
 
 _lock = threading.Lock()  # a target machine compiles one module at a time
 
@@ -47,21 +47,33 @@ class _Module(ModuleText):
 
 
 class _KernelText(ScopedText):
-    def __init__(self, module: ModuleText, launch: abi.Launch, types: list[str]) -> None:
-        super().__init__(module, launch.entry, types, "")
+    def __init__(self, module: ModuleText, launch: abi.Launch, parameters: list[str]) -> None:
+        super().__init__(module, launch.entry, parameters, "")
+        types = [GLOBAL if parameter.startswith(GLOBAL) else parameter for parameter in parameters]
         self.parameters = [Value(type_, f"%p{i}") for i, type_ in enumerate(types)]
-        listed = ", ".join(f"{t}{' noalias' * (t == GLOBAL)} {ref}" for t, ref in self.parameters)
-        self._header = (
-            f"define ptx_kernel void @{launch.entry}({listed}) #0 "
-            f'"nvvm.maxntid"="{launch.threads}" {{\nentry:'
-        )
+        listed = ", ".join(f"{parameter} %p{i}" for i, parameter in enumerate(parameters))
+        # Told a block's size, ptxas spills a little to fit more blocks. It needs telling only
+        # where all the registers that a thread can have would be too many for one block.
+        crowded = launch.threads * cuda.MAX_THREAD_REGISTERS > cuda.PROCESSOR_REGISTERS
+        bounds = f'"nvvm.maxntid"="{launch.threads}" "nvvm.minctasm"="1"' * crowded
+        self._header = f"define ptx_kernel void @{launch.entry}({listed}) #0 {bounds} {{\nentry:"
+
+
+def _parameters(program: Program, entry: Entry) -> list[str]:
+    """What a launch only reads is marked so, and then comes through the read-only cache."""
+    written = {stmt.buffer for stmt in ir.walk(entry.body) if isinstance(stmt, ir.Store)}
+
+    def pointer(*buffers: ir.Buffer) -> str:
+        return f"{GLOBAL} noalias{' readonly' * written.isdisjoint(buffers)}"
+
+    sizes = ["i64"] * len(program.dims)
+    return [*map(pointer, program.buffers), *sizes, pointer(*entry.workspace), GLOBAL]
 
 
 class _Kernel:
     def __init__(self, module: ModuleText, program: Program, entry: Entry) -> None:
         self.program, self.entry = program, entry
-        types = [GLOBAL] * len(program.buffers) + ["i64"] * len(program.dims) + [GLOBAL] * 2
-        self.text = _KernelText(module, entry.launch, types)
+        self.text = _KernelText(module, entry.launch, _parameters(program, entry))
         self.exprs = ThreadExpressions(self.text, self.text.parameters[-1])
 
     def emit(self) -> None:

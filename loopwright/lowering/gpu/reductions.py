@@ -35,10 +35,11 @@ def across_threads(
     meeting = Buffer(f"{sums.name}.warps", sums.dtype, (*sums.shape, span(thread)))
     first: Expr = thread - sum(field_of(thread, f) * (1 << f.shift) for f in fields_in(mask))
     warps = [at for at in range(0, span(thread), WARP) if at & mask == at]
+    others: list[Expr] = [meeting[(*partial.args, first + at)] for at in warps]
     exchange = (
         *nest(tile, [], (Store(meeting, (*partial.args, thread), partial),)),
         Barrier(),
-        *update(reduce(combine, [meeting[(*partial.args, first + at)] for at in warps])),
+        *update(reduce(combine, others)),
         Barrier(),
     )
     return (*block, Allocate(meeting, exchange, shared=True))

@@ -70,7 +70,7 @@ def row_group(draft: Draft, host: str) -> RowGroup | None:
     """The reductions that a stage reads one value of for each row, as softmax and norms do."""
     definition = draft.definition(host)
     meanings: dict[str, dict[Expr, Expr]] = {host: {axis: axis for axis in definition.axes}}
-    rows: set[Expr] | None = None
+    rows: set[Axis] | None = None
     for name in reversed(draft.schedule.stages):
         meaning = _as_row_value(draft, name, meanings)
         if meaning is None:

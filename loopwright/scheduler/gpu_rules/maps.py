@@ -41,14 +41,12 @@ def spread_map(draft: Draft, name: str) -> None:
 def _crossing(draft: Draft, name: str) -> tuple[Axis, Axis] | None:
     """The axes along which the source and the result are contiguous, where they differ."""
     definition = draft.definition(name)
-    *others, written = long_axes(definition.axes) or [None]
-    if written is None or draft.size(written.extent) < 8:
+    axes = long_axes(definition.axes)
+    if not axes or min(draft.size(axes[-1].extent), stride_along(draft, definition, axes[-1])) < 8:
         return None
-    if stride_along(draft, definition, written) < 8:
-        return None
-    for axis in others:
-        if axis is not None and stride_along(draft, definition, axis) == 1:
-            return (axis, written) if draft.size(axis.extent) >= 8 else None
+    for axis in axes[:-1]:
+        if stride_along(draft, definition, axis) == 1 and draft.size(axis.extent) >= 8:
+            return axis, axes[-1]
     return None
 
 

@@ -30,6 +30,8 @@ def tuned(what, args, dims=None):
     settings = {"target": "cuda", "dims": dims, "records": args.records}
     if args.seconds:
         reporting.note(str(lw.tune(what, seconds=args.seconds, **settings)))
+    elif not Path(args.records).exists():
+        settings["records"] = False
     return lw.compile(what, **settings)
 
 
@@ -110,7 +112,7 @@ def main() -> None:
     parser = reporting.parser_for(__doc__)
     parser.add_argument("cases", nargs="*", help="matmul, softmax, layer_norm, minilm")
     parser.add_argument("--seconds", type=float, default=60, help="of tuning for each")
-    parser.add_argument("--records", help="where tuning resumes from and writes to")
+    parser.add_argument("--records", help="the file that tuning resumes from and writes to")
     parser.add_argument("--models", type=Path, help="a folder that has minilm.onnx")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--turn", type=float, default=0.2, help="seconds in a turn")

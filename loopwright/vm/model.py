@@ -177,7 +177,8 @@ def _from_bytes(data: bytes, threads: int, memory_limit: int | None) -> Model:
 
 
 def _obstacle(program: Program) -> str | None:
-    return why_unrunnable(program.target) or (program.host and why_unrunnable(program.host))
+    reason = why_unrunnable(program.target)
+    return reason if reason or program.host is None else why_unrunnable(program.host)
 
 
 def _merit(variant: Executable) -> tuple[int, bool, int, int]:

@@ -58,7 +58,8 @@ class _GpuTable(KernelTable):
         code = ptx.compile_gpu(lowered.main, self._gpu, f"lw_{len(self.entries)}")
         entry = KernelEntry(kernel.name, code, dag.workload_key, choice.source, device, notes)
         prepared = [(b.dtype, [size_of(e, {}) for e in b.shape]) for b in lowered.prepared]
-        prepare = lowered.prepare and compile_function(lowered.prepare, self.target, "prepare")
+        early = lowered.prepare
+        prepare = None if early is None else compile_function(early, self.target, "prepare")
         return Compiled(self._add(entry), lowered.unused, prepared, prepare)
 
 

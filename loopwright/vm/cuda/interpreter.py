@@ -106,7 +106,7 @@ class GpuInterpreter(DebugExecutor):
 
     def _memory(self, frame: Frame, place: bc.Place, nbytes: int, device: int | None) -> Any:
         base, offset = (place.base, place.offset) if isinstance(place, bc.At) else (place, 0)
-        tensor = frame.get(base) if isinstance(base, bc.Reg) else self._constants[base.number]
+        tensor: Any = frame.get(base) if isinstance(base, bc.Reg) else self._constants[base.number]
         if type(tensor) is Tensor:
             return super()._memory(frame, place, nbytes, device)
         start = evaluate(offset, frame.sizes)

@@ -21,8 +21,9 @@ from tests.gpu_threads import OnThreads
 from tests.random_dags import Case
 from tests.random_gpu_schedules import random_gpu_schedule
 
-COUNT = int(os.environ.get("LOOPWRIGHT_SCHEDULES", "90"))
+COUNT = int(os.environ.get("LOOPWRIGHT_SCHEDULES", "120"))
 BATCH = 10
+BATCHES = [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(BATCH, COUNT // 3, BATCH))]
 
 
 def by_steps(dag, seed):
@@ -61,7 +62,7 @@ def check(seed, make, executor=Emulator):
 
 
 @pytest.mark.parametrize("make", MAKERS)
-@pytest.mark.parametrize("first", range(0, COUNT // 3, BATCH))
+@pytest.mark.parametrize("first", BATCHES)
 def test_random_schedules_match_numpy_in_the_emulator(first, make):
     for seed in range(first, first + BATCH):
         check(seed, make)
@@ -73,7 +74,7 @@ def test_the_emitted_code_matches_numpy_on_threads(make):
     def is_light(seed):
         return all(plan.threads <= 256 for plan in plan_launches(make(Case(seed).dag, seed)))
 
-    for seed in itertools.islice(filter(is_light, itertools.count(1000)), COUNT // 20):
+    for seed in itertools.islice(filter(is_light, itertools.count(1000)), COUNT // 30):
         check(seed, make, OnThreads)
 
 

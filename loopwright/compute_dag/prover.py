@@ -11,7 +11,7 @@ from loopwright.compute_dag.index import ONE, ZERO, combine, factors_of, mul, su
 
 Facts = tuple[Expr, ...]  # each is known to be >= 0
 
-_STEPS = 400  # a proof that needs more than this is given up
+_STEPS, _DEPTH = 400, 40  # a proof that needs more is given up
 
 
 def facts_of(condition: Expr, holds: bool = True) -> Facts:
@@ -76,11 +76,11 @@ class _Search:
     def __init__(self) -> None:
         self.steps = 0
 
-    def prove(self, e: Expr, facts: Facts) -> bool:
+    def prove(self, e: Expr, facts: Facts, depth: int = 0) -> bool:
         if e.lo >= 0 or any(sub(e, fact).lo >= 0 for fact in facts):
             return True
         self.steps += 1
-        if isinstance(e, Const) or self.steps > _STEPS:
+        if isinstance(e, Const) or self.steps > _STEPS or depth > _DEPTH:
             return False
         terms, _ = terms_of(e)
         term = max(terms, key=lambda t: (*_urgency(t), terms[t] < 0))
@@ -90,10 +90,10 @@ class _Search:
             if theirs * coefficient > 0:
                 scale = abs(theirs)
                 rest = combine(((e, scale), (fact, -abs(coefficient))), scale - 1)
-                if self.prove(rest, facts[:position] + facts[position + 1 :]):
+                if self.prove(rest, facts[:position] + facts[position + 1 :], depth + 1):
                     return True
         return any(
-            all(self.prove(goal, facts + extra) for goal, extra in goals)
+            all(self.prove(goal, facts + extra, depth + 1) for goal, extra in goals)
             for goals in self._eliminations(e, term, coefficient, facts)
         )
 

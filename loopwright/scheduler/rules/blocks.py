@@ -123,7 +123,9 @@ def _contraction_blocks(
     # Where all the panels fit in L2 as well, threads take different rows and keep them apart.
     by_rows = depth * columns * item <= cache // 2 and height * batches >= 2 * columns
     by_rows = not decide.switch("columns_first", "other", not by_rows, promising=True)
-    most = min(cache * 3 // 4 // row_bytes, 32 * tile.rows if not by_rows else 12 * tile.rows)
+    most = min(cache * 3 // 4 // row_bytes, (24 if by_rows else 32) * tile.rows)
+    if most < height <= min(cache // row_bytes, 1.4 * most):
+        most = height + tile.rows - 1  # a second block would read every panel again
     share = ceil_div(tasks, batches * (1 if by_rows else panels))
     if share > 1:
         most = min(most, max(height // share, 2 * tile.rows))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from loopwright.compute_dag import Axis
+from loopwright.compute_dag.dtypes import ITEM_BYTES
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.stage import Site
 from loopwright.scheduler.rules.blocks import GRAIN, Blocks, Loops, fill_blocks, open_blocks
@@ -71,7 +72,13 @@ def tile_map(draft: Draft, name: str, inner: Loops) -> None:
         # Four unrolled neighbours let the code generator transpose in registers.
         draft.schedule = draft.schedule.split(name, last[0], lanes).split(name, inner[across], 4)
         outer.remove(inner[across])
-        outer += [f"{last[0]}.0", f"{inner[across]}.0"]
+        # Walk in long runs through the side that is in memory rather than fresh in the cache.
+        writes = any(draft.is_stage(source) for source in definition.reads)
+        pair = [f"{last[0]}.0", f"{inner[across]}.0"]
+        writes = name not in draft.constants() and draft.about(name).switch(
+            "runs", "other", writes, True
+        )
+        outer += pair[::-1] if writes else pair
         tables, last = [f"{inner[across]}.1"], [f"{last[0]}.1"]
     schedule, order = draft.schedule, [*outer, *tables, *last]
     if order != [loop for loop in schedule.loops(name) if loop in order]:
@@ -85,20 +92,29 @@ def whole(definition: Definition) -> Loops:
     return {axis: axis.name for axis in definition.all_axes.values()}
 
 
-def schedule_pack(draft: Draft, name: str, site: Site | None) -> None:
+def schedule_pack(draft: Draft, name: str, site: Site | None, one_panel: bool = False) -> None:
     """Copy a few source rows at a time into every panel, so that both sides move in long runs."""
     definition = draft.definition(name)
     axes, inner = long_axes(definition.axes), whole(definition)
     if name in draft.constants():
         tile_map(draft, name, inner)
         return
-    (load,) = definition.loads or [None]
-    banded = load is not None and len(axes) >= 3 and draft.stride(load, axes[-1]) == 1
+    banded = len(axes) >= 3 and any(draft.stride(load, axes[-1]) == 1 for load in definition.loads)
     if site is not None:
         draft.schedule = draft.schedule.compute_at(name, *site)
-    elif banded:
-        blocks = dict.fromkeys(axes[:-3], 1) | {axes[-2]: _LINE, axes[-3]: 0, axes[-1]: 0}
-        inner = open_blocks(draft, name, blocks, draft.elements(name)).inner
     else:
-        inner = open_blocks(draft, name, map_blocks(draft, name), draft.elements(name)).inner
+        bands = dict.fromkeys(axes[:-3], 1) | dict(zip(axes[-3:], (0, _LINE, 0), strict=False))
+        blocks = bands if banded else map_blocks(draft, name)
+        inner = open_blocks(draft, name, blocks, draft.elements(name)).inner
     tile_map(draft, name, inner)
+    if site is None or not banded:
+        return
+    panels, rows, within = axes[-3:]
+    if not one_panel:
+        if draft.about(name).switch("by_rows", "pack", False):
+            draft.schedule = draft.schedule.reorder(name, rows.name, panels.name)
+    elif draft.about(name).switch("prefetch", "prefetch", True):
+        # No hardware prefetcher follows such short runs, so fetch the next panel's meanwhile.
+        source = definition.loads[0]
+        ahead = draft.size(within.extent) * ITEM_BYTES[source.dtype] + 32
+        draft.schedule = draft.schedule.prefetch(name, source.source.name, rows.name, ahead)

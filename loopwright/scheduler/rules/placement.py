@@ -22,6 +22,7 @@ from loopwright.scheduler.rules.maps import map_blocks, stored_axes, tile_map, w
 from loopwright.scheduler.rules.reductions import tile_reduction
 from loopwright.scheduler.rules.register_tiles import Tile, choose_tile
 
+_CHAIN_ROWS = (4, 6, 8, 12, 16, 24, 36, 48, 96)
 _CONFLICTING = 256  # bytes; rows a multiple of this apart use only some sets of the L1 cache
 
 
@@ -70,11 +71,24 @@ class _Placer:
             if repeats > 16 and not cheap:
                 return False
             kind = "sketch" if heavy and repeats < 1.7 else "location"
-            if not draft.about(name).switch("attach", kind, cheap and not heavy, repeats < 4):
+            default = repeats <= 1.2 and self._stays_in_cache(name) if heavy else cheap
+            if not draft.about(name).switch("attach", kind, default, repeats < 4):
                 return False
         draft.schedule, self.blocks[name] = attached, site
         self._inside(name, dict(zip(definition.all_axes.values(), own.region, strict=True)))
         return True
+
+    def _stays_in_cache(self, name: str) -> bool:
+        """Whether heavy work gains from running in blocks: it is large, and its weights are not."""
+        draft, definition = self.draft, self.draft.definition(name)
+        if not draft.reuses(name):
+            return all(draft.stage(r.name).site is not None for r in draft.readers(name))
+        constants, item = draft.constants(), ITEM_BYTES[definition.dtype]
+        weights = item * sum(
+            draft.elements(source) for source in definition.reads if source in constants
+        )
+        cache = draft.target.l2_bytes
+        return 0 < weights <= 1.25 * cache and item * draft.elements(name) > cache
 
     def _site_of(self, name: str) -> Site | None:
         stage = self.draft.stage(name)
@@ -249,14 +263,7 @@ class _Placer:
             others = {row: 1 for row in chain.rows if row is not shared}
             tasks = count // draft.size(shared.extent)
             parts = ceil_div(4 * draft.threads, tasks) if draft.threads > 1 else 1
-            step = decide(
-                "rows",
-                "tile",
-                (4, 6, 8, 12, 16, 24, 36, 48, 96),
-                12,
-                ordered=True,
-                promising=[24, 6],
-            )
+            step = decide("rows", "tile", _CHAIN_ROWS, 24, ordered=True, promising=[12, 48])
             wanted = 64 if parts == 1 else ceil_div(draft.size(shared.extent), parts * step)
             size = block_size(draft, decide, "task_rows", shared, step, wanted)
             inner = self._open(host, others | {shared: size} | across, *chain.members)

@@ -15,6 +15,7 @@ from loopwright.scheduler.rules.inlining import make_innermost
 from loopwright.scheduler.rules.maps import schedule_pack
 from loopwright.scheduler.rules.register_tiles import Tile, packable
 
+_SHORT = 7  # a reduce loop that is unrolled whole
 _UNROLLED_SUMS = 120  # multiply-adds in a loop body
 
 
@@ -64,7 +65,23 @@ def _reduce_order(draft: Draft, name: str, tile: Tile, varying: list[Load]) -> l
         strides = [stride for load in varying if (stride := draft.stride(load, axis))]
         return -1 if axis is tile.vector else min(strides, default=0)
 
-    return sorted(long_axes(draft.definition(name).reduce_axes), key=distance, reverse=True)
+    order = sorted(long_axes(draft.definition(name).reduce_axes), key=distance, reverse=True)
+    if (
+        len(order) > 1
+        and _overlaps_rows(order[-1], tile, varying)
+        and order[-2].extent.hi <= _SHORT
+    ):
+        order[-2:] = order[-1], order[-2]
+    return order
+
+
+def _overlaps_rows(axis: Axis, tile: Tile, loads: list[Load]) -> bool:
+    """Whether the rows broadcast the same elements again at the next steps of a reduce axis.
+
+    Unrolled, LLVM would keep those in registers that the sums need, and spill.
+    """
+    broadcast = [load for load in loads if tile.vector not in load.vars]
+    return any({axis, tile.row} <= at.vars for load in broadcast for at in load.args)
 
 
 def _arrange(
@@ -151,18 +168,23 @@ def _unroll(draft: Draft, name: str, tile: Tile, sums: list[str]) -> list[str]:
     )
     copies, short = 1.0, 0
     for loop in reversed(sums):
-        if bounds[loop] > 7 or copies * bounds[loop] * body > _UNROLLED_SUMS:
+        axis = definition.all_axes[loop.partition(".")[0]]
+        if bounds[loop] > _SHORT or copies * bounds[loop] * body > _UNROLLED_SUMS:
             break
+        if _overlaps_rows(axis, tile, definition.loads):
+            return [sums.pop() for _ in range(short)][::-1]
         copies, short = copies * bounds[loop], short + 1
     if short:
         count = decide("short_loops", "unroll", range(short + 1), short, promising=[short - 1])
         return [sums.pop() for _ in range(count)][::-1]
     if not sums or (tile.vector is not None and tile.vector.reduces):
         return []
-    options = [
-        n for n in (1, 2, 4) if n * body <= _UNROLLED_SUMS and (n == 1 or bounds[sums[-1]] % n == 0)
-    ]
-    factor = decide("unroll", "unroll", options, 1, ordered=True, promising=[4, 2])
+    steps = bounds[sums[-1]]
+    fitting = [n for n in (2, 4, 8) if n * body <= _UNROLLED_SUMS]
+    options = [1, *(n for n in fitting if steps >= 64 or steps % n == 0)]
+    pays = draft.reuses(name) and 16 <= steps < math.inf
+    default = max(n for n in options if n <= 4) if pays else 1
+    factor = decide("unroll", "unroll", options, default, ordered=True, promising=[1, 4])
     if factor == 1:
         return []
     loop = sums.pop()
@@ -238,14 +260,18 @@ def _pack_input(
     if axis is tile.vector:
         span = max((draft.stride(load, a) * extents[a] for a in nest.order), default=0)
         crowded = span * ITEM_BYTES[load.dtype] > draft.target.l1_bytes and passes >= 4
-        if draft.stride(load, axis) > 1 or crowded or (is_dynamic(axis) and passes >= 4):
+        if draft.stride(load, axis) > 1 or crowded or passes >= (4 if is_dynamic(axis) else 8):
             # In a task, it is packed again for each block of the rows that share it.
-            once = (
-                all(extents[a] >= draft.size(a.extent) for a in sharing) or draft.stage(name).site
-            )
-            default = "task" if once and "task" in nest.sites else "root"
+            once = all(extents[a] >= draft.size(a.extent) for a in sharing)
+            if once and "panel" in nest.sites and crowded and draft.stride(load, axis) == 1:
+                default = "panel"
+            else:
+                default = (
+                    "task" if (once or draft.stage(name).site) and "task" in nest.sites else "root"
+                )
     options = ["none", *nest.sites]
-    likely = ["panel", "root", "none"] if axis is tile.vector else []
+    likely = ["panel", "task", "none", "root"] if axis is tile.vector else []
     where = draft.about(name)(f"pack{place}", "pack", options, default, promising=likely)
     if where != "none":
-        schedule_pack(draft, _pack(draft, name, load, axis, block, nest), nest.sites[where])
+        packed = _pack(draft, name, load, axis, block, nest)
+        schedule_pack(draft, packed, nest.sites[where], one_panel=where == "panel")

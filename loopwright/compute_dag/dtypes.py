@@ -20,7 +20,7 @@ def as_dtype(value: Any) -> str:
     if isinstance(value, str) and value in ALL:
         return value
     try:
-        name = np.dtype(value).name if value is not None else None
+        name = str(np.dtype(value).name) if value is not None else None
     except (TypeError, ValueError, SyntaxError):
         name = None
     if name is None:

@@ -32,7 +32,7 @@ Extent: TypeAlias = "int | Expr"  # a size: a plain int whenever it is known
 in_compute_body: ContextVar[bool] = ContextVar("in_compute_body", default=False)
 
 _NO_VARS: frozenset[Var] = frozenset()
-_interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 _intern_lock = threading.RLock()
 _axis_serials = itertools.count(1)
 _Node = TypeVar("_Node", bound="Expr")
@@ -50,7 +50,7 @@ class Source(Protocol):
 def _operator(name: str, flip: bool = False) -> Callable[[Expr, Operand], Expr]:
     def method(self: Expr, other: Operand) -> Expr:
         if not isinstance(other, Expr | int | float | np.generic):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         return scalar.apply(name, other, self) if flip else scalar.apply(name, self, other)
 
     return method
@@ -162,7 +162,7 @@ def _blank(kind: type[_Node], dtype: str, args: tuple[Expr, ...], *salt: int) ->
     return node
 
 
-def _publish(key: Hashable, node: _Node) -> _Node:
+def _publish(key: object, node: _Node) -> _Node:
     with _intern_lock:
         winner: _Node = _interned.setdefault(key, node)
     return winner

@@ -88,7 +88,7 @@ def _find_point(condition: Expr, axes: tuple[Axis, ...]) -> tuple[dict[Var, int]
         )
         if hits.size:
             at = {axis: int(point[hits[0]]) for axis, point in zip(used, points, strict=True)}
-            return {**at, **values}, False
+            return dict([*at.items(), *values.items()]), False
     return None, exhaustive
 
 

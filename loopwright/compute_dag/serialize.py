@@ -71,7 +71,7 @@ def encode_expr(
     if not isinstance(e, Expr) or isinstance(e, Dim):
         return e.name if isinstance(e, Dim) else e
     places: dict[Expr, int] = {}
-    nodes = []
+    nodes: list[Any] = []
     for node in e.walk():
         places[node] = len(nodes)
         nodes.append(_encode_node(node, [places[a] for a in node.args], axes, tensors or {}))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 
 from loopwright.compute_dag import Dim, Expr, Extent, index
 from loopwright.graph.ir import Block
@@ -98,7 +98,7 @@ def _lay_out(arena: Arena, slots: list[_Slot], names: Iterator[Dim]) -> None:
         for storage in slot.tenants:
             storage.offset = arena, end
         sizes = map(index.as_index, slot.sizes)
-        largest = reduce(lambda a, b: index.extremum("max", a, b), sizes, index.ZERO)
+        largest = reduce(partial(index.extremum, "max"), sizes, index.as_index(0))
         end = index.as_extent(index.ceildiv(largest, ALIGNMENT) * ALIGNMENT + end)
         if isinstance(end, Expr):
             arena.offsets.append((next(names), end))

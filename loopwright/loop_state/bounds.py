@@ -15,10 +15,10 @@ from loopwright.loop_state.windows import union, window_of
 
 
 class Region(NamedTuple):
-    """Along one axis: `count` elements from `start` on, in a buffer that has room for `size`."""
+    """Along one axis: `length` elements from `start` on, in a buffer that has room for `size`."""
 
     start: Expr
-    count: Expr
+    length: Expr
     size: Expr
 
 
@@ -115,8 +115,8 @@ def _bind(stage: Stage, regions: tuple[Region, ...], serial: int) -> BoundStage:
     }
     local, limits = axis_values(stage, spans, leaves)
     for axis, region in zip(definition.axes, regions, strict=True):
-        if region.count is not region.size:
-            limits.append((local[axis.name], region.count))
+        if region.length is not region.size:
+            limits.append((local[axis.name], region.length))
     own = {var for var in variables if var is not None}
     guard = scalar.all_of([value < limit for value, limit in limits if value.vars.isdisjoint(own)])
     loops = []

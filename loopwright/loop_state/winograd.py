@@ -171,7 +171,8 @@ def transformed(definition: Definition, m: int, names: tuple[str, ...]) -> tuple
         at = (top * m + r, left * m + c)
         inside = [at[i] < positions[i].extent + 2 for i in range(2) if (r, c)[i] > 2]
         # The window's index is a plain sum, so the whole offset can stand for its first part.
-        values = dict(zip((*batch, *positions, *taps), (*outer, *at, 0, 0), strict=True))
+        places = (*outer, *at, index.ZERO, index.ZERO)
+        values = dict(zip((*batch, *positions, *taps), places, strict=True))
         return scalar.where(scalar.all_of(inside), substitute(image, values), 0)
 
     def tap(r: int, c: int) -> Expr:

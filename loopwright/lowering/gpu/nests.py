@@ -140,7 +140,7 @@ class _StageCode:
             if own.spans[r.outer] * own.spans[r.inner] is not own.spans[r.parent]
         ]
         pairs = zip(self.definition.axes, own.regions, strict=True)
-        ends += [(axis.name, part.count) for axis, part in pairs if part.count is not part.size]
+        ends += [(axis.name, part.length) for axis, part in pairs if part.length is not part.size]
         return [(self.family[name], local[name] < end) for name, end in ends]
 
     def _reduces(self, family: str) -> bool:

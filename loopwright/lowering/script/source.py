@@ -62,4 +62,4 @@ def _encloses(node: Definition, code: CodeType) -> bool:
     body = node.body
     first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
     spans = [(line, column) for line, _, column, end in code.co_positions() if end]
-    return all(first <= span <= last for span in spans)  # type: ignore[operator]
+    return all(first <= span <= last for span in spans)

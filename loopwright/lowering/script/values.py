@@ -58,6 +58,9 @@ class Array:
     def __getitem__(self, key: Any) -> Any:
         raise InputError("an array can be read only in a function whose source is in a file")
 
+    def __iter__(self) -> Iterator[Any]:
+        yield self[0]
+
     def __setitem__(self, key: Any, value: Any) -> None:
         self[key]
 
@@ -93,7 +96,7 @@ def make_range(*bounds: Any) -> Range:
     if not any(isinstance(bound, Expr) for bound in bounds):
         known = range(*bounds)
         return Range(known.start, len(known), known.step)
-    wide = [scalar.cast(bound, INDEX) for bound in bounds]
+    wide: list[Any] = [scalar.cast(bound, INDEX) for bound in bounds]
     start, stop, step = (0, wide[0], 1) if len(wide) == 1 else (*wide, 1)[:3]
     return Range(start, index.as_extent(-((start - stop) // step)), step)
 

@@ -50,15 +50,13 @@ def _inlines(draft: Draft, definition: Definition, constants: set[str]) -> bool:
     if readers[0].role == "winograd_inputs":
         default = cost == 0 and not _transposes(draft, definition, term.loads()[0])
         default = default and readers[0].axes[-1] in readers[0].reads[name][0].args[-1].vars
+    elif branches and not contracted:
+        # Padding for a window: a test that a whole vector shares costs less than a copy.
+        default = cost == 0 and term.args[0].vars.isdisjoint(definition.axes[-1:])
     else:
         wide = sum(len(long_axes(definition.axes)) <= _rank(load) for load in term.loads())
         uses = sum(draft.points(r) * len(r.reads[name]) for r in readers) / draft.points(definition)
-        default = (
-            not (contracted or branches or view is not None)
-            and cost <= _CHEAP
-            and wide <= 1
-            and uses <= 3
-        )
+        default = not contracted and view is None and cost <= _CHEAP and wide <= 1 and uses <= 3
     return draft.about(name).switch("inline", "location", default, promising=not contracted)
 
 

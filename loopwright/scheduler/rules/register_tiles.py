@@ -65,7 +65,8 @@ def _rank(
     spatial = [a for a in long_axes(definition.axes) if extents[a] > 1 or is_dynamic(a)]
     found = {}
     for vector in (*spatial[::-1], *long_axes(definition.reduce_axes)):
-        for row in [axis for axis in spatial[::-1] if axis is not vector] or [None]:
+        rows: list[Axis | None] = [axis for axis in spatial[::-1] if axis is not vector]
+        for row in rows or [None]:
             label = f"{places[vector]}/{'' if row is None else places[row]}"
             found[label] = _Model(draft, definition, extents, vector, row, written).best_tiles()
     ordered = sorted(found.items(), key=lambda item: item[1][0].cycles)

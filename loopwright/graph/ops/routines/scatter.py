@@ -1,7 +1,7 @@
 """A tensor with some of its parts replaced. Where indices repeat, the last update wins."""
 
-from __future__ import annotations
-
+import math
+import math
 from typing import Any
 
 from loopwright.compute_dag import Tensor, index, scalar
@@ -90,8 +90,8 @@ def scatter_elements(
 def _scatter_nd_script(
     _: Array, indices: Array, updates: Array, out: Array, *, reduction: str, where: str
 ) -> None:
-    count, depth = index.product(indices.shape[:-1]), indices.shape[-1]
-    sizes, length = out.shape[:depth], index.product(out.shape[depth:])
+    count, depth = math.prod(indices.shape[:-1]), indices.shape[-1]
+    sizes, length = out.shape[:depth], math.prod(out.shape[depth:])
     indices, updates = indices.reshape(count, depth), updates.reshape(count, length)
     out = out.reshape(*sizes, length)
     for row in range(count):

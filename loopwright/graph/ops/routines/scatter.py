@@ -1,7 +1,6 @@
 """A tensor with some of its parts replaced. Where indices repeat, the last update wins."""
 
 import math
-import math
 from typing import Any
 
 from loopwright.compute_dag import Tensor, index, scalar

@@ -35,6 +35,8 @@ from loopwright.target import host_target
 _KEPT_BYTES = 256 << 20  # of benches that are not in use
 _COLD_BYTES = 16 << 10  # a smaller constant is fetched in no time, wherever it is
 _MAX_ROTATION = 128
+# A last-level cache keeps a part of a ring that is several times its size, so this is far more.
+_MAX_RING_BYTES = 384 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +69,7 @@ class WeightRing:
 
     def parts(self, nbytes: int, footprint: int, count: int) -> list[np.ndarray]:
         """Up to `count` parts from `position` on; fewer if the ring is used up sooner."""
-        slots = max(min(footprint, 3 * host_target().l3_bytes) // nbytes, 1)
+        slots = max(min(footprint, _MAX_RING_BYTES) // nbytes, 1)
         if self._memory.size < slots * nbytes:
             self._memory = buffers.empty((slots * nbytes,), np.uint8)
             block = np.random.default_rng(2).uniform(-0.05, 0.05, 1 << 16).astype(np.float32)

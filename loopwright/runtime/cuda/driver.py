@@ -36,7 +36,7 @@ class Driver:
             from cuda.bindings import driver
         except ImportError:
             raise UnsupportedError(
-                'the extra that calls its driver is missing (pip install cuda-bindings)'
+                "the extra that calls its driver is missing (pip install cuda-bindings)"
             ) from None
         self._api: Any = driver
         try:

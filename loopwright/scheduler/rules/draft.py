@@ -39,6 +39,7 @@ class Draft:
     allows_winograd: bool
     decider: Decider
     memo: dict[Any, Any]  # shared by all the drafts of a space
+    chained: set[str] = field(default_factory=set)  # stages that run a few rows at a time
     _subjects: dict[str, Decide] = field(default_factory=dict)
     _counts: Counter[str] = field(default_factory=Counter)
 

@@ -249,6 +249,7 @@ class _Placer:
         row_bytes = 4 * max(map(draft.elements, chain.members)) // count
         shared = self._shared_row(chain)
         self.invited.update(chain.members)
+        draft.chained.update(chain.members)
         if shared is None:
             contiguous = chain.rows[-1] is self._innermost(host) and bool(across)
             units = {chain.rows[-1]: 4 * draft.lanes(definition)} if contiguous else {}

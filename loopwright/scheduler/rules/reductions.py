@@ -266,9 +266,8 @@ def _pack_input(
             if once and "panel" in nest.sites and crowded and draft.stride(load, axis) == 1:
                 default = "panel"
             else:
-                default = (
-                    "task" if (once or draft.stage(name).site) and "task" in nest.sites else "root"
-                )
+                local = once or name in draft.chained or draft.stage(name).site is not None
+                default = "task" if local and "task" in nest.sites else "root"
     options = ["none", *nest.sites]
     likely = ["panel", "task", "none", "root"] if axis is tile.vector else []
     where = draft.about(name)(f"pack{place}", "pack", options, default, promising=likely)

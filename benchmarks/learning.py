@@ -10,12 +10,12 @@ correlation on workloads that it was not trained on.
 
 import statistics
 
-from loopwright.scheduler.space import Space
 from report import Report, choose, note, parser_for
 
 import loopwright as lw
 from loopwright.api.workloads import attention, conv2d, dense, matmul
 from loopwright.records import open_records
+from loopwright.scheduler.space import Space
 from loopwright.scheduler.task import Task
 from loopwright.scheduler.tuner import Tuner
 from loopwright.target import default_threads, host_target

@@ -12,7 +12,6 @@ import sys
 import time
 
 import numpy as np
-from loopwright.scheduler.space import Space
 from report import Report, choose, milliseconds, parser_for, verdict, workspace
 
 import loopwright as lw
@@ -20,6 +19,7 @@ from loopwright.api.workloads import dense, matmul
 from loopwright.scheduler import features
 from loopwright.scheduler.cost_model import CostModel
 from loopwright.scheduler.lock import machine_lock
+from loopwright.scheduler.space import Space
 from loopwright.target import default_threads, host_target
 
 # In a process of its own, so that the call pays for every import, as a user's first one does.

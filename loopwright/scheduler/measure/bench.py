@@ -30,7 +30,6 @@ from loopwright.scheduler.measure.inputs import (
 )
 from loopwright.scheduler.measure.race import Rules, Timings, run_race
 from loopwright.scheduler.measure.reference import Reference
-from loopwright.target import host_target
 
 _KEPT_BYTES = 256 << 20  # of benches that are not in use
 _COLD_BYTES = 16 << 10  # a smaller constant is fetched in no time, wherever it is

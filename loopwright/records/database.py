@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import sqlalchemy as sa
@@ -50,16 +51,19 @@ def describe(url: sa.URL) -> str:
     return url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
 
 
-def connect(url: sa.URL) -> sa.Engine:
+def connect(url: sa.URL, *, reading: bool = False) -> sa.Engine:
+    """An engine for `reading` makes one round trip a query: no transaction, and no ping first."""
+    options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "skip_autocommit_rollback": True}
+    options = options if reading else {}
     if (file := file_of(url)) is None:
         timeout = {} if "connect_timeout" in url.query else {"connect_timeout": 10}
         try:
-            return sa.create_engine(url, pool_pre_ping=True, connect_args=timeout)
+            return sa.create_engine(url, pool_pre_ping=not reading, connect_args=timeout, **options)
         except (ImportError, sa.exc.NoSuchModuleError) as error:
             raise UnsupportedError(
                 f"no driver for PostgreSQL ({error}); install Loopwright's `service` extra"
             ) from None
-    return sa.create_engine(url, creator=lambda: _open_file(file), max_overflow=-1)
+    return sa.create_engine(url, creator=lambda: _open_file(file), max_overflow=-1, **options)
 
 
 def _open_file(file: Path) -> sqlite3.Connection:

@@ -45,9 +45,8 @@ class SqlStore(Store):
         self.engine = database.connect(self.url)
         # Closing folds SQLite's log into the file, so that copying the one file is a backup.
         weakref.finalize(self, self.engine.dispose)
-        self._reader = self.engine
-        if self.engine.name == "postgresql":  # two round trips fewer
-            self._reader = self.engine.execution_options(isolation_level="AUTOCOMMIT")
+        self._reader = database.connect(self.engine.url, reading=True)
+        weakref.finalize(self, self._reader.dispose)
         with database.reporting(self.location):
             if not create and revision_of(self.engine, schema.VERSION_TABLE) is None:
                 raise InputError(f"{self.location} holds no Loopwright records; tune into it first")
@@ -55,10 +54,20 @@ class SqlStore(Store):
 
     def close(self) -> None:
         self.engine.dispose()
+        self._reader.dispose()
 
     def _read(self, query: sa.Executable, values: Row | None = None) -> list[sa.RowMapping]:
-        with database.reporting(self.location), self._reader.connect() as connection:
-            return list(connection.execute(query, values).mappings())
+        def rows() -> list[sa.RowMapping]:
+            with self._reader.connect() as connection:
+                return list(connection.execute(query, values).mappings())
+
+        with database.reporting(self.location):
+            try:
+                return rows()
+            except sa.exc.DBAPIError as error:
+                if not error.connection_invalidated:
+                    raise
+                return rows()  # the database restarted, and the pool has dropped its connections
 
     @contextmanager
     def _writing(self) -> Iterator[sa.Connection]:

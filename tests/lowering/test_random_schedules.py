@@ -46,3 +46,8 @@ def check(seed, make):
 def test_random_schedules_match_numpy(first, make):
     for seed in range(first, first + BATCH):
         check(seed, make)
+
+
+@pytest.mark.parametrize("seed", [194, 5377], ids=["a view that is read twice", "a deep proof"])
+def test_rare_cases_of_the_long_mode(seed):
+    check(seed, by_rules)

@@ -32,7 +32,7 @@ from report import (
     verdict,
     workspace,
 )
-from zoo import ZOO, Entry, continuation, decoding, locate, sentence
+from zoo import ZOO, Entry, continuation, greedy, locate, sentence
 
 import loopwright as lw
 from loopwright.api.bench import OURS, Contender, Match, relative_error, replay_traffic
@@ -87,8 +87,9 @@ def agreement(subject, args, folder):
     with Contender("onnxruntime", subject.file, args.threads) as reference:
         expected = outputs_of(reference, cases)
         if subject.name.startswith("distilgpt2"):
-            theirs = greedy(lambda feeds: outputs_of(reference, [feeds])[0])
-            same = sum(a == b for a, b in zip(greedy(subject.best.run), theirs, strict=True))
+            runs = subject.best.run, lambda feeds: outputs_of(reference, [feeds])[0]
+            ours, theirs = (greedy(run, PROMPT, continuation(1, 1, 0)) for run in runs)
+            same = sum(a == b for a, b in zip(ours, theirs, strict=True))
             yield check(
                 subject, "greedy tokens from an empty past", f"{same} equal", 50, same == 50
             )
@@ -112,16 +113,6 @@ def agreement(subject, args, folder):
 def outputs_of(contender, cases):
     contender.feed(cases)
     return [contender.outputs(case) for case in range(len(cases))]
-
-
-def greedy(run, count=50) -> list[int]:
-    cache = [value for name, value in continuation(1, 1, 0).items() if name.startswith("past")]
-    new, tokens = PROMPT, []
-    for _ in range(count):
-        logits, *cache = run(decoding(np.array([new]), cache))
-        new = [int(logits[0, -1].argmax())]
-        tokens += new
-    return tokens
 
 
 def startup(subject, args, folder):

@@ -45,9 +45,10 @@ def sentence(batch: int, length: int) -> Feeds:
 
 
 def decoding(tokens: np.ndarray, cache: list[np.ndarray]) -> Feeds:
-    """DistilGPT-2's inputs for new `tokens` after the keys and values in `cache`."""
+    """GPT-2's inputs for new `tokens` after the keys and values in `cache`."""
     (batch, new), past = tokens.shape, cache[0].shape[2]
-    names = [f"past_key_values.{layer}.{part}" for layer in range(6) for part in ("key", "value")]
+    layers = range(len(cache) // 2)
+    names = [f"past_key_values.{layer}.{part}" for layer in layers for part in ("key", "value")]
     return {
         "input_ids": tokens,
         "attention_mask": np.ones((batch, past + new), np.int64),
@@ -56,10 +57,24 @@ def decoding(tokens: np.ndarray, cache: list[np.ndarray]) -> Feeds:
     }
 
 
-def continuation(batch: int, new: int, past: int) -> Feeds:
+def continuation(
+    batch: int, new: int, past: int, *, layers=6, heads=12, depth=64, vocabulary=50000
+) -> Feeds:
+    """The defaults are DistilGPT-2's."""
     rng = np.random.default_rng([batch, new, past])
-    cache = [rng.standard_normal((batch, 12, past, 64), "f4") for _ in range(12)]
-    return decoding(rng.integers(0, 50000, (batch, new)), cache)
+    cache = [rng.standard_normal((batch, heads, past, depth), "f4") for _ in range(2 * layers)]
+    return decoding(rng.integers(0, vocabulary, (batch, new)), cache)
+
+
+def greedy(run: Callable[[Feeds], list], prompt: list[int], start: Feeds) -> list[int]:
+    """The 50 likeliest tokens, one after another. `start` are feeds with an empty cache."""
+    cache = [value for name, value in start.items() if name.startswith("past")]
+    new, tokens = prompt, []
+    for _ in range(50):
+        logits, *cache = run(decoding(np.array([new]), cache))
+        new = [int(logits[0, -1].argmax())]
+        tokens += new
+    return tokens
 
 
 def speech(phonemes: int) -> Feeds:

@@ -76,11 +76,7 @@ def test_minilm_refuses_a_length_past_its_position_table():
 @pytest.mark.parametrize("name", ["distilgpt2_kv", "distilgpt2_kv_dynamo"])
 def test_fifty_greedy_tokens_from_an_empty_past(name):
     def generate(run):
-        tokens, cache = [464, 3797, 3332], [np.zeros((1, 12, 0, 64), "float32")] * 12
-        for _ in range(50):
-            logits, *cache = run(zoo.decoding(np.array([tokens[cache[0].shape[2] :]]), cache))
-            tokens.append(int(logits[0, -1].argmax()))
-        return tokens
+        return zoo.greedy(run, [464, 3797, 3332], zoo.continuation(1, 1, 0))
 
     file = file_of(name)
     peer = session_of(file, optimize=True)

@@ -51,13 +51,7 @@ class LoadedFunction:
         del held  # another thread's `close` must not unload running code
 
     def bind(self, arrays: Arrays, sizes: Sequence[int] = (), guarded: bool = False) -> BoundCall:
-        return self.bind_many([arrays], sizes, guarded)
-
-    def bind_many(
-        self, sets: Sequence[Arrays], sizes: Sequence[int] = (), guarded: bool = False
-    ) -> BoundCall:
-        """Successive runs take the sets in turn, which keeps the arrays that differ cold."""
-        return BoundCall(self, self._open_library(), sets, sizes, guarded)
+        return BoundCall(self, self._open_library(), arrays, sizes, guarded)
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         key = tuple(sizes)
@@ -118,7 +112,7 @@ class BoundCall:
         self,
         function: LoadedFunction,
         library: Library,
-        sets: Sequence[Arrays],
+        arrays: Arrays,
         sizes: Sequence[int],
         guarded: bool,
     ) -> None:
@@ -127,20 +121,23 @@ class BoundCall:
         workspace = self._guard.array if self._guard else buffers.empty(shape, np.uint8)
         if guarded:
             workspace.fill(0xFF)  # so that reading a float before writing it gives NaN
-        self._table = np.array([_arguments(a, sizes, workspace) for a in sets], np.int64)
-        self._kept = library, workspace, [list(arrays) for arrays in sets]
+        self._table = np.array([_arguments(arrays, sizes, workspace)], np.int64)
+        self._kept = library, workspace, list(arrays)
         self._entry, self._repeat = library[function.native.symbol], _repeater()
         self._context = new_context(function.threads)
-        self._turn = 0
+
+    def rotate(self, places: Sequence[int], shifts: np.ndarray) -> None:
+        """At turn `t`, these arrays lie `shifts[t]` bytes further on, in memory that is theirs."""
+        self._table = np.repeat(self._table[:1], len(shifts), axis=0)
+        self._table[:, places] += shifts[:, None]
 
     def __call__(self) -> None:
         self.time(1)
 
-    def time(self, number: int) -> float:
+    def time(self, number: int, turn: int = 0) -> float:
         """The seconds that `number` runs take in all, with no Python between them."""
-        first, self._turn = self._turn, (self._turn + number) % len(self._table)
         table = (buffers.address(self._table), *self._table.shape)
-        arguments = (self._entry, ctypes.addressof(self._context), *table, first, first + number)
+        arguments = (self._entry, ctypes.addressof(self._context), *table, turn, turn + number)
         start = time.perf_counter()
         failed = self._repeat(*arguments)
         seconds = time.perf_counter() - start

@@ -144,6 +144,14 @@ class Ledger:
         known = [trial for trial in self.elite if trial.costs[standing.place] < math.inf]
         return sorted(known, key=lambda trial: trial.costs[standing.place])
 
+    def count(self, trial: Trial) -> None:
+        """Add a trial that this run has made."""
+        self.mark_tried(trial.schedule)
+        if trial.binary is not None:
+            self.binaries.add(trial.binary.digest)
+        self.trials, self.stale, self.repeats = self.trials + 1, self.stale + 1, 0
+        self.enter(trial)
+
     def enter(self, trial: Trial) -> None:
         """Add a measured trial, which leads wherever it is the fastest if it was checked."""
         for standing in self.standings:

@@ -18,7 +18,8 @@ from loopwright.scheduler.settling import Entry, settle
 log = logging.getLogger("loopwright")
 
 FINALISTS = 5
-_TRIAL_SECONDS = 0.05  # for a candidate that stays close to the leader
+_TRIAL_SECONDS = 0.02  # for each contender; those that drop out leave theirs to the others
+_HEAT_SECONDS = 0.1  # for one run of each contender, at every size
 _TRIAL_ROUNDS = 25
 _REPEATS = 32  # candidates in a row with known code, after which the space counts as exhausted
 _MAX_FAILURES = 10
@@ -43,57 +44,65 @@ class Referee:
             for trial in self._compiled(ledger, stale):
                 self._passes(ledger, trial)
 
-    def judge(self, ledger: Ledger, schedule: Schedule, binary: Binary | Failure) -> None:
-        """One trial, unless the same code was timed before."""
-        if isinstance(binary, Binary) and binary.digest in ledger.binaries:
-            ledger.mark_tried(schedule)
-            ledger.repeats += 1
-            ledger.exhausted |= ledger.repeats >= _REPEATS
-            return
-        trial = Trial(schedule, [math.inf] * len(ledger.standings))
-        if isinstance(binary, Failure):
-            self._fail(ledger, ledger.standings[-1], trial, binary)
-        else:
-            trial.binary = binary
-            if self._measure(ledger, trial):
-                status: Status = "checked" if trial.checked else "measured"
-                for standing, cost in zip(ledger.standings, trial.costs, strict=True):
-                    self._unsaved.append(standing.record(schedule, cost, status))
-                    standing.first_cost = standing.first_cost or cost
-                    standing.yardstick = standing.yardstick or trial
-                ledger.unconfirmed = True
+    def judge(self, ledger: Ledger, heat: Sequence[tuple[Schedule, Binary | Failure]]) -> None:
+        """A trial for each candidate whose code is new. They share the runs of the yardstick."""
+        runners: dict[bytes, Trial] = {}
+        for schedule, binary in heat:
+            trial = Trial(schedule, [math.inf] * len(ledger.standings))
+            if isinstance(binary, Failure):
+                self._fail(ledger, ledger.standings[-1], trial, binary)
+                ledger.count(trial)
+            elif binary.digest in ledger.binaries or binary.digest in runners:
+                ledger.mark_tried(schedule)
+                ledger.repeats += 1
+                ledger.exhausted |= ledger.repeats >= _REPEATS
             else:
-                trial.costs = [math.inf] * len(ledger.standings)
-            ledger.binaries.add(binary.digest)
-        ledger.mark_tried(schedule)
-        ledger.trials, ledger.stale, ledger.repeats = ledger.trials + 1, ledger.stale + 1, 0
-        ledger.enter(trial)
-        if any(s.leader is trial and _outruns_yardstick(s) for s in ledger.standings):
-            self.play_off(ledger, 2 * _TRIAL_SECONDS, finalists=1)
-
-    def _measure(self, ledger: Ledger, trial: Trial) -> bool:
-        assert trial.binary is not None
-        if not ledger.has_best and not self._passes(ledger, trial):
-            return False
+                trial.binary, runners[binary.digest] = binary, trial
+        trials = list(runners.values())
+        timed = [trial for trial in trials if ledger.has_best or self._passes(ledger, trial)]
         for standing in ledger.standings:
-            yardstick = standing.yardstick
-            scale = yardstick.costs[standing.place] if yardstick else math.nan
-            beside = [yardstick.binary] if yardstick and yardstick.binary else []
-            bar = standing.best_cost / scale if beside else 1.0
-            rules = Rules(
-                _TRIAL_SECONDS if beside else _TRIAL_SECONDS / 4, 3, _TRIAL_ROUNDS, bar=bar
-            )
-            timings = self._measurer.race(
-                standing.problem, [*beside, trial.binary], rules, standing.expected_seconds
-            )
-            if isinstance(timings, Failure):
-                self._fail(ledger, standing, trial, timings)
-                return False
-            if beside:
-                standing.drift = timings.seconds / scale
-            trial.costs[standing.place] = scale * timings.ratio(1) if beside else timings.seconds
+            timed = self._time(ledger, standing, timed)
+        # The fastest go first, so that those which they beat need no check.
+        for trial in sorted(trials, key=lambda trial: sum(map(math.log, trial.costs))):
+            self._conclude(ledger, trial, trial in timed)
+        if any(s.leader in trials and _outruns_yardstick(s) for s in ledger.standings):
+            self.play_off(ledger, 4 * _TRIAL_SECONDS, finalists=1)
+
+    def _time(self, ledger: Ledger, standing: Standing, trials: list[Trial]) -> list[Trial]:
+        """Give the trials their costs at one size; the ones that did not fail."""
+        if not trials:
+            return []
+        yardstick = standing.yardstick
+        scale = yardstick.costs[standing.place] if yardstick else math.nan
+        beside = [yardstick] if yardstick and yardstick.binary else []
+        binaries = [trial.binary for trial in beside + trials if trial.binary]
+        bar = standing.best_cost / scale if beside else 1.0
+        rules = Rules(_TRIAL_SECONDS * len(binaries), 3, _TRIAL_ROUNDS, bar=bar)
+        timings = self._measurer.race(standing.problem, binaries, rules, standing.expected_seconds)
+        if isinstance(timings, Failure):
+            if len(trials) > 1:  # only on its own does the one that is to blame show
+                return [trial for trial in trials if self._time(ledger, standing, [trial])]
+            self._fail(ledger, standing, trials[0], timings)
+            return []
+        if beside:
+            standing.drift = timings.seconds / scale
+        for place, trial in enumerate(trials, len(beside)):
+            unit = scale if beside else timings.seconds
+            trial.costs[standing.place] = unit * timings.ratio(place)
+        return trials
+
+    def _conclude(self, ledger: Ledger, trial: Trial, timed: bool) -> None:
         leads = any(trial.costs[s.place] < s.best_cost for s in ledger.standings)
-        return not leads or self._passes(ledger, trial)
+        if timed and (not leads or self._passes(ledger, trial)):
+            status: Status = "checked" if trial.checked else "measured"
+            for standing, cost in zip(ledger.standings, trial.costs, strict=True):
+                self._unsaved.append(standing.record(trial.schedule, cost, status))
+                standing.first_cost = standing.first_cost or cost
+                standing.yardstick = standing.yardstick or trial
+            ledger.unconfirmed = True
+        else:
+            trial.costs = [math.inf] * len(ledger.standings)
+        ledger.count(trial)
 
     def _passes(self, ledger: Ledger, trial: Trial) -> bool:
         """The correctness check, at every size: a leader may be run at any of them."""
@@ -144,8 +153,11 @@ class Referee:
 
     def play_off(
         self, ledger: Ledger, seconds: float, finalists: int = FINALISTS
-    ) -> dict[Standing, list[Trial]]:
-        """Time the best few again, interleaved: the lowest of many noisy timings is a lucky one."""
+    ) -> dict[Standing, dict[Trial, float]]:
+        """Time the best few again, interleaved: the lowest of many noisy timings is a lucky one.
+
+        The result has each size's contenders, and the standard error of their new costs.
+        """
         self.prepare(ledger)
         raced = {}
         for standing in ledger.standings:
@@ -164,9 +176,10 @@ class Referee:
             standing.drift = timings.seconds / scale
             for place, trial in enumerate(field):
                 trial.costs[standing.place] = scale * timings.ratio(place)
+            doubts = {trial: timings.doubt(place) for place, trial in enumerate(field)}
             field.sort(key=lambda trial: trial.costs[standing.place])
             if leader := next((trial for trial in field if self._passes(ledger, trial)), None):
-                standing.leader, raced[standing] = leader, field
+                standing.leader, raced[standing] = leader, doubts
                 standing.yardstick = leader if _outruns_yardstick(standing) else standing.yardstick
         return raced
 
@@ -208,6 +221,13 @@ class Referee:
         self._unsaved.append(standing.stored)
 
 
+def heat_size(ledger: Ledger) -> int:
+    """How many candidates to time together. A heat that the budget cuts short is lost whole."""
+    if not ledger.has_best:
+        return 1
+    return max(int(_HEAT_SECONDS / sum(s.expected_seconds for s in ledger.standings)), 1)
+
+
 def _outruns_yardstick(standing: Standing) -> bool:
     """A far slower yardstick wastes time, and feels the machine's moods differently."""
     yardstick = standing.yardstick
@@ -226,10 +246,10 @@ def _field(ledger: Ledger, standing: Standing, finalists: int) -> list[Trial]:
     return [trial for trial in dict.fromkeys(field) if trial is not None]
 
 
-def _entries(ledger: Ledger, standing: Standing, field: list[Trial]) -> list[Entry[Trial]]:
+def _entries(ledger: Ledger, standing: Standing, field: dict[Trial, float]) -> list[Entry[Trial]]:
     holder = standing.champion or standing.yardstick
     return [
-        Entry(trial, trial.costs[standing.place], trial.binary.packing, trial is holder)
-        for trial in field
+        Entry(trial, trial.costs[standing.place], trial.binary.packing, trial is holder, doubt)
+        for trial, doubt in field.items()
         if trial.binary is not None and trial in ledger.elite
     ]

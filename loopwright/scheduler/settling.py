@@ -20,6 +20,7 @@ class Entry(Generic[T]):
     cost: float
     packing: Hashable
     is_holder: bool = False
+    doubt: float = 0.0  # the standard error of its cost, as a share of it
 
 
 def settle(fields: Sequence[Sequence[Entry[T]]], weights: Sequence[float]) -> list[T]:
@@ -51,4 +52,5 @@ def settle(fields: Sequence[Sequence[Entry[T]]], weights: Sequence[float]) -> li
 
 
 def _handicapped(entry: Entry[T]) -> float:
-    return entry.cost / _HOLDER if entry.is_holder else entry.cost
+    """The fastest of several challengers was probably lucky, so it must win by its error."""
+    return entry.cost / _HOLDER if entry.is_holder else entry.cost * (1 + entry.doubt)

@@ -22,7 +22,7 @@ from loopwright.scheduler.ledger import Ledger, Setting
 from loopwright.scheduler.lock import machine_lock
 from loopwright.scheduler.measure.measurer import Measurer, as_error
 from loopwright.scheduler.measure.process import Failure
-from loopwright.scheduler.referee import FINALISTS, Referee
+from loopwright.scheduler.referee import FINALISTS, Referee, heat_size
 from loopwright.scheduler.task import Progress, Stop, Task, TuneResult
 from loopwright.target import Target
 from loopwright.target.cuda import CudaTarget
@@ -172,20 +172,26 @@ class Tuner:
     ) -> None:
         start = time.monotonic()
         jobs = self._propose(candidates, budget, trials_left, reserve)
-        binaries = self._measurer.compile([schedule for _, schedule in jobs], impatient=True)
-        shared = (time.monotonic() - start) / max(len(jobs), 1)
-        for (ledger, schedule), binary in zip(jobs, binaries, strict=True):
-            budget.check(reserve if ledger.has_best else 0)
-            start, played = time.monotonic(), ledger.trials // _PLAY_OFF_TRIALS
-            self._referee.prepare(ledger)
-            self._referee.judge(ledger, schedule, binary)
-            if ledger.trials // _PLAY_OFF_TRIALS > played and budget.left > 2 * reserve:
-                self._referee.play_off(ledger, min(0.3, reserve / 3))
-            ledger.seconds += shared + time.monotonic() - start
+        schedules = [schedule for own in jobs.values() for schedule in own]
+        binaries = iter(self._measurer.compile(schedules, impatient=True))
+        shared = (time.monotonic() - start) / max(len(schedules), 1)
+        for ledger, own in jobs.items():
+            waiting = [(schedule, next(binaries)) for schedule in own]
+            ledger.seconds += shared * len(own)
+            while waiting:
+                budget.check(reserve if ledger.has_best else 0)
+                start, played = time.monotonic(), ledger.trials // _PLAY_OFF_TRIALS
+                self._referee.prepare(ledger)
+                size = heat_size(ledger)
+                heat, waiting = waiting[:size], waiting[size:]
+                self._referee.judge(ledger, heat)
+                if ledger.trials // _PLAY_OFF_TRIALS > played and budget.left > 2 * reserve:
+                    self._referee.play_off(ledger, min(0.3, reserve / 3))
+                ledger.seconds += time.monotonic() - start
 
     def _propose(
         self, candidates: list[Ledger], budget: Budget, trials_left: float, reserve: float
-    ) -> list[tuple[Ledger, Schedule]]:
+    ) -> dict[Ledger, list[Schedule]]:
         seconds_left = budget.left - reserve
         options = {
             "closing": budget.share_left(trials_left, reserve) < _CLOSING_SHARE,
@@ -193,13 +199,13 @@ class Tuner:
         }
         worthwhile = seconds_left > _MODEL_NEEDS[0] and trials_left > _MODEL_NEEDS[1]
         model = self._model if worthwhile or self._model.is_loaded else None
-        jobs = []
+        jobs = {}
         for ledger, count in self._allot(candidates, seconds_left, trials_left).items():
             schedules = self._explorers[ledger].propose(count, model, **options)
             if not schedules:
                 ledger.exhausted = True
                 ledger.failure = ledger.failure or _NO_SCHEDULE
-            jobs += [(ledger, schedule) for schedule in schedules]
+            jobs[ledger] = schedules
         return jobs
 
     def _allot(self, candidates: list[Ledger], seconds: float, trials: float) -> dict[Ledger, int]:

@@ -82,12 +82,13 @@ def test_a_failure_shows_its_values_and_leaves_the_function_usable():
     np.testing.assert_array_equal(y, x * 2)
 
 
-def test_timed_runs_take_the_sets_in_turn(visit):
-    sets = [[np.zeros(3, np.int64), np.zeros(3, np.int64)] for _ in range(3)]
-    call = LoadedFunction(visit, 1).bind_many(sets, [3])
+def test_timed_runs_move_through_their_memory_in_turn(visit):
+    visits = np.zeros((3, 3), np.int64)
+    call = LoadedFunction(visit, 1).bind([visits[0], np.zeros(3, np.int64)], [3])
+    call.rotate([0], np.arange(3) * visits.strides[0])
     assert call.time(4) > 0
-    call()
-    assert [visits[0] for visits, _ in sets] == [2, 2, 1]
+    call.time(1, turn=4)
+    assert visits.tolist() == [[2] * 3, [2] * 3, [1] * 3]
 
 
 def test_guards_notice_one_element_too_many():

@@ -54,8 +54,9 @@ class Simulation:
 
     def race(self, problem, binaries, rules, expected):
         schedules = [self._schedules[binary.digest] for binary in binaries]
-        if failure := self._faults("run", schedules[-1]):
-            return failure
+        for schedule in schedules:
+            if failure := self._faults("run", schedule):
+                return failure
         kernels = [_Kernel(self, self._seconds(s, problem.sizes)) for s in schedules]
         return run_race(kernels, type(rules)(60, 3, min(rules.max_rounds, 41), bar=rules.bar))
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.runtime.buffers import address
-from loopwright.scheduler.measure.bench import Problem, WeightRing
+from loopwright.scheduler.measure.bench import Problem
 from loopwright.scheduler.measure.measurer import Measurer
 from loopwright.scheduler.measure.race import Rules
+from loopwright.scheduler.measure.weights import WeightRing
 from loopwright.target import host_target
 from tests.scheduler.workloads import attention, convolution, dense, elementwise
 
@@ -81,12 +81,10 @@ def test_arrays_beyond_the_machines_memory_are_refused(measurer):
 
 def test_cold_weights_come_round_only_after_the_whole_footprint():
     ring = WeightRing()
-    first = ring.parts(1 << 16, 1 << 20, 10)
-    ring.position += 10 << 16
-    later = ring.parts(1 << 16, 1 << 20, 100)
-    assert len({address(part) for part in first + later[:6]}) == len(later) == 16
-    assert address(later[6]) == address(first[0])
-    assert np.isfinite(later[0].view(np.float32)).all()
+    assert ring.starts(1 << 16, 1 << 20).tolist() == list(range(0, 1 << 20, 1 << 16))
+    assert [ring.take(count, 1 << 16, 16) for count in (10, 5, 2, 1)] == [0, 10, 15, 1]
+    assert ring.take(1, 1 << 15, 32) == 4  # a kernel with smaller weights goes on from there
+    assert np.isfinite(ring.memory.view(np.float32)).all()
 
 
 def test_a_race_with_cold_weights_times_every_contender(measurer):

@@ -70,3 +70,18 @@ def test_a_second_packing_is_kept_only_where_it_is_clearly_faster():
 def test_a_tie_leaves_the_stored_best_in_place():
     assert settle([[Entry("new", 0.998, ()), Entry("old", 1, (), True)]], [1]) == ["old"]
     assert settle([[Entry("new", 0.98, ()), Entry("old", 1, (), True)]], [1]) == ["new"]
+
+
+def test_a_lead_within_the_error_of_the_timing_changes_nothing():
+    holder = Entry("stored", 1.0, (), is_holder=True)
+    assert settle([[holder, Entry("lucky", 0.97, (), doubt=0.04)]], [1]) == ["stored"]
+    assert settle([[holder, Entry("faster", 0.97, (), doubt=0.01)]], [1]) == ["faster"]
+
+
+def test_a_hopeless_contender_runs_once_and_the_others_go_on():
+    machine = Machine(2, busy=0)
+    kernels = [Kernel(machine, seconds) for seconds in (5e-3, 1.0, 4e-3)]
+    timings = run_race(kernels, Rules(seconds=60, max_rounds=10))
+    assert (kernels[1].calls, kernels[2].calls) == (1, 11)
+    assert timings.ratio(1) > 100
+    assert timings.ratio(2) == pytest.approx(0.8, abs=0.02)

@@ -150,19 +150,29 @@ def test_the_search_ends_when_nothing_improves(store):
 
 def test_ctrl_c_keeps_what_was_measured_and_its_leader(store):
     store.add([record(lw.Schedule(DAG), 9e-3)])
-    timed = []
+    timed, interrupted = set(), []
 
     def interrupt_once(step, schedule):
-        if step == "run" and schedule not in timed:
-            timed.append(schedule)
-            if len(timed) == 12:
-                raise KeyboardInterrupt
+        if step == "compile" and len(timed) > 12 and not interrupted:
+            interrupted.append(schedule)
+            raise KeyboardInterrupt
+        if step == "run":
+            timed.add(schedule)
 
     machine = Simulation(lambda s, sizes: scattered(s) if s.steps else 9e-3, interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         tuner_for([DAG], store, machine).run(trials=100)
-    assert {r.replay() for r in store.find()} == {lw.Schedule(DAG), *timed[:11]}
-    assert best_of(store).replay() == min(timed[:11], key=scattered)
+    assert {r.replay() for r in store.find()} == timed
+    assert best_of(store).replay() == min(timed - {lw.Schedule(DAG)}, key=scattered)
+
+
+def test_a_crash_in_a_heat_costs_only_the_candidate_that_caused_it(store):
+    cursed = lw.sample_schedules(DAG, 6)[-1]
+    machine = Simulation(faults=lambda step, s: CRASH if (step, s) == ("run", cursed) else None)
+    initial = lw.sample_schedules(DAG, 6)
+    assert tuner_for([DAG], store, machine, initial=initial).run(trials=9).trials == 9
+    assert [r.replay() for r in store.find() if r.status == "failed"] == [cursed]
+    assert len({r.replay() for r in store.find()}) == 9
 
 
 def test_rounds_can_be_cancelled_and_taken_over(store):

@@ -18,24 +18,21 @@ from loopwright.loop_state import Schedule
 from loopwright.lowering.native import NativeFunction
 from loopwright.records.record import decode_dag
 from loopwright.runtime import buffers
-from loopwright.runtime.function import BoundCall, LoadedFunction
+from loopwright.runtime.function import LoadedFunction
 from loopwright.runtime.kernel import prepare_constants
 from loopwright.scheduler.measure.binary import Binary
 from loopwright.scheduler.measure.inputs import (
     bytes_at,
-    fill_periodically,
     index_checks,
     random_inputs,
     shape_at,
 )
-from loopwright.scheduler.measure.race import Rules, Timings, run_race
+from loopwright.scheduler.measure.race import Rules, Timed, Timings, run_race
 from loopwright.scheduler.measure.reference import Reference
+from loopwright.scheduler.measure.weights import ColdCall, WeightRing
 
 _KEPT_BYTES = 256 << 20  # of benches that are not in use
 _COLD_BYTES = 16 << 10  # a smaller constant is fetched in no time, wherever it is
-_MAX_ROTATION = 128
-# A last-level cache keeps a part of a ring that is several times its size, so this is far more.
-_MAX_RING_BYTES = 384 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,30 +50,6 @@ def check(problem: Problem, binary: Binary) -> None:
 
 def race(problem: Problem, binaries: Sequence[Binary], rules: Rules) -> Timings:
     return _bench(problem, binaries[0]).race(binaries, rules)
-
-
-class WeightRing:
-    """Memory that stands in for weights, whose values do not change a kernel's speed.
-
-    Successive calls get successive parts, so each finds its weights as far down the caches as a
-    model with `footprint` bytes of weights would have left them.
-    """
-
-    def __init__(self) -> None:
-        self._memory = buffers.empty((0,), np.uint8)
-        self.position = 0
-
-    def parts(self, nbytes: int, footprint: int, count: int) -> list[np.ndarray]:
-        """Up to `count` parts from `position` on; fewer if the ring is used up sooner."""
-        slots = max(min(footprint, _MAX_RING_BYTES) // nbytes, 1)
-        if self._memory.size < slots * nbytes:
-            self._memory = buffers.empty((slots * nbytes,), np.uint8)
-            block = np.random.default_rng(2).uniform(-0.05, 0.05, 1 << 16).astype(np.float32)
-            fill_periodically(self._memory.view(np.float32), block)
-        first = -(-self.position // nbytes) % slots
-        self.position = first * nbytes
-        starts = ((first + turn) % slots * nbytes for turn in range(min(count, slots)))
-        return [self._memory[start : start + nbytes] for start in starts]
 
 
 class Bench:
@@ -159,13 +132,8 @@ class Bench:
         weights = [self._replaceable(binary) for binary in binaries]
         part = max(sum(sizes.values()) for sizes in weights)
         footprint = self._problem.footprint if part >= _COLD_BYTES else 0
-        parts = _ring.parts(part, footprint, _MAX_ROTATION * len(binaries)) if part else []
-        calls = []
-        for place, binary in enumerate(binaries):
-            own = parts[place :: len(binaries)] if len(parts) >= 2 * len(binaries) else parts
-            calls.append(self._bind(binary, weights[place], own))
-        timings = run_race(calls, rules, cold=len(parts) > 1)
-        _ring.position += timings.runs * part
+        calls = [self._bind(*pair, part, footprint) for pair in zip(binaries, weights, strict=True)]
+        timings = run_race(calls, rules)
         self._check_guards(self._outputs)
         return timings
 
@@ -183,19 +151,18 @@ class Bench:
             sizes[place] = math.prod(shape) * ITEM_BYTES[dtype]
         return {place: (nbytes // 64 + 1) * 64 for place, nbytes in sizes.items()}
 
-    def _bind(self, binary: Binary, weights: dict[int, int], parts: list[np.ndarray]) -> BoundCall:
+    def _bind(self, binary: Binary, weights: dict[int, int], part: int, footprint: int) -> Timed:
         outputs = [output.array for output in self._outputs]
-        function = _load(binary, self._problem.threads)
+        function, sizes = _load(binary, self._problem.threads), self._problem.sizes
         if not weights:
-            arrays = self._arguments(binary, self._prepared(binary) + outputs)
-            return function.bind(arrays, self._problem.sizes)
-        sets = []
-        for part in parts:
-            arrays, start = self._arguments(binary, [part] * len(binary.packing) + outputs), 0
-            for place, nbytes in weights.items():
-                arrays[place], start = part[start : start + nbytes], start + nbytes
-            sets.append(arrays)
-        return function.bind_many(sets, self._problem.sizes)
+            return function.bind(self._arguments(binary, self._prepared(binary) + outputs), sizes)
+        starts = _ring.starts(part, footprint)
+        arrays, start = self._arguments(binary, [_ring.memory] * len(binary.packing) + outputs), 0
+        for place, nbytes in weights.items():
+            arrays[place], start = _ring.memory[start : start + nbytes], start + nbytes
+        call = function.bind(arrays, sizes)
+        call.rotate(list(weights), starts)
+        return ColdCall(call, _ring, part, len(starts))
 
 
 _ring = WeightRing()

@@ -6,12 +6,13 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, stdev
 from typing import Protocol
 
 _SAMPLE_SECONDS = 3e-4  # long enough that the call from Python does not show
 _HOPELESS_SECONDS = 0.1  # a first run this long, and ten times the best, is not repeated
 _CALM = 1.15  # a sample further than this above the lower quartile was disturbed
+_USUAL_SPREAD = 0.05  # of calm ratios, where there are too few to tell
 _OVERTIME = 3  # times `min_rounds`, to get two calm ones
 _SHORT_SECONDS = 2e-3  # a shorter kernel feels the caches and the threads that another left
 
@@ -37,7 +38,6 @@ class Timings:
     """Seconds for one run, by contender and round. The first contender runs in every round."""
 
     samples: list[list[float]]
-    runs: int = 0
 
     @property
     def seconds(self) -> float:
@@ -51,6 +51,12 @@ class Timings:
         theirs = self.samples[place]
         return min(theirs) / min(self.samples[0][: len(theirs)])
 
+    def doubt(self, place: int) -> float:
+        """The standard error of `ratio`, as a share of it."""
+        logs = [math.log(theirs / first) for theirs, first in self.calm_pairs(place)]
+        spread = stdev(logs) if len(logs) > 2 else _USUAL_SPREAD
+        return 1.25 * spread / math.sqrt(max(len(logs), 1))
+
     def calm_pairs(self, place: int) -> list[tuple[float, float]]:
         """Its samples and the first contender's, from the rounds in which neither was disturbed.
 
@@ -63,24 +69,22 @@ class Timings:
         return [(a, b) for a, b in pairs if a <= limits[0] and b <= limits[1]]
 
 
-def run_race(calls: Sequence[Timed], rules: Rules, cold: bool = False) -> Timings:
+def run_race(calls: Sequence[Timed], rules: Rules) -> Timings:
     deadline = time.perf_counter() + rules.seconds
     once = [_calibrate(call) for call in calls]
-    hopeless = max(_HOPELESS_SECONDS, 10 * rules.bar * once[0])
-    if rules.drop_losers and len(calls) > 1 and min(once[1:]) > hopeless:
-        return Timings([[seconds] for seconds in once], len(calls))
+    dropping = rules.drop_losers and len(calls) > 1
+    hopeless = max(_HOPELESS_SECONDS, 10 * rules.bar * once[0]) if dropping else math.inf
+    running = [place for place, seconds in enumerate(once) if not place or seconds <= hopeless]
+    if dropping and len(running) == 1:
+        return Timings([[seconds] for seconds in once])
     numbers = [math.ceil(_SAMPLE_SECONDS / seconds) for seconds in once]
-    if cold:  # in step, or one contender would fetch the weights that another reads next
-        numbers = [min(numbers)] * len(calls)
-    timings = Timings([[] for _ in calls])
-    running, runs = list(range(len(calls))), len(calls)
+    timings = Timings([[] if place in running else [once[place]] for place in range(len(calls))])
     for done in range(1, rules.max_rounds + 1):
         for place in running[:: 1 if done % 2 else -1]:
             if once[place] < _SHORT_SECONDS:
                 calls[place].time(1)
             timings.samples[place].append(calls[place].time(numbers[place]) / numbers[place])
-            runs += numbers[place] + 1
-        if rules.drop_losers and len(calls) > 1 and (done < 32 or done % 16 == 0):
+        if dropping and (done < 32 or done % 16 == 0):
             running = _survivors(timings, running, done, rules.bar, once)
             if len(running) == 1:
                 break
@@ -88,7 +92,7 @@ def run_race(calls: Sequence[Timed], rules: Rules, cold: bool = False) -> Timing
             calm = min(len(timings.calm_pairs(place)) for place in running)
             if calm >= min(rules.min_rounds, 2) or done >= _OVERTIME * rules.min_rounds:
                 break
-    return Timings(timings.samples, runs)
+    return timings
 
 
 def _calibrate(call: Timed) -> float:

@@ -1,5 +1,6 @@
 """The main loop of a worker process. It talks only to its parent, over an inherited socket."""
 
+import gc
 import os
 import sys
 import threading
@@ -21,6 +22,8 @@ def serve(descriptor: int) -> None:
     sys.modules["sklearn"] = None  # type: ignore[assignment]
     for module in ("binary", "bench"):  # before the first call's time limit starts
         import_module(f"{__package__}.{module}")
+    gc.freeze()
+    gc.set_threshold(50_000)  # compiling makes many small objects, and few cycles
     connection: Connection[Any, Any] = Connection(descriptor)
     try:
         connection.send("ready")

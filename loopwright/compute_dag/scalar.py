@@ -42,7 +42,7 @@ UNARY = (TRANSCENDENTALS - BINARY) | ROUNDINGS | {"sqrt", "neg", "abs", "not"}
 
 TRUE, FALSE = Const(True, "bool"), Const(False, "bool")
 
-_ON_BOOLS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
+ON_BOOLS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
 _ON_INDICES = {
     "add": index.add,
     "sub": index.sub,
@@ -90,7 +90,7 @@ def apply(op: str, *operands: Operand) -> Expr:
     args = unify(*operands)
     dtype = args[0].dtype
     if dtype == "bool":
-        op = _ON_BOOLS.get(op, op)
+        op = ON_BOOLS.get(op, op)
         if op in ("sub", "neg", "floordiv", "mod", "truncdiv", "fmod", "pow") or op in SHIFTS:
             raise InputError(f"{op} is not defined for bool; convert with .astype() first")
     if dtype not in FLOATS:

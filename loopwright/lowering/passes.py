@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from loopwright.errors import InternalError
 from loopwright.lowering.interior import split_interior
 from loopwright.lowering.ir import Function
 from loopwright.lowering.math import expand_math
@@ -14,10 +15,16 @@ PASSES = (split_vectors, split_interior, flatten_buffers, expand_math, assign_st
 
 
 def finish(function: Function, target: Target) -> Function:
+    """Verifying is costly, so the steps between are looked at only if the result is bad."""
     verify(function, after="it was built", flat=False)
-    flat = False
+    results = []
     for step in PASSES:
         function = step(function, target)
-        flat = flat or step is flatten_buffers
-        verify(function, after=step.__name__, flat=flat)
+        results.append(function)
+    try:
+        verify(function, after="its last pass", flat=True)
+    except InternalError:
+        for place, (step, result) in enumerate(zip(PASSES, results, strict=True)):
+            verify(result, after=step.__name__, flat=place >= PASSES.index(flatten_buffers))
+        raise
     return function

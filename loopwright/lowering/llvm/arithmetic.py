@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from loopwright.compute_dag import Const, Expr, Op, dtypes
 from loopwright.compute_dag.dtypes import FLOATS, SIGNED
@@ -19,14 +20,17 @@ _FLOAT_INTRINSICS = {"abs": "fabs", "fma": "fmuladd"} | {
 }
 
 
+@cache
 def memory_type(dtype: str) -> str:
     return _FLOAT_TYPES.get(dtype) or f"i{8 * dtypes.ITEM_BYTES[dtype]}"
 
 
+@cache
 def register_type(dtype: str) -> str:
     return {"bool": "i1", "float16": "float"}.get(dtype) or memory_type(dtype)
 
 
+@cache
 def suffix(type_: str) -> str:
     """How a type is spelled in the name of an intrinsic."""
     element, lanes = element_of(type_), lanes_of(type_)
@@ -49,6 +53,11 @@ def constant_vector(element: str, values: Sequence[int]) -> Value:
     )
 
 
+@cache
+def _first_lane(lanes: int) -> Value:
+    return constant_vector("i32", [0] * lanes)
+
+
 class Arithmetic:
     def __init__(self, text: ScopedText) -> None:
         self.text = text
@@ -69,12 +78,15 @@ class Arithmetic:
         if value.ref[0] != "%":
             return Value(type_, f"splat ({value})")
         first = self.text.pure(type_, f"insertelement {type_} poison, {value}, i64 0")
-        return self.shuffle(first, first, [0] * lanes)
+        return self.text.pure(type_, f"shufflevector {first}, {first}, {_first_lane(lanes)}")
 
     def alike(self, *values: Value) -> list[Value]:
         """All as vectors, if any is one."""
-        lanes = next((lanes_of(value.type) for value in values if value.type[0] == "<"), None)
-        return [self.widen(value, lanes) for value in values]
+        for value in values:
+            if value.type[0] == "<":
+                lanes = lanes_of(value.type)
+                return [self.widen(other, lanes) for other in values]
+        return list(values)
 
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
         type_ = vector_of(element_of(a.type), len(picks))

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, reduce
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from loopwright.compute_dag import Const, Expr, Load, Op, Sum, Var, index, scalar
 from loopwright.compute_dag.dtypes import INDEX, ITEM_BYTES, wrap
@@ -244,11 +244,7 @@ class Expressions:
         row, width = node.args
         assert isinstance(row, Load) and isinstance(width, Const)
         buffer, op = row.source, node.op.removeprefix("across_")
-        op = (
-            {"add": "or", "mul": "and", "max": "or", "min": "and"}[op]
-            if row.dtype == "bool"
-            else op
-        )
+        op = scalar.ON_BOOLS[op] if row.dtype == "bool" else op
         lanes = min(self.text.module.target.lanes(max(ITEM_BYTES[buffer.dtype], 4)), width.value)
         parts = [
             self.memory.load(
@@ -266,13 +262,34 @@ class Expressions:
 
     def address(self, buffer: Buffer, offset: Expr) -> Value:
         """A pointer, or a vector of them."""
-        parts, constant = self._terms(offset)
         pointer, element = self.pointers[buffer], memory_type(buffer.dtype)
-        for part in parts + [i64(constant)] * (constant != 0):
-            wide = part.type != "i64" or pointer.type != "ptr"
-            type_ = vector_of("ptr", self.lanes if wide else None)
-            pointer = self.text.pure(type_, f"getelementptr {element}, {pointer}, {part}")
-        return pointer
+        if offset.reads or self.lane in offset.vars:
+            pointer, constant = self._advance(pointer, element, offset)
+        else:
+            # The copies of an unrolled body differ in a constant only, and share all the rest.
+            variables = self.variables
+            unrolled = tuple([v for v in _plain_terms(offset) if isinstance(variables[v], int)])
+            rest, constant, strides = _apart(offset, unrolled)
+            key = (pointer, element, rest, *[variables[var] for var in rest.vars])
+            if (base := self.text.recall(key)) is None:
+                base = self.text.keep(key, *self._advance(pointer, element, rest))
+            pointer, constant = base[0], constant + base[1]
+            for var, stride in zip(unrolled, strides, strict=True):
+                constant += stride * cast(int, variables[var])
+        constant = wrap(constant, INDEX)
+        return self._step(pointer, element, i64(constant)) if constant else pointer
+
+    def _advance(self, pointer: Value, element: str, offset: Expr) -> tuple[Value, int]:
+        """The pointer moved by all of the offset but its constant, and that constant."""
+        parts, constant = self._terms(offset)
+        for part in parts:
+            pointer = self._step(pointer, element, part)
+        return pointer, constant
+
+    def _step(self, pointer: Value, element: str, count: Value) -> Value:
+        wide = count.type != "i64" or pointer.type != "ptr"
+        type_ = vector_of("ptr", self.lanes if wide else None)
+        return self.text.pure(type_, f"getelementptr {element}, {pointer}, {count}")
 
     def _stride(self, offset: Expr) -> Expr | None:
         parts = (index.ZERO, offset) if self.lane is None else _split_by(offset, self.lane)
@@ -361,6 +378,19 @@ class Expressions:
         else:
             addresses = self.math.widen(self.address(buffer, offset), self.lanes)
             self.memory.store(buffer, addresses, value, predicate)
+
+
+@lru_cache(4096)
+def _plain_terms(e: Expr) -> tuple[Var, ...]:
+    return tuple(term for term in index.terms_of(e)[0] if isinstance(term, Var))
+
+
+@lru_cache(4096)
+def _apart(e: Expr, variables: tuple[Var, ...]) -> tuple[Expr, int, tuple[int, ...]]:
+    """A sum without its constant and these terms; its constant; and their coefficients."""
+    terms, constant = index.terms_of(e)
+    coefficients = tuple([terms.pop(var) for var in variables])
+    return index.linear(terms, 0), constant, coefficients
 
 
 @lru_cache(4096)

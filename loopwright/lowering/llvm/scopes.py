@@ -18,6 +18,7 @@ class _Scope:
     is_branch: bool = False
     written: frozenset[Hashable] | None = None  # set in a loop body that nothing has left early
     values: dict[Hashable, Value] = field(default_factory=dict)
+    addresses: dict[Hashable, tuple[Value, int]] = field(default_factory=dict)
 
 
 class ScopedText(FunctionText):
@@ -66,6 +67,17 @@ class ScopedText(FunctionText):
         ):
             home -= 1
         return self._place(key, type_, instruction, home)
+
+    def recall(self, key: Hashable) -> tuple[Value, int] | None:
+        """What `keep` was given, if its pointer can be used here."""
+        for scope in reversed(self._scopes):
+            if (known := scope.addresses.get(key)) is not None:
+                return known
+        return None
+
+    def keep(self, key: Hashable, pointer: Value, offset: int) -> tuple[Value, int]:
+        self._scopes[self.depth_of(pointer)].addresses[key] = pointer, offset
+        return pointer, offset
 
     def wrote(self, memory: Hashable) -> None:
         self._versions[memory] = self._versions.get(memory, 0) + 1

@@ -16,6 +16,7 @@ from loopwright.lowering.gpu import abi
 from loopwright.lowering.gpu.expressions import GLOBAL, SHARED, ThreadExpressions
 from loopwright.lowering.gpu.program import Entry, Program, static
 from loopwright.lowering.llvm import backend
+from loopwright.lowering.llvm.functions import written_in
 from loopwright.lowering.llvm.scopes import ScopedText
 from loopwright.lowering.llvm.text import ModuleText, Value, i32, i64
 from loopwright.lowering.storage import flatten_buffers
@@ -61,7 +62,7 @@ class _KernelText(ScopedText):
 
 def _parameters(program: Program, entry: Entry) -> list[str]:
     """What a launch only reads is marked so, and then comes through the read-only cache."""
-    written = {stmt.buffer for stmt in ir.walk(entry.body) if isinstance(stmt, ir.Store)}
+    written = written_in(entry.body)
 
     def pointer(*buffers: ir.Buffer) -> str:
         return f"{GLOBAL} noalias{' readonly' * written.isdisjoint(buffers)}"
@@ -102,9 +103,7 @@ class _Kernel:
                 ):
                     self.vector(lane, store)
                 case ir.For(var, extent, body, LoopKind.SERIAL):
-                    stores = [s for s in ir.walk(body) if isinstance(s, ir.Store | ir.Allocate)]
-                    written = frozenset(s.buffer for s in stores)
-                    with text.counted(i64(0), exprs.value(extent), written) as loop:
+                    with text.counted(i64(0), exprs.value(extent), written_in(body)) as loop:
                         self.with_variable(var, loop.counter, body)
                 case ir.For(var, extent, body):
                     for position in range(int(extent.hi)):
@@ -139,14 +138,7 @@ class _Kernel:
         if isinstance(condition, int):
             self.block(stmt.body if condition else stmt.otherwise)
             return
-        labels, join = (text.fresh(), text.fresh()), text.fresh()
-        text.branch(condition, *labels)
-        for label, block in zip(labels, (stmt.body, stmt.otherwise), strict=True):
-            text.start(label)
-            with text.region():
-                self.block(block)
-            text.jump(join)
-        text.start(join)
+        text.either(condition, lambda: self.block(stmt.body), lambda: self.block(stmt.otherwise))
 
     def allocate(self, stmt: ir.Allocate) -> None:
         text, type_ = self.text, f"[{max(static(stmt.buffer.nbytes), abi.ALIGNMENT)} x i8]"

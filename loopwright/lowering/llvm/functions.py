@@ -28,7 +28,7 @@ def emit_function(module: ModuleText, function: ir.Function, symbol: str) -> Non
     text.ret(i32(0))
 
 
-def _written(block: ir.Block) -> frozenset[Hashable]:
+def written_in(block: ir.Block) -> frozenset[Hashable]:
     return frozenset(s.buffer for s in ir.walk(block) if isinstance(s, ir.Store | ir.Allocate))
 
 
@@ -100,7 +100,7 @@ class _Statements:
             variables[var] = outer
 
     def serial(self, stmt: ir.For, begin: Value, end: Value) -> None:
-        with self.text.counted(begin, end, _written(stmt.body)) as loop:
+        with self.text.counted(begin, end, written_in(stmt.body)) as loop:
             self.exits.append({"break": loop.after, "continue": loop.latch})
             self.with_variable(stmt.var, loop.counter, stmt.body)
             self.exits.pop()
@@ -143,19 +143,14 @@ class _Statements:
             with exprs.under(exprs.memory.restrict(exprs.predicate, condition)):
                 self.block(stmt.body)
         else:
-            labels, join = (text.fresh(), text.fresh()), text.fresh()
-            text.branch(condition, *labels)
-            for label, block in zip(labels, (stmt.body, stmt.otherwise), strict=True):
-                text.start(label)
-                with text.region():
-                    self.block(block)
-                text.jump(join)
-            text.start(join)
+            text.either(
+                condition, lambda: self.block(stmt.body), lambda: self.block(stmt.otherwise)
+            )
 
     def repeat(self, stmt: ir.While) -> None:
         text = self.text
         top, inside, after = text.fresh(), text.fresh(), text.fresh()
-        for buffer in _written(stmt.body):
+        for buffer in written_in(stmt.body):
             text.wrote(buffer)
         text.start(top)
         with text.region():
@@ -218,5 +213,5 @@ class _Statements:
             with text.when(text.compare("icmp ne", status, i64(0))), text.region():
                 text.ret(text.convert("trunc", status, "i32"))
         text.may_leave()
-        for buffer in _written(stmt.body):
+        for buffer in written_in(stmt.body):
             text.wrote(buffer)

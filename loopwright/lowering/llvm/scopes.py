@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -100,6 +100,17 @@ class ScopedText(FunctionText):
         self._scopes.append(_Scope(is_branch=True))
         yield
         self._scopes.pop()
+
+    def either(self, condition: Value, *sides: Callable[[], object]) -> None:
+        """A branch. The two `sides` emit what runs if the condition holds, and if it does not."""
+        labels, join = (self.fresh(), self.fresh()), self.fresh()
+        self.branch(condition, *labels)
+        for label, side in zip(labels, sides, strict=True):
+            self.start(label)
+            with self.region():
+                side()
+            self.jump(join)
+        self.start(join)
 
     @contextmanager
     def counted(

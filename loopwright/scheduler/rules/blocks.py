@@ -10,7 +10,8 @@ from loopwright.compute_dag import Axis
 from loopwright.compute_dag.dtypes import ITEM_BYTES
 from loopwright.loop_state.stage import Site
 from loopwright.scheduler.rules.decisions import Decide
-from loopwright.scheduler.rules.draft import Draft, ceil_div, is_dynamic, long_axes
+from loopwright.scheduler.rules.draft import Draft, ceil_div, is_dynamic, long_axes, stored_axes
+from loopwright.scheduler.rules.fusion import Chain
 from loopwright.scheduler.rules.register_tiles import Tile
 
 GRAIN = 1 << 14  # operations that make a task worth handing out
@@ -88,6 +89,26 @@ def fill_blocks(
             blocks[axis] = 1
         left = 1 if blocks[axis] < size else left // size
     return {axis: blocks[axis] for axis in axes}
+
+
+def uncut_axes(draft: Draft, host: str, chain: Chain) -> Blocks:
+    """The axes along a chain's rows, which every block covers whole."""
+    rows = set(chain.rows)
+    return {axis: 0 for axis in long_axes(draft.definition(host).axes) if axis not in rows}
+
+
+def chain_blocks(draft: Draft, host: str, chain: Chain) -> Blocks:
+    """As many rows as make a task worth handing out, while they stay in L1."""
+    count = math.prod(draft.size(row.extent) for row in chain.rows)
+    members = map(draft.definition, chain.members)
+    row_work = sum(draft.points(d) * (draft.cost(d) + 1) for d in members) // count
+    row_bytes = 4 * max(map(draft.elements, chain.members)) // count
+    rows = max(min(GRAIN // row_work, draft.target.l1_bytes // 4 // row_bytes), 1)
+    rows = max(rows, min(4, count // (4 * draft.threads)))
+    across, last = uncut_axes(draft, host, chain), chain.rows[-1]
+    contiguous = bool(across) and last is stored_axes(draft, host)[-1]
+    units = {last: 4 * draft.lanes(draft.definition(host))} if contiguous else {}
+    return fill_blocks(draft, host, chain.rows, units, rows) | across
 
 
 def reduction_blocks(draft: Draft, name: str, tile: Tile) -> Blocks:

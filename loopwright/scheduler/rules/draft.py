@@ -160,6 +160,12 @@ def long_axes(axes: tuple[Axis, ...]) -> list[Axis]:
     return [axis for axis in axes if axis.extent is not index.ONE]
 
 
+def stored_axes(draft: Draft, name: str) -> list[Axis]:
+    """Its axes longer than 1, innermost in memory last."""
+    stage = draft.stage(name)
+    return long_axes(tuple(stage.definition.axes[place] for place in stage.storage_order))
+
+
 def table_axes(draft: Draft, definition: Definition) -> list[Axis]:
     """Short axes on which the body only selects. Unrolled, they turn it into straight-line code."""
 

@@ -44,20 +44,28 @@ def _inlines(draft: Draft, definition: Definition, constants: set[str]) -> bool:
     contracted = any(draft.reuses(reader.name) for reader in readers)
     if _read_once(definition, readers) and not contracted:
         return True
-    cost, branches = draft.cost(definition), is_op(term, "where")
-    if cost > 4 * _CHEAP:
+    if draft.cost(definition) > 4 * _CHEAP:
         return False
-    if readers[0].role == "winograd_inputs":
-        default = cost == 0 and not _transposes(draft, definition, term.loads()[0])
-        default = default and readers[0].axes[-1] in readers[0].reads[name][0].args[-1].vars
-    elif branches and not contracted:
-        # Padding for a window: a test that a whole vector shares costs less than a copy.
-        default = cost == 0 and term.args[0].vars.isdisjoint(definition.axes[-1:])
-    else:
-        wide = sum(len(long_axes(definition.axes)) <= _rank(load) for load in term.loads())
-        uses = sum(draft.points(r) * len(r.reads[name]) for r in readers) / draft.points(definition)
-        default = not contracted and view is None and cost <= _CHEAP and wide <= 1 and uses <= 3
+    default = _pays_to_repeat(draft, definition, readers, contracted)
     return draft.about(name).switch("inline", "location", default, promising=not contracted)
+
+
+def _pays_to_repeat(
+    draft: Draft, definition: Definition, readers: list[Definition], contracted: bool
+) -> bool:
+    """Whether computing a stage again at every read is likely to beat storing it."""
+    name, term, cost = definition.name, definition.term, draft.cost(definition)
+    if readers[0].role == "winograd_inputs":
+        in_lanes = readers[0].axes[-1] in readers[0].reads[name][0].args[-1].vars
+        return cost == 0 and in_lanes and not _transposes(draft, definition, term.loads()[0])
+    if contracted:
+        return False
+    if is_op(term, "where"):
+        # Padding for a window: a test that a whole vector shares costs less than a copy.
+        return cost == 0 and term.args[0].vars.isdisjoint(definition.axes[-1:])
+    wide = sum(len(long_axes(definition.axes)) <= _rank(load) for load in term.loads())
+    uses = sum(draft.points(r) * len(r.reads[name]) for r in readers) / draft.points(definition)
+    return _view_of(term) is None and cost <= _CHEAP and wide <= 1 and uses <= 3
 
 
 def _transposes(draft: Draft, definition: Definition, load: Load) -> bool:

@@ -7,17 +7,11 @@ from loopwright.compute_dag.dtypes import ITEM_BYTES
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.stage import Site
 from loopwright.scheduler.rules.blocks import GRAIN, Blocks, Loops, fill_blocks, open_blocks
-from loopwright.scheduler.rules.draft import Draft, long_axes, table_axes
+from loopwright.scheduler.rules.draft import Draft, long_axes, stored_axes, table_axes
 from loopwright.scheduler.rules.inlining import make_innermost
 
 _LINE = 16  # elements that a transposing copy takes from each source row at a time
 _MAX_GATHERS = 12  # in an unrolled body; more gain nothing over scalar code, and compile slowly
-
-
-def stored_axes(draft: Draft, name: str) -> list[Axis]:
-    """Its axes longer than 1, innermost in memory last."""
-    stage = draft.stage(name)
-    return long_axes(tuple(stage.definition.axes[place] for place in stage.storage_order))
 
 
 def _vector_axis(draft: Draft, name: str, axes: list[Axis]) -> Axis | None:

@@ -10,15 +10,16 @@ from loopwright.loop_state.nest import resolve
 from loopwright.loop_state.stage import Site
 from loopwright.scheduler.rules import fusion
 from loopwright.scheduler.rules.blocks import (
-    GRAIN,
     Blocks,
+    Loops,
     block_size,
-    fill_blocks,
+    chain_blocks,
     open_blocks,
     reduction_blocks,
+    uncut_axes,
 )
-from loopwright.scheduler.rules.draft import Draft, ceil_div, long_axes, table_axes
-from loopwright.scheduler.rules.maps import map_blocks, stored_axes, tile_map, whole
+from loopwright.scheduler.rules.draft import Draft, ceil_div, long_axes, stored_axes, table_axes
+from loopwright.scheduler.rules.maps import map_blocks, tile_map, whole
 from loopwright.scheduler.rules.reductions import tile_reduction
 from loopwright.scheduler.rules.register_tiles import Tile, choose_tile
 
@@ -39,9 +40,7 @@ class _Placer:
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
         self.done: set[str] = set()
-        self.blocks: dict[
-            str, Site
-        ] = {}  # for each stage, the loop body that holds one block of it
+        self.blocks: dict[str, Site] = {}  # the loop body that holds one block of each stage
         self.tasks: dict[Site, Site] = {}  # for such a site, the whole task, where that is more
         self.invited: set[str] = set()  # stages for which their host shaped its blocks
 
@@ -119,9 +118,7 @@ class _Placer:
             others = [axis.name for axis in definition.axes if axis is not tile.vector]
             draft.schedule = draft.schedule.store_as(name, *others, tile.vector.name)
         self._spread_rows(name)
-        site = self.blocks.get(name)
-        task = None if site is None else self.tasks.get(site, site)
-        tile_reduction(draft, name, tile, whole(definition), extents, task)
+        tile_reduction(draft, name, tile, whole(definition), extents, self._task_of(name))
 
     def _innermost(self, name: str) -> Axis | None:
         axes = stored_axes(self.draft, name)
@@ -236,56 +233,45 @@ class _Placer:
 
     def _chain(self, host: str, chain: fusion.Chain) -> None:
         """A few rows at a time pass through every stage, so no intermediate leaves the cache."""
-        draft, decide = self.draft, self.draft.about(host)
-        definition = draft.definition(host)
-        across = dict.fromkeys(
-            (a for a in long_axes(definition.axes) if a not in set(chain.rows)), 0
-        )
-        count = math.prod(draft.size(row.extent) for row in chain.rows)
-        row_work = (
-            sum(draft.points(d) * (draft.cost(d) + 1) for d in map(draft.definition, chain.members))
-            // count
-        )
-        row_bytes = 4 * max(map(draft.elements, chain.members)) // count
-        shared = self._shared_row(chain)
+        draft = self.draft
         self.invited.update(chain.members)
         draft.chained.update(chain.members)
-        if shared is None:
-            contiguous = chain.rows[-1] is self._innermost(host) and bool(across)
-            units = {chain.rows[-1]: 4 * draft.lanes(definition)} if contiguous else {}
-            rows = max(min(GRAIN // row_work, draft.target.l1_bytes // 4 // row_bytes), 1)
-            rows = max(rows, min(4, count // (4 * draft.threads)))
-            inner = self._open(
-                host, fill_blocks(draft, host, chain.rows, units, rows) | across, *chain.members
-            )
-            extents = self._extents(host)
+        extents = self._extents(host)
+        if (shared := self._shared_row(chain)) is None:
+            inner = self._open(host, chain_blocks(draft, host, chain), *chain.members)
         else:
-            # A task has as many rows as it can, to pack its operands once; a step of it has few.
-            others = {row: 1 for row in chain.rows if row is not shared}
-            tasks = count // draft.size(shared.extent)
-            parts = ceil_div(4 * draft.threads, tasks) if draft.threads > 1 else 1
-            step = decide("rows", "tile", _CHAIN_ROWS, 24, ordered=True, promising=[12, 48])
-            wanted = 64 if parts == 1 else ceil_div(draft.size(shared.extent), parts * step)
-            size = block_size(draft, decide, "task_rows", shared, step, wanted)
-            inner = self._open(host, others | {shared: size} | across, *chain.members)
-            extents = self._extents(host) | {shared: step}
-            if min(size, shared.extent.hi) > step:
-                loop = inner[shared]
-                rest = [other for other in inner.values() if other != loop]
-                draft.schedule = draft.schedule.split(host, loop, step).reorder(
-                    host, f"{loop}.0", f"{loop}.1", *rest
-                )
-                inner[shared], site = f"{loop}.1", Site(host, f"{loop}.0")
-                self.tasks[site], self.blocks[host] = self.blocks.get(host, site), site
-        if definition.reduction is None:
+            inner, extents[shared] = self._open_in_steps(host, chain, shared)
+        if draft.definition(host).reduction is None:
             tile_map(draft, host, inner)
             return
         extents = {axis: n if axis in inner else 1 for axis, n in extents.items()}
         tile = choose_tile(draft, host, extents, self._innermost(host))
-        site_or_none = self.blocks.get(host)
-        task = None if site_or_none is None else self.tasks.get(site_or_none, site_or_none)
         if tile.vector in inner:
-            tile_reduction(draft, host, tile, inner, extents, task)
+            tile_reduction(draft, host, tile, inner, extents, self._task_of(host))
+
+    def _open_in_steps(self, host: str, chain: fusion.Chain, shared: Axis) -> tuple[Loops, int]:
+        """A task has as many rows as it can, to pack its operands once; a step of it has few."""
+        draft, decide = self.draft, self.draft.about(host)
+        others = {row: 1 for row in chain.rows if row is not shared}
+        tasks = math.prod(draft.size(row.extent) for row in others)
+        parts = ceil_div(4 * draft.threads, tasks) if draft.threads > 1 else 1
+        step = decide("rows", "tile", _CHAIN_ROWS, 24, ordered=True, promising=[12, 48])
+        wanted = 64 if parts == 1 else ceil_div(draft.size(shared.extent), parts * step)
+        size = block_size(draft, decide, "task_rows", shared, step, wanted)
+        blocks = others | {shared: size} | uncut_axes(draft, host, chain)
+        inner = self._open(host, blocks, *chain.members)
+        if min(size, shared.extent.hi) > step:
+            loop = inner[shared]
+            rest = [other for other in inner.values() if other != loop]
+            schedule = draft.schedule.split(host, loop, step)
+            draft.schedule = schedule.reorder(host, f"{loop}.0", f"{loop}.1", *rest)
+            inner[shared], site = f"{loop}.1", Site(host, f"{loop}.0")
+            self.tasks[site], self.blocks[host] = self.blocks.get(host, site), site
+        return inner, step
+
+    def _task_of(self, name: str) -> Site | None:
+        site = self.blocks.get(name)
+        return None if site is None else self.tasks.get(site, site)
 
     def _shared_row(self, chain: fusion.Chain) -> Axis | None:
         """A row axis along which a contraction of the chain reuses an operand."""

@@ -27,6 +27,13 @@ class _Nest(NamedTuple):
     passes: int  # how often a panel is reused at once
 
 
+class _Walk(NamedTuple):
+    batch: list[str]  # the loops along which the tiles share nothing
+    tiles: list[str]  # those from one register tile to the next, outermost first
+    panel: str | None  # the one of them in whose body a single panel is read
+    passes: int
+
+
 def tile_reduction(
     draft: Draft,
     name: str,
@@ -93,50 +100,59 @@ def _arrange(
     order: list[Axis],
 ) -> _Nest:
     """[depth blocks] tiles along the vector axis and the rows, reduce loops, the register tile."""
-    definition, decide, vector = draft.definition(name), draft.about(name), tile.vector
-    assert vector is not None
+    assert tile.vector is not None
     loops, registers = dict(inner), []
-
-    def cut(axis: Axis, factor: int) -> str:
-        whole = loops.pop(axis)
-        if draft.stage(name).bounds()[whole] <= factor:
-            return whole
-        draft.schedule = draft.schedule.split(name, whole, factor)
-        loops[axis] = f"{whole}.0"
-        return f"{whole}.1"
-
     if tile.row is not None and tile.rows > 1 and tile.row in loops:
-        registers.append(cut(tile.row, tile.rows))
-    registers.append(cut(vector, tile.width))
-    depth = _depth(draft, name, tile, order, extents)
+        registers.append(_cut(draft, name, loops, tile.row, tile.rows))
+    registers.append(_cut(draft, name, loops, tile.vector, tile.width))
     outermost = []
-    if depth:
-        within = cut(order[0], depth)
+    if depth := _depth(draft, name, tile, order, extents):
+        within = _cut(draft, name, loops, order[0], depth)
         outermost, loops[order[0]] = [loops[order[0]]], within
     sums = [loops[axis] for axis in order if axis in loops]
     unrolled = _unroll(draft, name, tile, sums)
-    panels = [load for load in definition.loads if vector in load.vars]
-    spatial = [axis for axis in definition.axes if axis in loops and axis is not vector]
-    rows = [a for a in spatial if not any(a in load.vars for load in panels)]
-    rows.sort(key=lambda axis: axis is tile.row)
-    passes = math.prod(ceil_div(extents[axis], tile.extent(axis)) for axis in rows)
-    columns = [vector] if vector in loops and not vector.reduces else []
-    several = passes > 1 and bool(columns) and extents[vector] > tile.width
-    reused = several and decide.switch("keep_panel", "other", draft.reuses(name), promising=True)
-    reused = reused or (not several and draft.reuses(name))
-    batch = [loops[axis] for axis in spatial if axis not in set(rows)]
-    tiles = [loops[axis] for axis in (columns + rows if reused else rows + columns)]
+    walk = _walk(draft, name, tile, loops, extents)
     units = [loop for axis, loop in loops.items() if axis.reduces and axis not in set(order)]
     schedule = draft.schedule.reorder(
-        name, *batch, *units, *outermost, *tiles, *sums, *unrolled, *registers
+        name, *walk.batch, *units, *outermost, *walk.tiles, *sums, *unrolled, *registers
     )
     for loop in unrolled + registers[:-1]:
         schedule = schedule.unroll(name, loop)
     draft.schedule = schedule.vectorize(name, registers[-1])
     sites: dict[str, Site | None] = {"depth": Site(name, outermost[0])} if outermost else {}
-    if reused and columns:
-        sites["panel"] = Site(name, loops[vector])
-    return _Nest(order, depth, sites, sums[-1] if sums else None, passes if reused else 1)
+    if walk.panel is not None:
+        sites["panel"] = Site(name, walk.panel)
+    return _Nest(order, depth, sites, sums[-1] if sums else None, walk.passes)
+
+
+def _cut(draft: Draft, name: str, loops: Loops, axis: Axis, factor: int) -> str:
+    """A loop of at most `factor` steps along an axis; `loops` keeps what is left outside it."""
+    whole = loops.pop(axis)
+    if draft.stage(name).bounds()[whole] <= factor:
+        return whole
+    draft.schedule = draft.schedule.split(name, whole, factor)
+    loops[axis] = f"{whole}.0"
+    return f"{whole}.1"
+
+
+def _walk(draft: Draft, name: str, tile: Tile, loops: Loops, extents: Mapping[Axis, int]) -> _Walk:
+    """Either each panel meets all the rows in turn, or each tile of rows meets all the panels."""
+    definition, vector = draft.definition(name), tile.vector
+    assert vector is not None
+    panels = [load for load in definition.loads if vector in load.vars]
+    spatial = [axis for axis in definition.axes if axis in loops and axis is not vector]
+    rows = [a for a in spatial if not any(a in load.vars for load in panels)]
+    rows.sort(key=lambda axis: axis is tile.row)
+    passes = math.prod(ceil_div(extents[axis], tile.extent(axis)) for axis in rows)
+    across = [loops[vector]] if vector in loops and not vector.reduces else []
+    down = [loops[axis] for axis in rows]
+    batch = [loops[axis] for axis in spatial if axis not in set(rows)]
+    keeps_panel = draft.reuses(name)
+    if passes > 1 and across and extents[vector] > tile.width:
+        keeps_panel = draft.about(name).switch("keep_panel", "other", keeps_panel, promising=True)
+    if keeps_panel:
+        return _Walk(batch, across + down, across[0] if across else None, passes)
+    return _Walk(batch, down + across, None, 1)
 
 
 def _depth(

@@ -1,6 +1,6 @@
 """Regenerate the cost model that ships in the package, from measurements made on this machine.
 
-    python benchmarks/train_cost_model.py --seconds 180
+    python benchmarks/train_cost_model.py                                       # 13 minutes
     python benchmarks/train_cost_model.py --seconds 600 --records training.db   # add to those
     python benchmarks/train_cost_model.py --seconds 0 --records training.db     # only train again
 
@@ -17,9 +17,9 @@ from scipy.stats import spearmanr
 from sklearn.model_selection import GroupKFold
 
 from loopwright.api import workloads as w
-from loopwright.errors import LoopwrightError
 from loopwright.records import open_records
-from loopwright.scheduler import cost_model, features
+from loopwright.scheduler import cost_model
+from loopwright.scheduler.ledger import Setting, Standing
 from loopwright.scheduler.task import Task
 from loopwright.scheduler.tuner import Tuner
 from loopwright.target import default_threads, host_target, resolve_target
@@ -38,9 +38,17 @@ WORKLOADS = [
     w.layer_norm(200, 512),
     w.matmul(640, 640, 896),
     w.conv2d(4, 48, 120, 120, kernel=5, stride=2, padding=2),
+    w.dense(12, 896, 448),
+    w.dense(150, 416, 1664, "relu"),
+    w.conv2d(192, 160, 12, 12, padding=1),
+    w.conv2d(48, 96, 36, 36, stride=2, padding=1, activation="relu"),
+    w.attention(4, 40, 32),
+    w.matmul(75, 1200, 300),
+    w.conv2d(40, 48, 44, 44, padding=1),
+    w.depthwise_conv2d(240, 18, 18, kernel=5, padding=2),
 ]
-RANDOM_SHARE = 0.2  # the rest comes from the search, which is where the model will be asked
-ROUNDS, PARAMETERS = 160, {"max_depth": 6, "eta": 0.06, "max_bin": 64, "subsample": 0.8}
+RANDOM_SHARE = 0.25  # the rest comes from the search, which is where the model will be asked
+ROUNDS, PARAMETERS = 200, {"max_depth": 6, "eta": 0.06, "min_child_weight": 4, "subsample": 0.8}
 MIN_ROWS = 8
 
 
@@ -62,19 +70,13 @@ def dataset(store):
         slots[slot][record.schedule_json] = record
     rows, speeds, groups = [], [], []
     for (key, target, threads, _), records in slots.items():
-        costs = []
-        for record in records.values() if len(records) >= MIN_ROWS else ():
-            try:
-                schedule = record.replay()
-            except LoopwrightError:
-                continue
-            if math.isfinite(record.cost):
-                rows.append(
-                    features.extract(schedule, record.dims, resolve_target(target), threads)
-                )
-                costs.append(record.cost)
-        speeds += list(cost_model.relative_speeds(costs)) if costs else []
-        groups += [key] * len(costs)
+        timed = [record for record in records.values() if math.isfinite(record.cost)]
+        if len(timed) >= MIN_ROWS:
+            task = Task.of(store.workload(key), [timed[0].dims])
+            standing = Standing(task, 0, Setting(resolve_target(target), threads))
+            rows += [standing.features(record.replay(task.dag)) for record in timed]
+            speeds += list(cost_model.relative_speeds([record.cost for record in timed]))
+            groups += [key] * len(timed)
     if len(set(groups)) < 2:
         raise SystemExit("too few measurements to train on; give more --seconds")
     return np.array(rows), np.array(speeds), np.array(groups)
@@ -98,13 +100,13 @@ def validate(report, store, rows, speeds, groups):
 
 def _cells(name, count, correlation, best):
     cells = {"inputs": name, "schedules": count, "Spearman": f"{correlation:.2f}"}
-    return cells | {"best of its top 5": f"{best:.2f}x"}
+    return cells | {"its best of 5, over the top twentieth": f"{best:.2f}x"}
 
 
 def main():
     parser = parser_for(__doc__)
     add = parser.add_argument
-    add("--seconds", type=float, default=180, help="of measuring, in all")
+    add("--seconds", type=float, default=780, help="of measuring, in all")
     add("--records", help="where measurements are kept (default: a temporary file)")
     add("--workloads", type=int, default=len(WORKLOADS), help="use only the first so many")
     add("--threads", type=int, default=min(2, default_threads()))

@@ -16,10 +16,11 @@ from report import Report, choose, milliseconds, parser_for, verdict, workspace
 
 import loopwright as lw
 from loopwright.api.workloads import dense, matmul
-from loopwright.scheduler import features
 from loopwright.scheduler.cost_model import CostModel
+from loopwright.scheduler.ledger import Setting, Standing
 from loopwright.scheduler.lock import machine_lock
 from loopwright.scheduler.space import Space
+from loopwright.scheduler.task import Task
 from loopwright.target import default_threads, host_target
 
 # In a process of its own, so that the call pays for every import, as a user's first one does.
@@ -54,9 +55,10 @@ def scoring_rates(threads):
     """Scoring is features and prediction, by a model that has been trained."""
     dag, model, rng = matmul(256, 256, 256), CostModel(), random.Random(0)
     schedules = lw.sample_schedules(dag, 500, threads=threads)
+    standing = Standing(Task.of(dag, [{}]), 0, Setting(host_target(), threads))
 
     def rows_of(some):
-        return [features.extract(schedule, {}, host_target(), threads) for schedule in some]
+        return [standing.features(schedule) for schedule in some]
 
     for row in rows_of(schedules[:100]):
         model.observe("matmul", row, rng.uniform(1, 10))

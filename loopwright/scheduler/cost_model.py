@@ -31,7 +31,7 @@ _PARAMETERS = {
     "max_depth": 5,
     "eta": 0.2,
     "min_child_weight": 0.5,
-    "colsample_bytree": 0.7,
+    "colsample_bytree": 0.4,
     "base_score": 0.5,
     "nthread": 1,  # OpenMP's idle threads spin, and would disturb the timing that follows
     "verbosity": 0,
@@ -95,8 +95,10 @@ def _booster(trees: bytes) -> Booster:
 
 
 def relative_speeds(costs: Sequence[float]) -> np.ndarray:
-    best = min(costs)
-    return np.array([0.0 if math.isinf(cost) else best / cost for cost in costs])
+    """Against the best twentieth, since the very best timing is a lucky one. A failure gets 0."""
+    timed = [cost for cost in costs if cost < math.inf]
+    good = np.quantile(timed, 0.05) if timed else 0.0
+    return np.minimum(good / np.array(costs), 1.1)
 
 
 def train(
@@ -121,4 +123,4 @@ def load_pretrained(path: Path = PRETRAINED) -> Booster | None:
         return None
     booster = _booster(gzip.decompress(path.read_bytes()))
     current = booster.attr("features") == str(features.VERSION)
-    return booster if current and booster.num_features() == features.WIDTH else None
+    return booster if current and booster.num_features() == 2 * features.WIDTH else None

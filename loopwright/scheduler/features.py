@@ -18,7 +18,7 @@ from loopwright.scheduler import gpu_features
 from loopwright.target import CudaTarget, Target
 
 #: Stored with a trained model. Raise it whenever a feature changes its meaning or its place.
-VERSION = 1
+VERSION = 2
 
 _DESCRIBED_STAGES = 2  # the costliest; the others count only in the totals
 _PER_STAGE = 36
@@ -56,6 +56,11 @@ def extract(
     for stage in stages[:_DESCRIBED_STAGES]:
         row += stage.describe(cycles)
     return np.array(row + [0.0] * (WIDTH - len(row)), np.float32)
+
+
+def beside(row: np.ndarray, default: np.ndarray) -> np.ndarray:
+    """What the cost model sees. A change from the default carries over better than a level."""
+    return np.concatenate([row, row - default])
 
 
 class _Stage:

@@ -75,11 +75,15 @@ class Standing:
         )
 
     @cached_property
-    def defaults(self) -> Mapping[str, Value]:
+    def default(self) -> Schedule:
         try:
-            return self.space.realize({}).values
+            return self.space.realize({}).schedule
         except ScheduleError:
-            return {}
+            return Schedule(self._dag)
+
+    @property
+    def defaults(self) -> Mapping[str, Value]:
+        return self.default.origin
 
     @property
     def best_cost(self) -> float:
@@ -98,6 +102,13 @@ class Standing:
         return self.best_seconds or unhurried_seconds(self.flops)
 
     def features(self, schedule: Schedule) -> np.ndarray:
+        return features.beside(self._extract(schedule), self._default_features)
+
+    @cached_property
+    def _default_features(self) -> np.ndarray:
+        return self._extract(self.default)
+
+    def _extract(self, schedule: Schedule) -> np.ndarray:
         return features.extract(schedule, self.sizes, self._setting.target, self._setting.threads)
 
     def record(

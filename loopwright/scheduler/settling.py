@@ -11,7 +11,7 @@ T = TypeVar("T")
 # How much slower a schedule may measure and still be preferred:
 _HOLDER = 1.005  # it is the best already, and a tie should change nothing
 _SHARED_CODE = 1.015  # another size runs it, so the kernel needs one variant fewer
-_SHARED_WEIGHTS = 1.06  # another size packs the weights its way, so they are held only once
+_SHARED_WEIGHTS = 1.1  # another size packs the weights its way, so they are held only once
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,7 +33,7 @@ def test_costs_are_learned_within_each_group():
 
 
 def test_a_saved_model_is_used_only_with_the_features_that_it_knows(tmp_path, monkeypatch):
-    rows = np.random.default_rng(0).random((50, features.WIDTH), np.float32)
+    rows = np.random.default_rng(0).random((50, 2 * features.WIDTH), np.float32)
     booster = cost_model.train(rows, rows[:, 0], 5)
     for name in ("current", "outdated"):
         cost_model.save_pretrained(booster, tmp_path / name)
@@ -45,4 +45,4 @@ def test_a_saved_model_is_used_only_with_the_features_that_it_knows(tmp_path, mo
 
 
 def test_the_shipped_model_is_not_outdated():
-    assert cost_model.PRETRAINED.exists() == (cost_model.load_pretrained() is not None)
+    assert cost_model.load_pretrained() is not None

@@ -48,7 +48,14 @@ WORKLOADS = [
     w.depthwise_conv2d(240, 18, 18, kernel=5, padding=2),
 ]
 RANDOM_SHARE = 0.25  # the rest comes from the search, which is where the model will be asked
-ROUNDS, PARAMETERS = 200, {"max_depth": 6, "eta": 0.06, "min_child_weight": 4, "subsample": 0.8}
+ROUNDS = 200
+PARAMETERS = {
+    "max_depth": 6,
+    "eta": 0.06,
+    "min_child_weight": 4,
+    "subsample": 0.8,
+    "colsample_bytree": 0.4,
+}
 MIN_ROWS = 8
 
 

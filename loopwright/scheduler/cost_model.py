@@ -31,7 +31,7 @@ _PARAMETERS = {
     "max_depth": 5,
     "eta": 0.2,
     "min_child_weight": 0.5,
-    "colsample_bytree": 0.4,
+    "colsample_bytree": 0.7,
     "base_score": 0.5,
     "nthread": 1,  # OpenMP's idle threads spin, and would disturb the timing that follows
     "verbosity": 0,

@@ -35,8 +35,10 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.{name}")
     if name not in _HOME_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)
-    return value
+    from loopwright.keywords import with_checked_keywords
+
+    value = getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)
+    return globals().setdefault(name, with_checked_keywords(value, __name__))
 
 
 def __dir__() -> list[str]:

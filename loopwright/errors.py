@@ -20,6 +20,10 @@ class ScheduleError(InputError):
     """A schedule step is illegal for the loops that it is applied to."""
 
 
+class KeywordError(InputError, TypeError):
+    """A function has no such option. It is a TypeError too, as it would be from Python itself."""
+
+
 class UnsupportedError(LoopwrightError):
     """The input is valid, but needs an operator, type or machine feature that is missing."""
 
@@ -35,8 +39,10 @@ class InternalError(Exception):
 def suggest(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest right one, or else the choices."""
     names = list(known)
-    if nearest := get_close_matches(str(name), names, n=1):
-        return f"did you mean {nearest[0]!r}?"
+    for fold in (str, str.casefold):
+        folded = {fold(each): each for each in names}
+        if nearest := get_close_matches(fold(str(name)), folded, n=1):
+            return f"did you mean {folded[nearest[0]]!r}?"
     if not names:
         return "there are none"
     return "the choices are " + ", ".join(map(repr, names[:12])) + (", ..." * (len(names) > 12))

@@ -1,20 +1,31 @@
 """The command line. A command imports what it needs when it runs, so that --help is quick."""
 
+import errno
 import os
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Annotated
 
 import typer
 
 from loopwright import __version__
 from loopwright.cli import benchmarking, compiling, explaining, machines, records, tuning
-from loopwright.cli.output import Exit, emit_json
+from loopwright.cli.output import Exit, emit_json, remark
 from loopwright.errors import InputError, LoopwrightError, ResourceError, UnsupportedError
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_STATUSES = {
+    InputError: Exit.BAD_INPUT,
+    UnsupportedError: Exit.UNSUPPORTED,
+    ResourceError: Exit.NO_RESOURCE,
+}
+
+# --version is not declared: to parse any option before a command's --help, Typer would import
+# pydantic, which doubles the time that the answer takes.
 app = typer.Typer(
     name="loopwright",
+    help="Tune, compile, run and explain tensor programs.",
+    epilog="`loopwright COMMAND --help` lists a command's options; --version shows the version.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -29,50 +40,55 @@ for command in (
 app.add_typer(records.app, name="records")
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"loopwright {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """Tune, compile, run and explain tensor programs."""
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command; returns its exit status."""
     given = list(sys.argv[1:] if arguments is None else arguments)
     try:
         try:
-            app(given, prog_name="loopwright")
+            return _run(given)
         finally:
             sys.stdout.flush()
-    except SystemExit as done:
-        return int(done.code or 0)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_unwritable_output()
         return Exit.FAILED
-    except LoopwrightError as error:
-        print(f"error: {error}", file=sys.stderr)
-        if "--json" in given:
-            emit_json({"error": type(error).__name__, "message": str(error)})
-        return _status_of(error)
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            _drop_unwritable_output()
+            remark(f"error: cannot write {error.filename or 'the output'}: {error.strerror}")
+            return Exit.NO_RESOURCE
         traceback.print_exc()
-        print("This is a bug in Loopwright. Please report it with the text above.", file=sys.stderr)
+        remark("This is a bug in Loopwright. Please report it with the text above.")
         return Exit.BUG
-    return Exit.OK
 
 
-def _status_of(error: LoopwrightError) -> Exit:
-    kinds = {
-        InputError: Exit.BAD_INPUT,
-        UnsupportedError: Exit.UNSUPPORTED,
-        ResourceError: Exit.NO_RESOURCE,
-    }
-    return next((status for kind, status in kinds.items() if isinstance(error, kind)), Exit.FAILED)
+def _run(given: list[str]) -> int:
+    as_json = "--json" in given
+    try:
+        if given[:1] == ["--version"]:
+            print(f"loopwright {__version__}")
+            return Exit.OK
+        # Left alone, Typer reports a mistake in the arguments itself, with the usage.
+        return int(app(given, prog_name="loopwright", standalone_mode=not as_json) or Exit.OK)
+    except SystemExit as done:
+        return int(done.code or Exit.OK)
+    except typer.TyperException as error:
+        return _fail(InputError(error.format_message()), as_json)
+    except MemoryError as error:
+        return _fail(ResourceError(f"out of memory: {error}".removesuffix(": ")), as_json)
+    except LoopwrightError as error:
+        return _fail(error, as_json)
+
+
+def _fail(error: LoopwrightError, as_json: bool) -> Exit:
+    remark(f"error: {error}")
+    if as_json:
+        emit_json({"error": type(error).__name__, "message": str(error)})
+    return next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), Exit.FAILED)
+
+
+def _drop_unwritable_output() -> None:
+    """Or else Python would try it again as it exits, and change the status."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

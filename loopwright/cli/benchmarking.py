@@ -40,9 +40,7 @@ def bench(
     from loopwright.api.bench import OURS, Match, check_peers
     from loopwright.api.samples import blaming, samples_for
 
-    check_peers(
-        peers := [name.strip().lower() for names in against or () for name in names.split(",")]
-    )
+    check_peers(peers := [name.lower() for name in options.listed(against)])
     dims, feeds = options.dims_from(dim), options.read_arrays(inputs) if inputs else None
     if peers and options.is_executable(model):
         raise InputError(f"{peers[0]} cannot open {model}; give the ONNX file instead")

@@ -59,7 +59,7 @@ def compile(
     start = time.perf_counter()
     output = output or Path(model.stem + ".lwx" * (emit is Emit.lwx))
     options.refuse_overwriting(output, model)
-    targets = [name.strip() for names in target or () for name in names.split(",")]
+    targets = options.listed(target)
     compiled = lw.compile(
         model,
         records=options.records_from(records),

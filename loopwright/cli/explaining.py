@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loopwright.api.units import duration, sizes
+from loopwright.api.units import duration
 from loopwright.cli import options
-from loopwright.cli.output import count_of, emit_json, emit_table, emit_text, remark
+from loopwright.cli.output import emit_json, emit_table, emit_text, remark, setting
 from loopwright.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def explain(
 def _levels(show: list[str] | None) -> list[str]:
     from loopwright.api.explain import LEVELS
 
-    names = [name.strip() for names in show or () for name in names.split(",")]
+    names = options.listed(show)
     if unknown := [name for name in names if name not in (*LEVELS, "all")]:
         raise InputError(f"--show has no level {unknown[0]!r}; {suggest(unknown[0], LEVELS)}")
     return [level for level in LEVELS if level in names or "all" in names]
@@ -100,7 +100,7 @@ def _named(found: Explanation, name: str) -> list[KernelReport]:
 
 
 def _print_summary(found: Explanation) -> None:
-    where = f"{found.target}, {count_of(found.threads, 'thread')} {sizes(found.dims)}".strip()
+    where = setting(found.target, found.threads, found.dims)
     if found.roofline is None:
         emit_text(f"{found.title} for {where}: not timed, since it is for another machine\n")
     else:

@@ -1,17 +1,18 @@
 """`loopwright target`, `serve` and `worker`: what this machine is, and putting it to work."""
 
 import dataclasses
+import json
 from typing import Annotated
 
 import typer
 
 from loopwright.cli import options
-from loopwright.cli.output import emit_json, emit_table
+from loopwright.cli.output import emit_json, emit_result, emit_table
 
 
 def target(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Default: this machine.")
+        str | None, typer.Argument(metavar="NAME", help="Default: this machine.")
     ] = None,
     list_all: Annotated[bool, typer.Option("--list", help="Name every known target.")] = False,
     peak: Annotated[
@@ -21,14 +22,10 @@ def target(
 ) -> None:
     """Describe this machine, or another target."""
     from loopwright.target import default_threads, resolve_target
-    from loopwright.target.description import MICROARCHITECTURES
+    from loopwright.target.names import TARGET_NAMES
 
     if list_all:
-        names = [f"cpu:{cpu}" for cpu in MICROARCHITECTURES]
-        if as_json:
-            emit_json(names)
-        else:
-            print(*names, sep="\n")
+        emit_result(TARGET_NAMES, "\n".join(TARGET_NAMES), as_json)
         return
     found = resolve_target(name)
     facts = {"name": found.name, **dataclasses.asdict(found)}
@@ -57,14 +54,22 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8642,
     records: options.RecordsAt = None,
     workers: Annotated[int, typer.Option(min=0, help="0 runs only the API.")] = 1,
+    as_json: Annotated[bool, typer.Option("--json", help="Print its address as JSON.")] = False,
 ) -> None:
     """Run the tuning service: its REST API, dashboard and workers."""
     from loopwright import service
 
-    service.serve(records=_database(records), host=host, port=port, workers=workers)
+    def announce(url: str) -> None:
+        print(json.dumps({"url": url}), flush=True)
+
+    service.serve(_database(records), host, port, workers, announce if as_json else None)
 
 
-def worker(records: options.RecordsAt = None, threads: options.Threads = None) -> None:
+def worker(
+    records: options.RecordsAt = None,
+    threads: options.Threads = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print an error as JSON.")] = False,
+) -> None:
     """Take tuning jobs from a service's database."""
     from loopwright import service
 

@@ -30,7 +30,7 @@ What = Annotated[
 Parameters = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[NAME=VALUE]...",
+        metavar="NAME=VALUE",
         help="An operator's sizes, such as m=1024. A name, as in m=rows, is a run-time dimension.",
     ),
 ]
@@ -68,6 +68,11 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 
 def records_from(text: str | None) -> Records:
     return False if text == "none" else text
+
+
+def listed(items: list[str] | None) -> list[str]:
+    """The values of an option that may be repeated, or hold several with commas between."""
+    return [name.strip() for item in items or () for name in item.split(",")]
 
 
 def assignments(items: list[str] | None, example: str) -> dict[str, str]:
@@ -138,7 +143,6 @@ def full_key(store: Store, prefix: str) -> str:
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     import zipfile
-    import zlib
 
     import numpy as np
 
@@ -149,11 +153,11 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
             file.seek(0)
             with np.load(file, allow_pickle=False) as archive:
                 return dict(archive)
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # damage reaches the unpackers and NumPy's parser, with many kinds
         raise InputError(f"cannot read the arrays in {path}: {error}") from None
 
 

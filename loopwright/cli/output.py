@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
+
+from loopwright.api.units import sizes
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -34,6 +36,13 @@ def emit_json(data: Any) -> None:
     print(json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None), indent=2))
 
 
+def emit_result(data: Any, text: str, as_json: bool) -> None:
+    if as_json:
+        emit_json(data)
+    else:
+        emit_text(text)
+
+
 def printable(value: object) -> str:
     """Names come from models and records, and must not steer the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
@@ -46,6 +55,11 @@ def emit_text(text: object, indent: int = 0) -> None:
 
 def count_of(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def setting(target: object, threads: int, dims: Mapping[str, int]) -> str:
+    """Where and at what sizes something was timed."""
+    return ", ".join(filter(None, [str(target), count_of(threads, "thread"), sizes(dims)]))
 
 
 def rich_table(headers: Sequence[str], rows: Rows) -> Table:

@@ -14,7 +14,16 @@ import typer
 
 from loopwright.api.units import duration, gigaflops, sizes
 from loopwright.cli import options
-from loopwright.cli.output import Exit, count_of, emit_json, emit_table, emit_text, remark
+from loopwright.cli.output import (
+    Exit,
+    count_of,
+    emit_json,
+    emit_result,
+    emit_table,
+    emit_text,
+    remark,
+    setting,
+)
 from loopwright.errors import InputError
 
 if TYPE_CHECKING:
@@ -48,7 +57,7 @@ def _open(records: str | None, *, create: bool = False) -> AbstractContextManage
 @app.command("list")
 def list_(
     key: Annotated[
-        str | None, typer.Argument(metavar="[KEY]", help="Show this workload's whole history.")
+        str | None, typer.Argument(metavar="KEY", help="Show this workload's whole history.")
     ] = None,
     target: OnlyTarget = None,
     threads: OnlyThreads = None,
@@ -100,12 +109,8 @@ def best(
         key = options.full_key(store, key)
         record = store.best(key, name, threads, _sizes_from(store, key, dim))
         if record is None:
-            others = {
-                f"{r.target}, {r.threads} threads {sizes(r.dims)}" for r in store.bests([key])
-            }
-            hint = f"; it has records for {'; '.join(sorted(map(str.strip, others)))}" * bool(
-                others
-            )
+            others = {setting(r.target, r.threads, r.dims) for r in store.bests([key])}
+            hint = f"; it has records for {'; '.join(sorted(others))}" if others else ""
             remark(f"{key} has no such record for {name} in {store.location}{hint}")
             if as_json:
                 emit_json(None)
@@ -114,7 +119,7 @@ def best(
     if as_json:
         emit_json(record.summary() | {"schedule": json.loads(record.schedule_json), "loops": loops})
         return
-    where = f"{record.target}, {count_of(record.threads, 'thread')} {sizes(record.dims)}".strip()
+    where = setting(record.target, record.threads, record.dims)
     when = f"{datetime.fromtimestamp(record.created):%Y-%m-%d %H:%M}"
     emit_text(f"{duration(record.latency_seconds)} on {where}")
     emit_text(
@@ -136,7 +141,7 @@ def _sizes_from(store: Store, key: str, dim: list[str] | None) -> tuple[int, ...
 
 @app.command()
 def origins(records: options.RecordsAt = None, as_json: options.AsJson = False) -> None:
-    """How many records came from local tuning, from each job and from each import."""
+    """How many records came from tuning, each job and each import."""
     with _open(records) as store:
         counts = store.origins()
     if as_json:
@@ -174,7 +179,7 @@ def export(
                 to.write(record.to_line().encode() + b"\n")
                 count += 1
     if not piped:
-        _finish({"exported": count}, f"Wrote {count_of(count, 'record')} to {file}", as_json)
+        emit_result({"exported": count}, f"Wrote {count_of(count, 'record')} to {file}", as_json)
 
 
 @app.command("import")
@@ -186,11 +191,13 @@ def import_(
     records: options.RecordsAt = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Check and add exported records: all of them, or none if a line is bad."""
+    """Add exported records: all, or none if a line is bad."""
     with _reading(file) as lines, _open(records, create=True) as store:
         done = store.import_lines(lines, origin)
     added = f"Added {count_of(done.added, 'record')} with the origin {done.origin}"
-    _finish(dataclasses.asdict(done), f"{added}; {done.duplicates:,} were known already", as_json)
+    emit_result(
+        dataclasses.asdict(done), f"{added}; {done.duplicates:,} were known already", as_json
+    )
 
 
 def _reading(file: Path) -> AbstractContextManager[BinaryIO]:
@@ -215,7 +222,7 @@ def delete(
     with _open(records) as store:
         key = key and options.full_key(store, key)
         count = store.delete(origin=origin, machine=machine, key=key, target=target)
-    _finish({"deleted": count}, f"Deleted {count_of(count, 'record')}", as_json)
+    emit_result({"deleted": count}, f"Deleted {count_of(count, 'record')}", as_json)
 
 
 @app.command()
@@ -229,11 +236,6 @@ def prune(
     """Remove the history, and keep every best."""
     with _open(records) as store:
         count = store.prune(keep)
-    _finish({"deleted": count}, f"Deleted {count_of(count, 'record')}; every best is kept", as_json)
-
-
-def _finish(data: object, text: str, as_json: bool) -> None:
-    if as_json:
-        emit_json(data)
-    else:
-        emit_text(text)
+    emit_result(
+        {"deleted": count}, f"Deleted {count_of(count, 'record')}; every best is kept", as_json
+    )

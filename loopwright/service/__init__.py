@@ -1,5 +1,6 @@
 """The tuning service: an HTTP API, a dashboard, and workers that take jobs from a queue."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from os import PathLike
 
@@ -15,12 +16,16 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8642,
     workers: int = 1,
+    announce: Callable[[str], None] | None = None,
 ) -> None:
-    """Run the API and `workers` local workers until SIGINT or SIGTERM."""
+    """Run the API and `workers` local workers until SIGINT or SIGTERM.
+
+    Once it listens, its address is given to `announce`, or else printed.
+    """
     _require_extra()
     from loopwright.service.server import run_server
 
-    run_server(records, host, port, workers)
+    run_server(records, host, port, workers, announce or _print_address)
 
 
 def work(records: str | PathLike[str] | None = None, threads: int | None = None) -> None:
@@ -29,6 +34,10 @@ def work(records: str | PathLike[str] | None = None, threads: int | None = None)
     from loopwright.service.worker import run_worker
 
     run_worker(records, threads)
+
+
+def _print_address(url: str) -> None:
+    print(f"Loopwright is serving at {url}", flush=True)
 
 
 def _require_extra() -> None:

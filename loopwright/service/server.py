@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from os import PathLike
 
 import uvicorn
@@ -32,7 +33,13 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run_server(records: str | PathLike[str] | None, host: str, port: int, workers: int) -> None:
+def run_server(
+    records: str | PathLike[str] | None,
+    host: str,
+    port: int,
+    workers: int,
+    announce: Callable[[str], None],
+) -> None:
     tokens, limits = Tokens.from_environment(), Limits.from_environment()
     if not 0 <= workers <= 256:
         raise InputError(f"workers must be from 0 to 256, not {workers}")
@@ -64,7 +71,7 @@ def run_server(records: str | PathLike[str] | None, host: str, port: int, worker
                 service.errands.warm()
                 name = f"[{host}]" if ":" in host else host
                 address = f"http://{name}:{listener.getsockname()[1]}"
-                print(f"Loopwright is serving at {address}", flush=True)
+                announce(address)
                 log.info("the records are in %s", database.store.location)
                 server.run([listener])
         finally:

@@ -15,6 +15,7 @@ MAX_BLOCK_THREADS = 1024
 MAX_BLOCKS = 2**31 - 1
 MAX_SHARED_BYTES = 48 * KIB  # what a block may declare statically
 MAX_THREAD_REGISTERS = 255
+LEAST_RESIDENT_THREADS = 1024  # of one multiprocessor; most devices hold more
 PROCESSOR_REGISTERS = 64 * KIB  # of one multiprocessor, and the most that one block can have
 
 # Compute capability -> the first PTX version that has it; then, for its commonest device, the
@@ -56,14 +57,16 @@ class CudaTarget(Target):
         return int(self.cpu.removeprefix("sm_"))
 
 
+CUDA_TARGETS = {f"cuda:sm_{capability}": capability for capability in _DEVICES}
+
+
 def cuda_target(name: str) -> CudaTarget:
-    """ "cuda:sm_NN", or "cuda" for this machine's first device, and sm_80 where it has none."""
+    """From "cuda:sm_NN", or "cuda" for this machine's first device, and sm_80 where it has none."""
     if name == "cuda":
         return target_for_capability(_installed_capability() or _WITHOUT_DEVICE)
-    known = {f"cuda:sm_{capability}": capability for capability in _DEVICES}
-    if name not in known:
-        raise InputError(f"unknown target {name!r}; {suggest(name, ['cuda', *known])}")
-    return target_for_capability(known[name])
+    if name not in CUDA_TARGETS:
+        raise InputError(f"unknown target {name!r}; {suggest(name, ['cuda', *CUDA_TARGETS])}")
+    return target_for_capability(CUDA_TARGETS[name])
 
 
 def target_for_capability(capability: int) -> CudaTarget:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 from functools import cache
+from numbers import Integral
 from pathlib import Path
 
 from loopwright.errors import InputError, UnsupportedError
@@ -64,9 +65,10 @@ def default_threads() -> int:
 def resolve_threads(threads: int | None) -> int:
     if threads is None:
         return default_threads()
-    if isinstance(threads, bool) or not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
+    is_whole = isinstance(threads, int | Integral) and not isinstance(threads, bool)  # NumPy's too
+    if not is_whole or not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
-    return threads
+    return int(threads)
 
 
 def _quota_cores(root: Path = Path("/sys/fs/cgroup")) -> int:

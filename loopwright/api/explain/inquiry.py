@@ -10,6 +10,7 @@ from loopwright.api.explain.report import Code, Explanation, KernelReport
 from loopwright.api.roofline import Work, measure_roofline, work_of
 from loopwright.api.samples import blaming, samples_for
 from loopwright.api.schedules import measure
+from loopwright.api.specializing import SpecializingModel
 from loopwright.compute_dag import ComputeDAG, Extent
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.compute_dag.serialize import decode_expr
@@ -34,6 +35,8 @@ def explain_model(
 ) -> Explanation:
     """One run on `inputs`, or else on made-up inputs of the sizes in `dims`."""
     sample = _only(samples_for(model.inputs, dims, inputs))
+    if isinstance(model, SpecializingModel) and inputs is not None:
+        model.run(inputs)  # it has no code until then
     seconds = roofline = None
     if why_unrunnable(model.target):
         kernels = [_report(entry, None, {}, model.target) for entry in model.kernels]

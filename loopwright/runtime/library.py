@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -17,6 +17,7 @@ from loopwright.target.description import architecture_of
 from loopwright.target.host import host_triple
 
 _serials = itertools.count()  # ORC never lets a library's name be used again
+_LIBRARIES_PER_LINKER = 16
 
 
 class Library:
@@ -28,8 +29,10 @@ class Library:
             builder.add_object_img(code)
         for symbol in symbols:
             builder.export_symbol(symbol)
+        serial = next(_serials)
+        linker = _linker(serial // _LIBRARIES_PER_LINKER)
         try:
-            self._tracker = builder.link(_linker(), f"loopwright{next(_serials)}")
+            self._tracker = builder.link(linker, f"loopwright{serial}")
         except RuntimeError as error:
             raise InternalError(f"generated code does not link: {error}") from None
 
@@ -42,8 +45,12 @@ class Library:
         return self
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps about 8 KB of every library that it ever loaded, so each serves only a few.
+
+    Their trackers own it too, and it is freed with the last of them.
+    """
     backend.initialize()
     return llvm.create_lljit_compiler(suppress_errors=True)
 

@@ -1,9 +1,11 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.runtime import library
 from loopwright.target import host_target
 
 RNG = np.random.default_rng(0)
@@ -104,3 +106,15 @@ def test_a_kernel_for_another_machine_prints_but_does_not_run():
         kernel(np.zeros((1, 24), np.float32))
     with pytest.raises(lw.InputError, match="did you mean 'asm'"):
         kernel.text("assm")
+
+
+def test_code_outlives_the_linker_that_loaded_it():
+    x = lw.placeholder((3,), "int32")
+    dag = lw.ComputeDAG([x, lw.compute((3,), lambda i: x[i] + 1)])
+    kernel = lw.build(dag, lw.Schedule(dag))
+    assert kernel([1, 2, 3]).tolist() == [2, 3, 4]
+    for _ in range(2 * library._LIBRARIES_PER_LINKER):
+        library.Library([], [])
+    gc.collect()
+    assert library._linker.cache_info().currsize == 1
+    assert kernel([4, 5, 6]).tolist() == [5, 6, 7]

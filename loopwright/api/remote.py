@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from loopwright.compute_dag import ComputeDAG
-from loopwright.errors import InputError, LoopwrightError, ResourceError, UnsupportedError
+from loopwright.errors import LoopwrightError, ResourceError, UnsupportedError
 from loopwright.records.client import ServiceClient
 from loopwright.records.remote import RemoteStore
 from loopwright.scheduler.sizes import Dims, defaulted_dims, expand_dims
@@ -99,9 +99,10 @@ def _send(client: ServiceClient, what: object) -> tuple[dict[str, Any], list[str
 @contextlib.contextmanager
 def _as_upload(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Iterator[BinaryIO]:
     """The model's bytes, or a zip of them with the files that they refer to."""
-    from loopwright.frontend.source import read_model
+    from loopwright.frontend.source import folder_of, read_model
+    from loopwright.frontend.tensors import external_file
 
-    model, folder = read_model(source)
+    model, folder = read_model(source)[0], folder_of(source)
     external = sorted(_external_files(model)) if folder else []
     with tempfile.TemporaryFile() as file:
         if folder is None or not external:
@@ -110,7 +111,9 @@ def _as_upload(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Iter
             with zipfile.ZipFile(file, "w") as archive:
                 archive.writestr(zipfile.ZipInfo("model.onnx"), model.SerializeToString())
                 for name in external:
-                    archive.write(_inside(folder, name), name)
+                    # A model must not be able to make its user upload their other files.
+                    what = f"the model keeps data in the file {name!r}"
+                    archive.write(external_file(folder, name, what), name)
         file.seek(0)
         yield file
 
@@ -128,14 +131,6 @@ def _external_files(model: onnx.ModelProto) -> set[str]:
             if field.message_type is not None:
                 pending += [value] if hasattr(value, "ListFields") else value
     return found
-
-
-def _inside(folder: Path, name: str) -> Path:
-    """A model must not be able to make its user upload their other files."""
-    path = (folder / name).resolve()
-    if not path.is_relative_to(folder.resolve()) or not path.is_file():
-        raise InputError(f"the external data {name!r} is not a file in the model's folder")
-    return path
 
 
 def _follow(client: ServiceClient, job_id: str) -> Iterator[Json]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ class Folder(NamedTuple):
     path: Path
     #: Where the model's own file really is. A download cache links all of a model's files there.
     store: Path | None = None
+    #: Told of each read: the file as named and as found, the offset, and the data.
+    watch: Callable[[Path, Path, int, np.ndarray], None] | None = None
 
 
 def dtype_of(code: int) -> str:
@@ -94,17 +97,18 @@ def _read_external(
     if offset < 0 or length != needed:
         raise InputError(f"{what}, at offset {offset} and {length} bytes long; it needs {needed}")
     try:
-        path = _inside(folder, location, what)
+        path = external_file(folder, location, what)
         if (size := path.stat().st_size) < offset + needed:
             raise InputError(f"{what}, which is truncated: {size} bytes of {offset + needed}")
-        return np.fromfile(path, dtype.newbyteorder("<"), count, offset=offset).astype(
-            dtype, copy=False
-        )
+        data = np.fromfile(path, dtype.newbyteorder("<"), count, offset=offset)
+        if folder.watch:
+            folder.watch(folder.path / location, path, offset, data)
+        return data.astype(dtype, copy=False)
     except (OSError, RuntimeError) as error:  # a loop of links is a RuntimeError before 3.13
         raise InputError(f"{what}, which cannot be read: {error}") from None
 
 
-def _inside(folder: Folder, location: str, what: str) -> Path:
+def external_file(folder: Folder, location: str, what: str) -> Path:
     """The file, with links resolved, since one could lead out of the folder."""
     path, named = (folder.path / location).resolve(), Path(location)
     stored = path.parent == folder.store and ".." not in named.parts

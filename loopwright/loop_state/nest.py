@@ -32,6 +32,7 @@ class Dimension(NamedTuple):
     extent: int
     rates: tuple[tuple[int, float], ...]  # (axis, elements moved by one step along it)
     spread: int  # between the constant offsets of several reads
+    jumps: tuple[tuple[int, float, int], ...]  # (axis, elements, the steps between two jumps)
 
 
 class Access(NamedTuple):
@@ -42,10 +43,10 @@ class Access(NamedTuple):
     def box(self, tile: Tile) -> list[int]:
         """How much of each axis of the source a tile touches."""
         box = []
-        for extent, rates, spread in self.dimensions:
+        for extent, _, spread, jumps in self.dimensions:
             reach = 1.0 + spread
-            for axis, rate in rates:
-                reach += rate * (tile[axis] - 1)
+            for axis, jump, period in jumps:
+                reach += jump * ((tile[axis] - 1) // period)
             box.append(extent if reach > extent else int(reach))
         return box
 
@@ -161,7 +162,9 @@ def _work(definition: Definition, shapes: tuple[tuple[Extent, ...], ...], frozen
     sizes = dict(frozen)
     places = {axis: place for place, axis in enumerate(definition.all_axes.values())}
     extents = tuple(max(size_of(axis.extent, sizes), 0) for axis in places)
-    written = [Dimension(extents[i], ((i, 1.0),), 0) for i in range(len(definition.axes))]
+    written = [
+        Dimension(extents[i], ((i, 1.0),), 0, ((i, 1.0, 1),)) for i in range(len(definition.axes))
+    ]
     reads = []
     for (source, loads), shape in zip(definition.reads.items(), shapes, strict=True):
         dimensions = tuple(
@@ -183,15 +186,30 @@ def _work(definition: Definition, shapes: tuple[tuple[Extent, ...], ...], frozen
 def _dimension(
     positions: list[Expr], extent: int, places: dict[Axis, int], sizes: dict[str, int]
 ) -> Dimension:
-    rates: dict[int, float] = {}
+    rates: dict[Axis, float] = {}
     for position in positions:
         for axis, rate in rates_of(position, sizes).items():
-            rates[places[axis]] = max(rates.get(places[axis], 0), rate)
+            rates[axis] = max(rates.get(axis, 0), rate)
+    periods = {axis: _period(positions, axis) for axis in rates}
     offsets = [
         p.constant if isinstance(p, Sum) else p.value if isinstance(p, Const) else 0
         for p in positions
     ]
-    return Dimension(extent, tuple(rates.items()), max(offsets) - min(offsets))
+    return Dimension(
+        extent,
+        tuple((places[axis], rate) for axis, rate in rates.items()),
+        max(offsets) - min(offsets),
+        tuple((places[a], rate * periods[a], periods[a]) for a, rate in rates.items()),
+    )
+
+
+def _period(positions: list[Expr], axis: Axis) -> int:
+    """For how many steps along an axis the indices stand still, as in `axis // 4 * 14`."""
+    users = [n for p in positions for n in p.walk() if any(arg is axis for arg in n.args)]
+    divisors = [n.args[1] if is_op(n, "floordiv") else None for n in users]
+    bare = any(position is axis for position in positions)
+    steps = [d.value if isinstance(d, Const) and d.value > 0 else 1 for d in divisors]
+    return 1 if bare else math.gcd(*steps)
 
 
 def rates_of(e: Expr, sizes: Mapping[str, int]) -> dict[Axis, float]:

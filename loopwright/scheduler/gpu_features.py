@@ -111,6 +111,7 @@ class _Launch:
             _log(self._lane_stride(root, root.work.write)),
             _log(max((self._lane_stride(root, read) for read in root.work.reads), default=0)),
             root.work.branches,
+            root.stage.resident,
         ]
 
     def _size(self, extent: Extent) -> int:
@@ -145,7 +146,7 @@ class _Launch:
             return 0
         axis = stage.loops[places[-1]].axis
         step, moved = 1.0, 0.0
-        for extent, rates, _ in reversed(access.dimensions):
+        for extent, rates, *_ in reversed(access.dimensions):
             moved += step * sum(rate for along, rate in rates if along == axis)
             step *= extent
         vectors = [x.extent for x in stage.loops if x.kind is LoopKind.VECTOR and x.axis == axis]

@@ -9,6 +9,7 @@ import pytest
 import loopwright as lw
 from loopwright.api.workloads import named_workload
 from loopwright.compute_dag.evaluate import evaluate, size_of
+from loopwright.loop_state.nest import resolve
 from loopwright.scheduler import space
 from loopwright.target import resolve_target
 from tests.execution import Runner
@@ -163,3 +164,31 @@ def test_a_users_rule_joins_the_search(monkeypatch):
     splits = {step[3] for s in lw.sample_schedules(dag, 12) for step in steps(s, "split")}
     assert {7, 11} <= splits and default(dag).origin["by_rows0.apply"] is False
     check(dag, 6, np.matmul)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_large_operand_that_is_read_once_is_swept_a_few_rows_at_a_time(rows):
+    dag = named_workload("matmul", {"m": rows, "n": 523, "k": 301})
+    assert default(dag).origin["contraction0.sweep"]
+    check(dag, 4, np.matmul)
+
+
+def test_rows_that_may_be_many_are_never_swept():
+    dag = named_workload("matmul", {"m": "m", "n": 523, "k": 301})
+    assert "contraction0.sweep" not in default(dag, m=1).origin
+
+
+def test_column_maxima_are_swept():
+    x, k = lw.placeholder((301, 523)), lw.reduce_axis(301)
+    dag = lw.ComputeDAG([x, lw.compute((523,), lambda j: lw.max(x[k, j], k))])
+    assert default(dag).origin["reduction0.sweep"]
+    check(dag, 4, lambda a: a.max(0))
+
+
+def test_a_row_of_winograd_tiles_is_not_estimated_to_reach_into_the_next():
+    sizes = {"channels": 32, "filters": 32, "height": 56, "width": 56, "padding": 1}
+    dag = named_workload("conv2d", sizes)
+    values = {"contraction0.winograd": 4, "map1.tiles0": 1, "map1.tiles1": 14}
+    schedule = space.Space(dag, AVX2, 2, {}).realize(values).schedule
+    outputs = resolve(schedule, {})["conv.outputs"]
+    assert (outputs.runs, outputs.region) == (14, (14, 4, 4, 32))

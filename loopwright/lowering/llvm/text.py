@@ -147,20 +147,12 @@ class FunctionText:
         self.lines.append(f"  {instruction}")
 
     def reserve(self) -> Lines:
-        """A place in the current block that `writing_to` can fill later."""
+        """A place in the current block that can be filled later."""
         if self.terminated:
             self.start(self.fresh())
         gap: Lines = []
         self.lines.append(gap)
         return gap
-
-    @contextmanager
-    def writing_to(self, gap: Lines) -> Iterator[None]:
-        """Emit straight-line code into a reserved place."""
-        saved = self.lines, self.terminated
-        self.lines, self.terminated = gap, False
-        yield
-        self.lines, self.terminated = saved
 
     def alloca(self, type_: str, align: int = 8) -> Value:
         pointer = Value("ptr", self.fresh("%v"))

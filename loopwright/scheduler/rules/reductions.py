@@ -9,7 +9,7 @@ from typing import NamedTuple
 from loopwright.compute_dag import Axis, Load
 from loopwright.compute_dag.dtypes import ITEM_BYTES
 from loopwright.loop_state.stage import Site
-from loopwright.scheduler.rules.blocks import Loops
+from loopwright.scheduler.rules.blocks import Loops, sweeps
 from loopwright.scheduler.rules.draft import Draft, ceil_div, is_dynamic, long_axes
 from loopwright.scheduler.rules.inlining import make_innermost
 from loopwright.scheduler.rules.maps import schedule_pack
@@ -159,6 +159,8 @@ def _depth(
     draft: Draft, name: str, tile: Tile, order: list[Axis], extents: Mapping[Axis, int]
 ) -> int:
     """Cut the reduction where a panel and its rows would otherwise crowd each other out of L2."""
+    if sweeps(draft, name, tile):
+        return draft.about(name)("swept", "tile", (4, 8, 16, 32), 8, ordered=True, promising=[16])
     if not order or not draft.reuses(name) or order[0] is tile.vector:
         return 0
     extent, terms = extents[order[0]], math.prod(extents[axis] for axis in order)

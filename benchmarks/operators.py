@@ -21,7 +21,7 @@ from report import (
     verdict,
     workspace,
 )
-from suite import CASES, OTHER_SHAPES, SUITE, random_feeds
+from suite import CASES, OTHER_KINDS, OTHER_SHAPES, SUITE, random_feeds
 
 import loopwright as lw
 from loopwright.api.bench import Match, Outcome
@@ -66,9 +66,11 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("cases", nargs="*", help=f"prefixes of: {', '.join(SUITE)}")
     parser.add_argument("--other-shapes", action="store_true", help=", ".join(OTHER_SHAPES))
+    parser.add_argument("--other-kinds", action="store_true", help=", ".join(OTHER_KINDS))
     add_timing_flags(parser, seconds=20, turn=0.1)
     args = parser.parse_args()
-    names = choose(parser, args.cases, list(OTHER_SHAPES if args.other_shapes else SUITE))
+    others = [*OTHER_SHAPES] * args.other_shapes + [*OTHER_KINDS] * args.other_kinds
+    names = choose(parser, args.cases, others or list(SUITE))
     kinds = ["tuned", "untuned"] if args.seconds or args.records else ["untuned"]
     report, outcomes = Report(args), {}
     report.table("Operators: milliseconds, and speed against the faster library (quartiles)")

@@ -51,6 +51,15 @@ def conv(
     return build({"x": (1, channels, side, side)}, weights, body, 4)
 
 
+def window(op: str, x: tuple, w: tuple, attributes: str) -> onnx.ModelProto:
+    """Any kind of convolution, with a ReLU."""
+    return build({"x": x}, {"w": w}, f"z = {op}<{attributes}>(x, w)  y = Relu(z)", len(x))
+
+
+def single(call: str, rank: int, **inputs: tuple) -> onnx.ModelProto:
+    return build(inputs, {}, f"y = {call}({', '.join(inputs)})", rank)
+
+
 def softmax(m: int, n: int) -> onnx.ModelProto:
     return build({"x": (m, n)}, {}, "y = Softmax<axis=-1>(x)", 2)
 
@@ -103,7 +112,38 @@ OTHER_SHAPES = {
     "attention_6x197x64": partial(attention, 6, 197, 64),
 }
 
-CASES = SUITE | OTHER_SHAPES
+_conv = partial(partial, window, "Conv")
+OTHER_KINDS = {
+    "conv1d_k7_128_at_2000": _conv((1, 128, 2000), (128, 128, 7), "pads=[3, 3]"),
+    "conv3d_32_at_16": _conv((1, 32, 16, 16, 16), (32, 32, 3, 3, 3), f"pads={[1] * 6}"),
+    "conv5x5_32_at_48": _conv((1, 32, 48, 48), (64, 32, 5, 5), f"pads={[2] * 4}"),
+    "conv_batch8_64_at_16": _conv((8, 64, 16, 16), (64, 64, 3, 3), f"pads={[1] * 4}"),
+    "conv_to_3_at_128": _conv((1, 64, 128, 128), (3, 64, 3, 3), f"pads={[1] * 4}"),
+    "dilated_96_at_33": _conv((1, 96, 33, 33), (96, 96, 3, 3), f"dilations=[2, 2], pads={[2] * 4}"),
+    "grouped_32x8_at_28": partial(conv, 256, 256, 28, 3, groups=32),
+    "depthwise_stride2_96_at_112": partial(conv, 96, 96, 112, 3, stride=2, groups=96),
+    "depthwise7x7_384_at_14": partial(conv, 384, 384, 14, 7, groups=384),
+    "transposed_128to64_at_32": partial(
+        window, "ConvTranspose", (1, 128, 32, 32), (128, 64, 4, 4), "strides=[2,2], pads=[1,1,1,1]"
+    ),
+    "matvec_2048x2048x1": partial(matmul, 2048, 2048, 1),
+    "matmul_4096x256x10": partial(matmul, 4096, 256, 10),
+    "matmul_32x8192x32": partial(matmul, 32, 8192, 32),
+    "matmul_1x2048x2048": partial(matmul, 1, 2048, 2048),
+    "gemm_transposed_300": partial(single, "Gemm<transB=1>", 2, a=(300, 512), b=(400, 512)),
+    "batch_matmul_512x16x16x16": partial(matmul, 16, 16, 16, batch=(512,)),
+    "attention_2x1024x64": partial(attention, 2, 1024, 64),
+    "softmax_channels_21_at_128": partial(single, "Softmax<axis=1>", 4, x=(1, 21, 128, 128)),
+    "softmax_16384x10": partial(softmax, 16384, 10),
+    "column_means_2048x1024": partial(single, "ReduceMean<axes=[0]>", 2, x=(2048, 1024)),
+    "row_maxima_32x30000": partial(single, "ReduceMax<axes=[1]>", 2, x=(32, 30000)),
+    "transpose_1024x1024": partial(single, "Transpose", 2, x=(1024, 1024)),
+    "max_pool_64_at_112": partial(
+        single, "MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>", 4, x=(1, 64, 112, 112)
+    ),
+}
+
+CASES = SUITE | OTHER_SHAPES | OTHER_KINDS
 
 
 def random_feeds(model: onnx.ModelProto) -> dict[str, np.ndarray]:

@@ -11,6 +11,7 @@ import onnx
 from onnx import AttributeProto, defs
 
 from loopwright.errors import InputError, UnsupportedError, suggest
+from loopwright.frontend.extensions import extension_schema
 from loopwright.frontend.tensors import DTYPES
 from loopwright.graph.types import TensorType, Type
 
@@ -149,7 +150,8 @@ def find_schema(domain: str, name: str, opset: int) -> Schema | None:
     try:
         return Schema(defs.get_schema(name, opset, domain))
     except (defs.SchemaError, TypeError):  # the second for text or numbers that C++ cannot hold
-        return None
+        native = extension_schema(domain, name)
+        return None if native is None else Schema(native)
 
 
 def find_function(domain: str, name: str, opset: int) -> Schema | None:

@@ -7,6 +7,7 @@ import itertools
 from onnx import defs
 
 from loopwright.frontend.coverage import is_supported
+from loopwright.frontend.extensions import SIGNATURES
 from loopwright.frontend.registry import find_converter
 from loopwright.frontend.schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
 
@@ -30,6 +31,11 @@ def _spans(versions: list[int]) -> str:
     return ", ".join(f"{g[0]}-{g[-1]}" if len(g) > 1 else f"{g[0]}" for g in groups)
 
 
+def _extensions() -> str:
+    names = (f"- {domain}{'.' * bool(domain)}{name}" for domain, name in sorted(SIGNATURES))
+    return "\n".join(["Its transformer optimiser and its quantiser write these.\n", *names])
+
+
 def render() -> str:
     rows, missing = [], []
     standard = {(s.domain, s.name) for s in defs.get_all_schemas() if s.domain in _DOMAINS}
@@ -44,7 +50,8 @@ def render() -> str:
             missing.append(title)
     table = "\n".join(["| Operator | Opsets | Import |", "|---|---|---|", *rows])
     rest = f"{', '.join(missing)}, and the domains `ai.onnx.ml` and `ai.onnx.preview.training`."
-    return f"{_INTRODUCTION}\n## Supported\n\n{table}\n\n## Not supported\n\n{rest}\n"
+    sections = {"Supported": table, "Not supported": rest, "From onnxruntime": _extensions()}
+    return _INTRODUCTION + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
 
 
 if __name__ == "__main__":

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from loopwright.compute_dag import index
-from loopwright.errors import InputError, ShapeError
+from loopwright.errors import InputError
 from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
 from loopwright.graph import ir, ops
-from loopwright.graph.builder import require, shape_now
+from loopwright.graph.builder import shape_now
 from loopwright.graph.ops import normalization
-from loopwright.graph.ops.layers import along
+from loopwright.graph.ops.layers import along, group_norm
 from loopwright.graph.values import view
 
 _SOFTMAXES = {
@@ -51,7 +51,7 @@ def layer_normalization(node: Node) -> list[ir.Node]:
     return [y, mean, 1 / ops.sqrt(variance + epsilon)]
 
 
-@converter("RMSNormalization")
+@converter("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(node: Node) -> ir.Node:
     y = ops.rms_norm(_stashed(node), axes=_trailing_axes(node), epsilon=node.attr("epsilon"))
     return y.astype(node[0].dtype).astype(node[1].dtype) * node[1]
@@ -66,15 +66,13 @@ def instance_normalization(node: Node) -> ir.Node:
 
 @converter("GroupNormalization")
 def group_normalization(node: Node) -> ir.Node:
-    x, groups = _stashed(node), node.attr("num_groups")
-    if x.ndim < 2 or not groups or groups < 1:
-        raise ShapeError(f"cannot divide the channels of shape {x.shape} into {groups} groups")
-    batch, channels, *space = shape_now(x)
-    require(channels % groups == 0, "cannot divide {} channels into {} groups", channels, groups)
-    rows = view(x, (batch, groups, channels // groups, index.product(space)))
-    y = ops.layer_norm(rows, axes=(2, 3), epsilon=node.attr("epsilon")).astype(node[0].dtype)
-    each = (groups, channels // groups if node.opset >= 21 else 1, 1)
-    return view(y * view(node[1], each) + view(node[2], each), x.shape)
+    groups = node.attr("num_groups")
+    y = group_norm(_stashed(node), groups, node.attr("epsilon")).astype(node.dtype(0))
+    scale, bias = node[1], node[2]
+    if node.opset < 21:  # then, each group had one of each
+        each = (groups, y.shape[1] // groups)
+        scale, bias = (ops.broadcast_to(view(v, (groups, 1)), each) for v in (scale, bias))
+    return y * along(scale, y) + along(bias, y)
 
 
 @converter("BatchNormalization")

@@ -7,6 +7,7 @@ from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.builder import require
+from loopwright.graph.ops.movement import swapped
 
 
 @converter("MatMul")
@@ -20,8 +21,7 @@ def gemm(node: Node) -> ir.Node:
     if b.ndim != 2 or (a.ndim != 2 and node.opset < 29):
         raise ShapeError(f"expected matrices, but got shapes {a.shape} and {b.shape}")
     alpha, beta = node.attr("alpha"), node.attr("beta")
-    swapped = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
-    left = ops.transpose(a, swapped) if node.attr("transA") and a.ndim > 1 else a
+    left = swapped(a) if node.attr("transA") else a
     product: ir.Node = ops.matmul(left, b, transpose_b=bool(node.attr("transB")))
     result = _scaled(product, alpha)
     if c is not None and beta != 0:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from loopwright.compute_dag import index
 from loopwright.errors import ShapeError
 from loopwright.frontend.converters.sliding import geometry, taps_of
+from loopwright.frontend.extensions import MICROSOFT
 from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
 from loopwright.frontend.tensors import dtype_of
@@ -131,3 +132,88 @@ def qlinear_conv(node: Node) -> ir.Node:
         sums = sums + along(bias, sums)
     scales = view(node[1], ()), _per_channel(node[4], sums, 1)
     return _requantized(sums, *scales, node[6], node[7])
+
+
+def _scaled_product(
+    a: ir.Node, b: ir.Node, scales: ir.Node, *zeros: ir.Node | None, bias: ir.Node | None
+) -> ir.Node:
+    y = (_product(a, b, *zeros).astype("float32") * scales.astype("float32")).astype(scales.dtype)
+    return y if bias is None else y + bias
+
+
+@converter("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(node: Node) -> ir.Node:
+    a, scale, zero = dynamic_quantize_linear(node)
+    scales = scale * _by_column(node[2])
+    return _scaled_product(a, node[1], scales, zero, node.optional(3), bias=node.optional(4))
+
+
+@converter("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_integer_to_float(node: Node) -> ir.Node:
+    scales, zeros = _by_column(node[2]) * _by_column(node[3]), map(node.optional, (4, 5))
+    return _scaled_product(node[0], node[1], scales, *zeros, bias=node.optional(6))
+
+
+@converter("QGemm", domain=MICROSOFT)
+def qgemm(node: Node) -> ir.Node:
+    if (node.rank(0), node.rank(3)) != (2, 2):
+        raise ShapeError(f"expected matrices, but got shapes {node.shape(0)} and {node.shape(3)}")
+    a = ops.transpose(node[0]) if node.attr("transA") else node[0]
+    zeros = view(node[2], ()), _by_column(node[5])
+    sums = integer_matmul(a, node[3], *zeros, transpose_b=bool(node.attr("transB")))
+    sums = sums if node.optional(6) is None else sums + node[6]
+    scales = view(node[1], ()) * node.attr("alpha"), _by_column(node[4])
+    if node.optional(7) is None:
+        return sums.astype("float32") * (scales[0] * scales[1])
+    return _requantized(sums, *scales, node[7], node[8])
+
+
+def _parameters(node: Node, place: int, dtype: str) -> tuple[ir.Node, ir.Node]:
+    """The one scale that is this input, and the zero point that may follow it."""
+    zero = node.optional(place + 1)
+    return view(node[place], ()), constant(0, dtype) if zero is None else view(zero, ())
+
+
+def _real(node: Node, place: int) -> ir.Node:
+    """An input, dequantised by the two that follow it."""
+    x: ir.Node = quantization.dequantize(
+        node[place], *_parameters(node, place + 1, node.dtype(place))
+    )
+    return x
+
+
+def _rounded(node: Node, x: ir.Node, place: int) -> ir.Node:
+    y: ir.Node = quantization.quantize(x, *_parameters(node, place, node.dtype(0)))
+    return y
+
+
+@converter("QLinearAdd", "QLinearMul", domain=MICROSOFT)
+def qlinear_binary(node: Node) -> ir.Node:
+    a, b = _real(node, 0), _real(node, 3)
+    return _rounded(node, a + b if node.op_type == "QLinearAdd" else a * b, 6)
+
+
+@converter("QLinearSigmoid", domain=MICROSOFT)
+def qlinear_sigmoid(node: Node) -> ir.Node:
+    return _rounded(node, ops.sigmoid(_real(node, 0)), 3)
+
+
+@converter("QLinearLeakyRelu", domain=MICROSOFT)
+def qlinear_leaky_relu(node: Node) -> ir.Node:
+    x = _real(node, 0)
+    return _rounded(node, ops.where(x < 0, x * node.attr("alpha"), x), 3)
+
+
+@converter("QLinearGlobalAveragePool", domain=MICROSOFT)
+def qlinear_global_average_pool(node: Node) -> ir.Node:
+    first = 1 if node.attr("channels_last") else 2
+    space = tuple(range(first, first + node.rank(0) - 2))
+    return _rounded(node, ops.mean(_real(node, 0), space, keepdims=True), 3)
+
+
+@converter("QLinearConcat", domain=MICROSOFT)
+def qlinear_concat(node: Node) -> ir.Node:
+    parts = [_real(node, place) for place in range(2, len(node.inputs), 3)]
+    joined = ops.concatenate(parts, node.attr("axis"))
+    y: ir.Node = quantization.quantize(joined, view(node[0], ()), view(node[1], ()))
+    return y

@@ -7,11 +7,16 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from loopwright.compute_dag import index
 from loopwright.errors import InputError, ShapeError
-from loopwright.graph.builder import prefix, require
+from loopwright.graph.builder import prefix, require, shape_now
 from loopwright.graph.ir import Node
+from loopwright.graph.ops.elementwise import square
 from loopwright.graph.ops.linear import contract, matmul
-from loopwright.graph.ops.normalization import normalize
+from loopwright.graph.ops.normalization import group_statistics, normalize
+from loopwright.graph.ops.numerics import accumulator
+from loopwright.graph.ops.reductions import mean
+from loopwright.graph.ops.shapes import expand_dims
 from loopwright.graph.values import as_node, view
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
@@ -37,6 +42,26 @@ def layer_norm(
 def rms_norm(x: Any, scale: Any = None, axes: Sequence[int] = (-1,), epsilon: float = 1e-5) -> Node:
     """`x` with mean square 1 over `axes`, times `scale`."""
     return _affine(normalize(x, axes=axes, epsilon=epsilon, center=False), scale, None)
+
+
+def group_norm(x: Node, groups: int, epsilon: float) -> Node:
+    """`x[batch, channels, *space]` with mean 0 and variance 1 over each group of channels.
+
+    The passes over the image work by channel, so they fill vectors in either layout, however few
+    channels a group has.
+    """
+    if x.ndim < 2 or groups < 1:
+        raise ShapeError(f"cannot divide the channels of shape {x.shape} into {groups} groups")
+    batch, channels, *space = shape = shape_now(x)
+    require(channels % groups == 0, "cannot divide {} channels into {} groups", channels, groups)
+    rows = view(x, (batch, channels, index.product(space)))
+    if channels == groups:
+        return view(normalize(rows, axes=(2,), epsilon=epsilon), shape)
+    rows = rows.astype(accumulator(x.dtype))
+    means = mean(rows, 2)
+    variances = mean(square(rows - expand_dims(means, 2)), 2)
+    center, scale = group_statistics(means, variances, groups=groups, epsilon=epsilon)
+    return view((rows - expand_dims(center, 2)) * expand_dims(scale, 2), shape).astype(x.dtype)
 
 
 def along(vector: Any, x: Node, axis: int = 1) -> Node:

@@ -46,6 +46,11 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Node:
     return as_node(_transpose(x, axes=order))
 
 
+def swapped(x: Node) -> Node:
+    """Each matrix in the last two axes, transposed. A vector stays as it is."""
+    return x if x.ndim < 2 else transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
 @operator(Pattern.BROADCAST, name="broadcast_to")
 def _broadcast_to(x: Tensor, *, shape: Shape) -> Tensor:
     require(x.ndim <= len(shape), "cannot stretch {} to {}", x.shape, shape)

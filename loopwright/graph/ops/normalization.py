@@ -108,6 +108,29 @@ def normalize(
     return compute(x.shape, lambda *i: cast(deviation(i) * scale[rows.of(i)], x.dtype), "normalize")
 
 
+@operator(Pattern.OPAQUE)
+def group_statistics(
+    means: Tensor, variances: Tensor, *, groups: int, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """From those of each [batch, channel]: its group's mean, and 1 / sqrt(variance + epsilon)."""
+    batch, channels = means.shape
+    size = index.as_extent(channels // groups)
+
+    def average(term: Callable[[Expr, Expr, Expr], Expr], name: str) -> Tensor:
+        k = reduce_axis(size)
+        total = compute((batch, groups), lambda n, g: fn.sum(term(n, g, g * size + k), k), name)
+        return compute(total.shape, lambda *i: total[i] / cast(size, total.dtype), f"{name}_mean")
+
+    mean = average(lambda n, _, c: means[n, c], "total")
+    spread = average(
+        lambda n, g, c: variances[n, c] + fn.square(means[n, c] - mean[n, g]), "square"
+    )
+    return (
+        compute(means.shape, lambda n, c: mean[n, c // size], "mean"),
+        compute(means.shape, lambda n, c: 1 / fn.sqrt(spread[n, c // size] + epsilon), "scale"),
+    )
+
+
 @operator(Pattern.REDUCTION)
 def lp_normalize(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     """`x` divided by its p-norm along `axis`; a row of zeros stays as it is."""

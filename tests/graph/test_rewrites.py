@@ -136,6 +136,29 @@ def test_the_standard_attention_operator_is_fused():
     assert_agrees(model, feeds)
 
 
+@pytest.mark.parametrize("keys", ["t", "s"])
+def test_attention_is_fused_when_its_mask_has_a_length_of_its_own(keys):
+    body = "s = MatMul(q, k) u = Add(s, mask) p = Softmax(u) y = MatMul(p, v)"
+    inputs = f"float[n, r, 8] q, float[n, 8, {keys}] k, float[n, t, 8] v, float[n, 1, m] mask"
+    model = model_of(body, inputs)
+    assert operators(model) == {"attention": 1, "transpose": 1}
+    assert_agrees(model, *(feeds_for(model, n=2, r=3, t=5, s=5, m=m) for m in (5, 1)))
+
+
+def test_a_mask_that_adds_rows_keeps_attention_apart():
+    body = "s = MatMul(q, k) u = Add(s, mask) p = Softmax(u) y = MatMul(p, v)"
+    model = model_of(body, "float[r, 8] q, float[8, 5] k, float[5, 8] v, float[m, 5] mask")
+    assert_agrees(model, feeds_for(model, r=1, m=3))
+
+
+def test_a_projection_without_a_bias_merges_with_those_that_have_one():
+    body = "p = MatMul(x, u) a = Add(b, p) k = MatMul(x, w)"
+    weights = {"u": values((8, 16)), "w": values((8, 5)), "b": values((16,))}
+    model = model_of(body, "float[n, 8] x", "a k", **weights)
+    assert operators(model) == {"matmul": 1, "add": 1, "slice": 2}
+    assert_agrees(model, feeds_for(model, n=3))
+
+
 def test_projections_with_different_followers_keep_their_own_kernels():
     body = "a = MatMul(x, u) b = MatMul(x, w) g = Sigmoid(a) y = Mul(g, b)"
     model = model_of(body, "float[n, 8] x", u=values((8, 16)), w=values((8, 16), seed=1))
@@ -260,6 +283,17 @@ def test_transposes_remain_only_at_the_boundary():
     found = operators(model)
     assert (found["transpose"], found["pad"]) == (2, 0)
     assert_agrees(model, feeds_for(model, n=2, h=10, w=7), feeds_for(model, n=1, h=4, w=12))
+
+
+@pytest.mark.parametrize("groups", [2, pytest.param(6, marks=slow)])
+def test_a_group_norm_spelled_as_an_instance_norm_stays_channels_last(groups):
+    body = """c = Conv(x, w, b) r = Reshape(c, grouped) i = InstanceNormalization(r, ones, zeros)
+        s = Shape(c) u = Reshape(i, s) y = Conv(u, w)"""
+    affine = {"ones": np.ones(groups, "float32"), "zeros": np.zeros(groups, "float32")}
+    weights = {"w": values((6, 6, 1, 1)), "b": values((6,)) * 5}
+    model = model_of(body, "float[n, 6, h, 5] x", grouped=[0, groups, -1], **affine, **weights)
+    assert operators(model)["transpose"] == 2
+    assert_agrees(model, feeds_for(model, n=2, h=3))
 
 
 def test_a_channels_last_model_needs_no_transpose():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from loopwright.compute_dag import Const, Expr, Extent, Tensor, cast, compute, index, scalar, where
 from loopwright.compute_dag import functions as fn
@@ -27,6 +28,7 @@ def _pool(
     if len(space) != len(sliding):
         raise ShapeError(f"a {len(sliding)}-D window cannot pool an image of shape {x.shape}")
     counts = output_lengths(sliding, space, ceil_mode)
+    sliding = list(map(_trimmed, sliding, space))
     reach = [window.reach(count) for window, count in zip(sliding, counts, strict=True)]
     before = [window.before for window in sliding]
     source = padded(x, layout, before, reach, scalar.identity_of(op, x.dtype))
@@ -38,6 +40,16 @@ def _pool(
         return reduce(op, term(source[layout.join(n, c, inner)]), loops)
 
     return compute(layout.join(batch, channels, counts), element, f"pool_{op}")
+
+
+def _trimmed(window: Window, length: Extent) -> Window:
+    """Without the taps that lie past the image wherever the window stands.
+
+    A global pool is sometimes exported as a huge window with `ceil_mode`.
+    """
+    if not isinstance(end := window.before + length, int) or not isinstance(window.size, int):
+        return window
+    return replace(window, size=min(window.size, max(-(-end // window.dilation), 1)))
 
 
 @operator(Pattern.HEAVY)

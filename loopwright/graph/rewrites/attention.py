@@ -10,7 +10,7 @@ from loopwright.graph.builder import shape_now
 from loopwright.graph.ir import Node
 from loopwright.graph.operator import is_apply
 from loopwright.graph.ops.attention import attention
-from loopwright.graph.ops.movement import transpose
+from loopwright.graph.ops.movement import swapped
 from loopwright.graph.rewrites.matching import Matcher, applied, number, reapply, scaled
 from loopwright.graph.values import view
 
@@ -44,9 +44,9 @@ class FuseAttention(Matcher):
             scale, steps = scale * leading[1], steps[1:]
         if not 1e-30 < abs(scale) < 1e30:
             return None
-        key = key if scores.attrs["transpose_b"] else _flipped(key)
+        key = key if scores.attrs["transpose_b"] else swapped(key)
         value = self.new(old.args[1])
-        value = _flipped(value) if old.attrs["transpose_b"] else value
+        value = swapped(value) if old.attrs["transpose_b"] else value
         (few_keys, group), (few_values, value_group) = _unrepeated(key), _unrepeated(value)
         key, value, group = (
             (few_keys, few_values, group) if group == value_group else (key, value, 1)
@@ -101,7 +101,7 @@ class FuseAttention(Matcher):
         if is_apply(node, "matmul"):
             return (node, []) if min(arg.ndim for arg in node.args) >= 2 else None
         for source, step in _steps_to(node) if limit else ():
-            if source.shape == node.shape and (path := self._path_to_scores(source, limit - 1)):
+            if _keeps_shape(source, node) and (path := self._path_to_scores(source, limit - 1)):
                 return path[0], [*path[1], step]
         return None
 
@@ -136,6 +136,16 @@ def _steps_to(node: ir.Apply) -> Iterator[tuple[Node, _Step]]:
         yield args[0], _Step(node, "")
 
 
+def _keeps_shape(scores: Node, after: Node) -> bool:
+    """Whether a step leaves the scores as large as they were, by the guards up to the last matmul.
+
+    A mask often has a length of its own, so that it could stretch the scores of a single key.
+    Attention's guard, that there are as many keys as values, rules that out.
+    """
+    before, now = shape_now(scores), shape_now(after)
+    return before == now or (before[:-1] == now[:-1] and not isinstance(before[-1], int))
+
+
 def _changes_precision(node: Node) -> bool:
     return is_apply(node, "cast") and {node.dtype, node.args[0].dtype} == set(_SINGLE_OR_HALF)
 
@@ -150,7 +160,3 @@ def _unrepeated(x: Node) -> tuple[Node, int]:
         if repeats and merges and isinstance(group, int) and group > 1:
             return view(wide.args[0], (*batch, heads, length, depth)), group
     return x, 1
-
-
-def _flipped(x: Node) -> Node:
-    return transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))

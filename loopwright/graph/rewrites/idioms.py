@@ -8,10 +8,13 @@ from collections.abc import Iterator
 from loopwright.compute_dag import index
 from loopwright.compute_dag.dtypes import FLOATS
 from loopwright.graph import ir
+from loopwright.graph.builder import array_of, shape_now
 from loopwright.graph.ir import Node
 from loopwright.graph.operator import is_apply
+from loopwright.graph.ops.layers import group_norm
 from loopwright.graph.ops.normalization import normalize, softmax
 from loopwright.graph.rewrites.matching import Matcher, applied, either_way, number, scaled
+from loopwright.graph.values import view
 
 Axes = tuple[int, ...]
 
@@ -20,7 +23,8 @@ class RecognizeIdioms(Matcher):
     def replace(self, old: ir.Apply) -> Node | None:
         if old.dtype not in FLOATS:
             return None
-        for rule in (self._norm, self._distributed_norm, self._softmax, self._smooth_division):
+        norms = (self._norm, self._distributed_norm, self._group_norm)
+        for rule in (*norms, self._softmax, self._smooth_division):
             if (new := rule(old)) is not None:
                 return new
         return None
@@ -54,6 +58,20 @@ class RecognizeIdioms(Matcher):
                         return y * self.new(scale) + self.new(shift.args[0])
         return None
 
+    def _group_norm(self, old: ir.Apply) -> Node | None:
+        """PyTorch's spelling: an instance norm of x as [batch, groups, rest], reshaped back."""
+        if not is_apply(old, "view") or old.ndim < 3:
+            return None
+        norm = applied(_without_unit_affine(old.args[0]), "normalize")
+        if norm is None or (norm.ndim, norm.attrs["axes"], norm.attrs["center"]) != (3, (2,), True):
+            return None
+        shape, (batch, groups, _) = shape_now(old), shape_now(norm)
+        if not (isinstance(groups, int) and isinstance(channels := shape[1], int)):
+            return None
+        if shape[0] != batch or not 0 < groups <= channels or channels % groups:
+            return None
+        return group_norm(view(self.new(norm.args[0]), shape), groups, norm.attrs["epsilon"])
+
     def _softmax(self, old: ir.Apply) -> Node | None:
         """e / sum(e), where e = exp(x - max(x))."""
         for powers, total in _quotients(old):
@@ -74,6 +92,15 @@ class RecognizeIdioms(Matcher):
             x, factor = found
             return self.new(x) * factor if 1e-30 < abs(factor) < 1e30 else None
         return None
+
+
+def _without_unit_affine(node: Node) -> Node:
+    """x, where the node is x * 1 + 0."""
+    for name, neutral in (("add", 0), ("multiply", 1)):
+        if is_apply(node, name) and node.args[0].type == node.type:
+            array = array_of(node.args[1])
+            node = node.args[0] if array is not None and (array == neutral).all() else node
+    return node
 
 
 def _quotients(node: Node) -> Iterator[tuple[Node, Node]]:

@@ -17,7 +17,7 @@ from loopwright.graph.ir import Node
 from loopwright.graph.operator import is_apply
 from loopwright.graph.ops.linear import matmul
 from loopwright.graph.ops.slicing import strided_slice
-from loopwright.graph.rewrites.matching import Matcher, is_pointwise, reapply
+from loopwright.graph.rewrites.matching import Matcher, either_way, is_pointwise, reapply
 
 _MAX_DEPTH = 4  # of the arithmetic behind an operand of a follower
 _MAX_ELEMENTS = 1 << 26  # of the merged weights, which are a copy
@@ -50,7 +50,10 @@ class MergeSiblings(Matcher):
         return weight.ndim == 2 and weight.size > 0 and len(self.users[node.args[1]]) == 1
 
     def _merge(self, products: Sequence[ir.Apply]) -> None:
-        levels = [products]
+        biased, biases = zip(*map(self._with_bias, products), strict=True)
+        # Whisper's key, for one, lacks the bias that its siblings have.
+        uneven = len({bias is None for bias in biases}) > 1
+        levels: list[Sequence[ir.Apply]] = [biased if uneven else products]
         while followers := self._followers(levels[-1]):
             levels.append(followers)
         # A follower that only some of them have would lose its place in the product's kernel.
@@ -61,6 +64,9 @@ class MergeSiblings(Matcher):
             return
         widths = [weight.shape[1] for weight in weights]
         merged = matmul(self.new(products[0].args[0]), _joined(weights, widths))
+        if uneven:
+            nothing = np.array(-0.0).astype(merged.dtype)  # adding it changes not even a sign
+            merged = merged + _joined([nothing if b is None else b for b in biases], widths)
         for before, level in itertools.pairwise(levels):
             columns = zip(*(node.args for node in level), strict=True)
             args = [merged if c[0] is before[0] else self._join(c, widths) for c in columns]
@@ -68,6 +74,15 @@ class MergeSiblings(Matcher):
         stops = itertools.accumulate(widths)
         for end, width, stop in zip(levels[-1], widths, stops, strict=True):
             self.slices[end] = strided_slice(merged, [stop - width], [stop], axes=[-1])
+
+    def _with_bias(self, product: ir.Apply) -> tuple[ir.Apply, np.ndarray | None]:
+        """The sum of a product and a constant vector, and that vector; or the product alone."""
+        user = self.sole_user(product)
+        for x, other in either_way(user, "add"):
+            bias = array_of(other)
+            if user is not None and x is product and bias is not None and bias.ndim <= 1:
+                return (user, bias) if user.type == product.type else (product, None)
+        return product, None
 
     def _followers(self, ends: Sequence[ir.Apply]) -> list[ir.Apply]:
         """The next operator of each branch, if they can be one."""

@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
 
@@ -20,17 +21,12 @@ _STATUSES = {
     ResourceError: Exit.NO_RESOURCE,
 }
 
-# --version is not declared: to parse any option before a command's --help, Typer would import
-# pydantic, which doubles the time that the answer takes.
 app = typer.Typer(
     name="loopwright",
-    help="Tune, compile, run and explain tensor programs.",
-    epilog="`loopwright COMMAND --help` lists a command's options; --version shows the version.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
     *(tuning.tune, compiling.compile, compiling.run, benchmarking.bench, explaining.explain),
@@ -38,6 +34,21 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(records.app, name="records")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"loopwright {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Tune, compile, run and explain tensor programs."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -64,11 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(given: list[str]) -> int:
     as_json = "--json" in given
     try:
-        if given[:1] == ["--version"]:
-            print(f"loopwright {__version__}")
-            return Exit.OK
-        # Left alone, Typer reports a mistake in the arguments itself, with the usage.
-        return int(app(given, prog_name="loopwright", standalone_mode=not as_json) or Exit.OK)
+        return int(_dispatch(given, as_json) or Exit.OK)
     except SystemExit as done:
         return int(done.code or Exit.OK)
     except typer.TyperException as error:
@@ -77,6 +84,21 @@ def _run(given: list[str]) -> int:
         return _fail(ResourceError(f"out of memory: {error}".removesuffix(": ")), as_json)
     except LoopwrightError as error:
         return _fail(error, as_json)
+
+
+def _dispatch(given: list[str], as_json: bool) -> Any:
+    """Goes straight to the command. To parse the options of a group on the way, Typer would import
+    pydantic, which doubles the time that a command's --help takes."""
+    command: Any = typer.main.get_command(app)
+    depth = 0
+    while depth < len(given) and given[depth] in getattr(command, "commands", ()):
+        command, depth = command.commands[given[depth]], depth + 1
+    return command.main(
+        given[depth:],
+        prog_name=" ".join(["loopwright", *given[:depth]]),
+        help_option_names=["-h", "--help"],
+        standalone_mode=not as_json,  # or Typer would report mistakes itself, and not as JSON
+    )
 
 
 def _fail(error: LoopwrightError, as_json: bool) -> Exit:

@@ -45,7 +45,7 @@ def explain(
     as_json: options.AsJson = False,
 ) -> None:
     """Show where the time goes, and each kernel's code."""
-    from loopwright.api.explain import LEVELS, explain_dag, explain_model, render_page
+    from loopwright.api.explain import explain_dag, explain_model, render_page
     from loopwright.runtime.files import replacing
 
     where, dims, levels = options.records_from(records), options.dims_from(dim), _levels(show)
@@ -74,9 +74,7 @@ def explain(
         return
     _print_summary(found)
     for each in chosen:
-        for level in levels if each.code else ():
-            emit_text(f"\n{LEVELS[level]} of {each.name} ({each.workload_key}):")
-            emit_text(each.code and each.code.text(level), indent=2)
+        _print_code(each, levels)
     if not levels and html is None:
         remark("\n--kernel NAME looks into one kernel; --html FILE writes all of them, with plots.")
 
@@ -99,15 +97,26 @@ def _named(found: Explanation, name: str) -> list[KernelReport]:
     return chosen
 
 
+def _print_code(kernel: KernelReport, levels: list[str]) -> None:
+    from loopwright.api.explain import LEVELS
+
+    if kernel.code is not None:
+        for level in levels:
+            emit_text(f"\n{LEVELS[level]} of {kernel.name} ({kernel.workload_key}):")
+            emit_text(kernel.code.text(level), indent=2)
+
+
 def _print_summary(found: Explanation) -> None:
     where = setting(found.target, found.threads, found.dims)
-    if found.roofline is None:
-        emit_text(f"{found.title} for {where}: not timed, since it is for another machine\n")
+    if found.seconds is None:
+        emit_text(f"{found.title} for {where}: not timed, since it is for another machine")
     else:
         emit_text(f"{found.title} on {where}: {duration(found.seconds)}")
+    if found.roofline is not None:
         print(
             f"Roofline: {found.roofline.flops_per_second / 1e9:.0f} GFLOP/s, "
             f"{found.roofline.cache_bytes_per_second / 1e9:.0f} GB/s from cache, "
-            f"{found.roofline.memory_bytes_per_second / 1e9:.0f} GB/s from memory\n"
+            f"{found.roofline.memory_bytes_per_second / 1e9:.0f} GB/s from memory"
         )
+    print()
     emit_table(*found.table())

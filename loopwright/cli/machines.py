@@ -68,12 +68,13 @@ def serve(
 def worker(
     records: options.RecordsAt = None,
     threads: options.Threads = None,
+    target: options.TargetName = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print an error as JSON.")] = False,
 ) -> None:
     """Take tuning jobs from a service's database."""
     from loopwright import service
 
-    service.work(records=_database(records), threads=threads)
+    service.work(records=_database(records), threads=threads, target=target)
 
 
 def _database(records: str | None) -> str | None:

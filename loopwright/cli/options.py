@@ -119,6 +119,8 @@ def subject_from(what: str, parameters: list[str] | None, records: Records) -> P
             return ComputeDAG.from_json(path.read_bytes())
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
+        except InputError as error:
+            raise type(error)(f"{path}: {error}") from None
     if path.exists() or not re.fullmatch(r"[\w-]+", what):
         return path
     if not re.fullmatch(r"[0-9a-f]{6,}", what):

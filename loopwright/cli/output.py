@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Rows = Sequence[Sequence[object]]
 
+_NARROWEST = 6  # below this, the other columns of a table give way too
+
 
 class Exit(IntEnum):
     OK = 0
@@ -62,34 +64,48 @@ def setting(target: object, threads: int, dims: Mapping[str, int]) -> str:
     return ", ".join(filter(None, [str(target), count_of(threads, "thread"), sizes(dims)]))
 
 
-def rich_table(headers: Sequence[str], rows: Rows) -> Table:
-    """A header that starts with ">" is aligned to the right."""
+def rich_table(headers: Sequence[str], rows: Rows, width: int, *, wrap: bool = True) -> Table:
+    """In too narrow a terminal the gaps shrink, and then the widest text is wrapped or cut."""
     from rich import box
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for header in headers:
-        right = header.startswith(">")
+    (titles, *body), widths = _cells(headers, rows)
+    roomy = sum(widths) + 2 * (len(widths) - 1) <= width
+    gap = 0, int(roomy), 0, 0
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=gap, pad_edge=False)
+    widest = max(range(len(widths)), key=lambda i: (not headers[i].startswith(">"), widths[i]))
+    others_fit = sum(widths) - widths[widest] + len(widths) + _NARROWEST <= width
+    for place, (header, title) in enumerate(zip(headers, titles, strict=True)):
         table.add_column(
-            Text(header.removeprefix(">")), justify="right" if right else "left", overflow="fold"
+            Text(title),
+            justify="right" if header.startswith(">") else "left",
+            no_wrap=others_fit and place != widest,
+            overflow="fold" if wrap else "ellipsis",
         )
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+    for row in body:
+        table.add_row(*(Text(cell, no_wrap=not wrap) for cell in row))
     return table
 
 
 def emit_table(headers: Sequence[str], rows: Rows) -> None:
+    """A header that starts with ">" is aligned to the right."""
     if sys.stdout.isatty():
         from rich.console import Console
 
-        Console().print(rich_table(headers, rows))
+        console = Console()
+        console.print(rich_table(headers, rows, console.width))
         return
-    lines = [[h.removeprefix(">") for h in headers], *([*map(printable, row)] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines, widths = _cells(headers, rows)
     formats = [f"{'>' if h[:1] == '>' else '<'}{w}" for h, w in zip(headers, widths, strict=True)]
     for line in lines:
         print("  ".join(map(format, line, formats)).rstrip())
+
+
+def _cells(headers: Sequence[str], rows: Rows) -> tuple[list[list[str]], list[int]]:
+    """The text of every line, the headers' first, and the width of each column."""
+    lines = [[h.removeprefix(">") for h in headers], *([*map(printable, row)] for row in rows)]
+    return lines, [max(map(len, column)) for column in zip(*lines, strict=True)]
 
 
 def times(ratio: float | None) -> str:

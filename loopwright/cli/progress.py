@@ -65,7 +65,7 @@ class Progress:
             remark(headline(result))
             self._next_line = result.seconds + _LINE_SECONDS
         else:
-            self._live.update(_picture(result, self._live.console.height), refresh=True)
+            self._live.update(_picture(result, *self._live.console.size), refresh=True)
             self._next_line = result.seconds + 0.5
 
     def __enter__(self) -> Self:
@@ -78,14 +78,12 @@ class Progress:
             self._live.stop()
 
 
-def _picture(result: TuneResult, height: int) -> RenderableType:
+def _picture(result: TuneResult, width: int, height: int) -> RenderableType:
     from rich.console import Group
     from rich.text import Text
 
     rows = kernel_rows(result)
     shown = rows[: max(height - 6, 1)]
-    table = rich_table(HEADERS, shown)
-    for column in table.columns:
-        column.no_wrap, column.overflow = column.justify == "right", "ellipsis"
+    table = rich_table(HEADERS, shown, width, wrap=False)
     more = [Text(f"and {len(rows) - len(shown)} more", style="dim")] * (len(rows) > len(shown))
     return Group(Text(headline(result), style="bold"), table, *more)

@@ -84,7 +84,8 @@ def _row(record: Record) -> tuple[object, ...]:
 
     seconds = record.latency_seconds
     speed = gigaflops(size_of(record.dag.flops, record.dims), seconds)
-    what = record.workload_key, repr(record.dag.outputs[0])
+    key = record.workload_key[:8] if sys.stdout.isatty() else record.workload_key
+    what = key, repr(record.dag.outputs[0])
     where = record.target, record.threads, sizes(record.dims)
     return *what, *where, duration(seconds), speed, record.status
 

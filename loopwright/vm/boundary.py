@@ -9,13 +9,7 @@ from loopwright.errors import InputError, ShapeError, suggest
 from loopwright.runtime.arrays import as_array
 from loopwright.runtime.values import DataValue
 from loopwright.target.cuda import CudaTarget
-from loopwright.vm.program import (
-    DataSpec,
-    Port,
-    Program,
-    Spec,
-    TensorSpec,
-)
+from loopwright.vm.program import DataSpec, Port, Program, Spec, TensorSpec
 
 _T = TypeVar("_T")
 

@@ -1,20 +1,28 @@
 """The command line, as a user types it."""
 
+import contextlib
+import errno
+import io
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 import pytest
+import rich.console
 
 import loopwright as lw
 from loopwright.cli import main
+from loopwright.cli.options import read_arrays
+from loopwright.cli.output import rich_table
 from loopwright.records import open_records
 from loopwright.target import host_target
 from tests.peer import model_of, values
@@ -52,11 +60,21 @@ def run(capsys, tmp_path, monkeypatch):
     return command
 
 
-def test_help_imports_nothing_heavy():
-    code = "import sys, loopwright.cli as c; c.main(['--help']); print(*sys.modules)"
-    words = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert {"tune", "compile", "run", "bench", "explain", "records", "serve", "worker"} <= words
-    assert not words & {"numpy", "rich", "llvmlite", "onnx", "sqlalchemy", "httpx", "fastapi"}
+def test_no_help_imports_anything_heavy():
+    commands = ["tune", "compile", "run", "bench", "explain", "target", "serve", "worker"]
+    about_records = ["list", "best", "origins", "export", "import", "delete", "prune"]
+    lines = ["", "records", *commands, *(f"records {name}" for name in about_records)]
+    code = f"""
+import sys, loopwright.cli as cli
+for line in {lines}:
+    assert cli.main([*line.split(), "--help"]) == 0
+print("Modules:", *sys.modules)
+"""
+    printed, modules = subprocess.check_output([sys.executable, "-c", code]).split(b"Modules:")
+    _, _, *pages = printed.decode().split("Usage: loopwright ")[1:]
+    assert ["--json" in page for page in pages] == [True] * (len(lines) - 2)
+    heavy = {"numpy", "rich", "llvmlite", "onnx", "sqlalchemy", "httpx", "fastapi", "pydantic"}
+    assert not heavy & set(modules.decode().split())
 
 
 def test_tune_compile_run_and_explain_a_model(run, tmp_path):
@@ -130,6 +148,17 @@ def test_another_target_is_explained_without_running(run):
         assert any("fmla" in k["asm"] or "fmadd" in k["asm"] for k in found["kernels"])
 
 
+def test_a_level_that_this_machine_can_run_is_timed(run):
+    basic = "cpu:x86-64" if host_target().architecture == "x86_64" else "cpu:armv8-a"
+    assert run(f"explain softmax m=2 n=4 --target {basic} --json").json["seconds"] > 0
+
+
+def test_a_model_that_is_compiled_when_called_is_explained_for_its_inputs(run):
+    onnx.save(model_of("y = ReduceSum(x, axes)", "float[5, 32] x, int64[1] axes"), "sum.onnx")
+    np.savez("sum.npz", x=X, axes=[1])
+    assert run("explain sum.onnx --inputs sum.npz --json").json["kernels"][0]["calls"] == 1
+
+
 def test_compile_for_c_and_for_several_targets(run, tmp_path):
     run("compile model.onnx --emit c -o net")
     assert {path.suffix for path in tmp_path.glob("net.*")} == {".o", ".h", ".weights"}
@@ -168,7 +197,9 @@ def test_records_are_imported_listed_exported_and_removed(run, tmp_path):
 def test_target(run):
     assert run("target --json").json["name"] == host_target().name
     assert run("target cpu:skylake-avx512 --json").json["vector_registers"] == 32
-    assert "cpu:znver3" in run("target --list").out.split()
+    assert {"cpu:znver3", "cuda:sm_90"} <= set(run("target --list").out.split())
+    assert run("target cpu:native").out == run("target cpu").out
+    assert run("--version").out == f"loopwright {lw.__version__}\n"
 
 
 @pytest.mark.parametrize(
@@ -207,8 +238,56 @@ def test_a_mistake_gets_its_cause_and_status(run, line, status, cause):
 
 def test_errors_are_json_too_and_bugs_are_told_apart(run, monkeypatch):
     assert run("target cpu:none --json", status=2).json["error"] == "InputError"
+    assert "--seconds" in run("tune model.onnx --secnds 1 --json", status=2).json["message"]
+    assert run("worker --records none --json", status=2).json["error"] == "InputError"
     monkeypatch.setattr(lw, "compile", lambda *_, **__: 1 / 0)
     assert "a bug in Loopwright" in run("compile model.onnx", status=70).err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "compile model.onnx --records none -o out/old",
+        "compile model.onnx --records none --emit c -o out/old",
+        "run model.onnx inputs.npz --records none -o out/old",
+        "explain model.onnx --records none --target cpu:apple-m4@arm64-apple-ios --html out/old",
+        "records export out/old",
+    ],
+)
+def test_a_full_disk_leaves_the_old_file_and_no_other(run, tmp_path, monkeypatch, line):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    (tmp_path / "out").mkdir()
+    (old := tmp_path / "out/old").write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    assert re.search(r"cannot write out/old\S*: No space left", run(line, status=4).err)
+    assert (list(old.parent.iterdir()), old.read_text()) == ([old], "old")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_output_that_cannot_be_written_is_no_bug():
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run([*COMMAND, "--version"], stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 4
+    assert done.stderr == b"error: cannot write the output: No space left on device\n"
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_damaged_npz_file_is_refused_or_read_right(tmp_path, save):
+    save(path := tmp_path / "x.npz", x=np.arange(3))
+    data = path.read_bytes()
+    for place in range(len(data)):
+        path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
+        with contextlib.suppress(lw.InputError):
+            assert all(array.tolist() == [0, 1, 2] for array in read_arrays(path).values())
+
+
+def test_a_narrow_terminal_wraps_only_the_widest_text():
+    headers, row = ("kernel", "key", ">time"), ("a_very_long_name", "01234567", "1.25 ms")
+    console = rich.console.Console(width=26, file=io.StringIO())
+    console.print(rich_table(headers, [row], console.width))
+    assert console.file.getvalue().split()[4:] == ["a_very_lo", "01234567", "1.25", "ms", "ng_name"]
 
 
 def test_a_terminal_shows_a_live_table_and_ctrl_c_keeps_the_records():
@@ -220,9 +299,8 @@ def test_a_terminal_shows_a_live_table_and_ctrl_c_keeps_the_records():
         stdout=subprocess.PIPE,
         stderr=terminal,
         env=environment,
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.SIG_DFL
-        ),  # background jobs ignore it
+        # Background jobs ignore it.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as tuning:
         os.close(terminal)
         shown = b""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from loopwright.api.explain.report import Code, Explanation, KernelReport
-from loopwright.api.roofline import Work, measure_roofline, work_of
+from loopwright.api.roofline import Roofline, Work, measure_roofline, work_of
 from loopwright.api.samples import blaming, samples_for
 from loopwright.api.schedules import measure
 from loopwright.api.specializing import SpecializingModel
@@ -21,7 +21,7 @@ from loopwright.runtime.library import why_unrunnable
 from loopwright.scheduler.chooser import ScheduleChooser
 from loopwright.scheduler.lock import machine_lock
 from loopwright.scheduler.sizes import Dims, expand_dims
-from loopwright.target import Target, host_target, resolve_target, resolve_threads
+from loopwright.target import CudaTarget, Target, resolve_target, resolve_threads
 from loopwright.vm.model import KernelTiming, Model
 from loopwright.vm.program import KernelEntry
 
@@ -43,7 +43,7 @@ def explain_model(
     else:
         with machine_lock(), blaming(sample):
             seconds, timings = _profile(model, sample.feeds)
-            roofline = measure_roofline(model.threads)
+            roofline = _roofline(model.target, model.threads)
         timings.sort(key=lambda timing: -timing.seconds)
         kernels = [_report(t.kernel, t.seconds, t.sizes, model.target) for t in timings]
     return Explanation(title, model.target, model.threads, sample.sizes, seconds, kernels, roofline)
@@ -100,16 +100,21 @@ def explain_dag(
         choice = ScheduleChooser(store, machine, count, sizes)(dag)
     schedule = _variant_at([(v.when, v.schedule) for v in choice.variants], sizes)
     seconds = roofline = None
-    if machine == host_target():
-        (timing,) = measure(dag, [schedule], dims=sizes, threads=count)
+    if not why_unrunnable(machine):
+        (timing,) = measure(dag, [schedule], dims=sizes, target=machine, threads=count)
         seconds = timing.seconds
         with machine_lock():
-            roofline = measure_roofline(count)
+            roofline = _roofline(machine, count)
     name = dag.names[dag.outputs[0]]
     kernel = KernelReport(
         name, choice.source, 1, seconds, work_of(dag, sizes), Code(schedule, machine)
     )
     return Explanation(dag.workload_key, machine, count, sizes, seconds, [kernel], roofline)
+
+
+def _roofline(target: Target, threads: int) -> Roofline | None:
+    """The limits that are measured are the CPU's, and say nothing about a GPU."""
+    return None if isinstance(target, CudaTarget) else measure_roofline(threads)
 
 
 def _variant_at(variants: Sequence[tuple[Extent, T]], sizes: Mapping[str, int]) -> T:

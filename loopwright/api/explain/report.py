@@ -142,7 +142,7 @@ class Explanation:
     def table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
         """Headers, where ">" marks a column of numbers, and a row for each kernel."""
         headers = ("kernel", "key", "schedule", ">calls", ">time", ">share", ">GFLOP/s")
-        return (*headers, ">of roofline", "bound by"), list(map(self._row, self.kernels))
+        return (*headers, ">roofline", "bound by"), list(map(self._row, self.kernels))
 
     def _row(self, k: KernelReport) -> tuple[str, ...]:
         resource, reached = self.bound(k)

@@ -16,7 +16,7 @@ help:
 	@echo "make test        the test suite"
 	@echo "make test-slow   the long tests, which CI also runs"
 	@echo "make test-gpu    the CUDA tests on a real GPU, in place of the mock driver"
-	@echo "make test-wheel  build a wheel, and run the main job from it outside the checkout"
+	@echo "make test-wheel  run the main job outside the checkout, from a wheel and from a git URL"
 	@echo "make lint        ruff, mypy and import-linter"
 	@echo "make peers       add OpenVINO, for the scripts in benchmarks/"
 
@@ -53,5 +53,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
-	$(INSTALL) --editable ".[$*]"
+	@echo "Installing Loopwright and its dependencies into $(VENV), the first time only..."
+	@$(INSTALL) --editable ".[$*]"
 	@touch $@

@@ -1,12 +1,14 @@
-"""Build a wheel, install it in a new environment, and run the main job outside the checkout."""
+"""Run the main job outside the checkout: installed from a wheel, and then from a git URL."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import venv
 import zipfile
+from functools import partial
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
@@ -37,30 +39,51 @@ def check_contents(wheel: Path) -> None:
             sys.exit(f"the wheel lacks {sorted(missing)}")
 
 
-def main(folder: Path) -> None:
+def run(folder: Path, *command: object) -> str:
+    """In the folder, with records and a cache of its own."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     environment["LOOPWRIGHT_RECORDS"] = str(folder / "records.db")
     environment["LOOPWRIGHT_CACHE"] = str(folder / "cache")
+    return subprocess.check_output(list(map(str, command)), cwd=folder, env=environment, text=True)
 
-    def run(*command: object) -> str:
-        arguments = list(map(str, command))
-        return subprocess.check_output(arguments, cwd=folder, env=environment, text=True)
 
-    run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", CHECKOUT)
+def check_main_job(python: Path, folder: Path) -> None:
+    folder.mkdir()
+    loopwright = partial(run, folder, python.with_name("loopwright"))
+    run(folder, python, "-c", MAKE_MODEL)
+    tuned = loopwright("tune", "model.onnx", "--trials", 4, "--dim", "rows=16", "--json")
+    if not json.loads(tuned)["trials"]:
+        sys.exit("nothing was measured")
+    loopwright("compile", "model.onnx", "-o", "model.lwx", "--require", "tuned")
+    loopwright("run", "model.lwx", "inputs.npz", "-o", "outputs.npz")
+    run(folder, python, "-c", CHECK_OUTPUT)
+    loopwright("explain", "model.onnx", "--html", "report.html")
+    print(f"Installed from {folder.name}, it tunes, compiles, runs and explains a model")
+
+
+def is_a_clone() -> bool:
+    if not (CHECKOUT / ".git").exists() or not shutil.which("git"):
+        return False
+    command = ["git", "ls-remote", "--exit-code", CHECKOUT.as_uri(), "HEAD"]
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
+def main(folder: Path) -> None:
+    run(folder, sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", CHECKOUT)
     (wheel,) = folder.glob("*.whl")
     check_contents(wheel)
     venv.create(folder / "venv", with_pip=True)
-    python, loopwright = folder / "venv/bin/python", folder / "venv/bin/loopwright"
-    run(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", wheel)
-    run(python, "-c", MAKE_MODEL)
-    tuned = run(loopwright, "tune", "model.onnx", "--trials", 8, "--dim", "rows=16", "--json")
-    if not json.loads(tuned)["trials"]:
-        sys.exit("nothing was measured")
-    run(loopwright, "compile", "model.onnx", "-o", "model.lwx", "--require", "tuned")
-    run(loopwright, "run", "model.lwx", "inputs.npz", "-o", "outputs.npz")
-    run(python, "-c", CHECK_OUTPUT)
-    run(loopwright, "explain", "model.onnx", "--html", "report.html")
-    print(f"{wheel.name} tunes, compiles, runs and explains a model")
+    python = folder / "venv/bin/python"
+    pip = partial(run, folder, python, "-m", "pip", "--quiet", "--disable-pip-version-check")
+    pip("install", wheel)
+    check_main_job(python, folder / "wheel")
+    if not is_a_clone():
+        print("git cannot clone this checkout, so installing from its URL was not checked")
+        return
+    # This takes the last commit, so it finds a file that was never added.
+    pip("uninstall", "--yes", "loopwright")
+    pip("install", f"git+{CHECKOUT.as_uri()}")
+    check_main_job(python, folder / "git")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 """Small models from ONNX's text syntax, run by Loopwright and by onnxruntime."""
 
 import numpy as np
-import onnx
-import onnxruntime
+import onnx.parser
 
 import loopwright as lw
 from tests.onnx_cases import assert_same
+from tests.peer import session_of
 
 
 def parse(text, opset=18):
@@ -23,9 +23,7 @@ def ints(value):
 
 def assert_agrees(model, *calls, **options):
     """Compiles once, and compares each call's outputs with onnxruntime's."""
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    session = session_of(model, optimize=True)
     compiled = lw.compile(model, records=False, threads=1, **options)
     for inputs in calls:
         feeds = {i.name: np.asarray(x) for i, x in zip(session.get_inputs(), inputs, strict=True)}

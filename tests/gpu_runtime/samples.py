@@ -14,10 +14,6 @@ def matmul(constant=False):
     return lw.ComputeDAG([a, b, lw.compute((n, 20), lambda i, j: lw.sum(a[i, k] * b[k, j], k))])
 
 
-def floats(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
 def on_gpu(body, *types, **options):
     return lw.compile(
         lw.graph.trace(body, *types), **{"target": "cuda", "records": False, **options}

@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import loopwright as lw
 from loopwright.runtime.cuda.arrays import _tensor_in
 from loopwright.runtime.cuda.device import the_device
-from tests.gpu_runtime.samples import Foreign, floats, matmul
+from tests.gpu_runtime.samples import Foreign, matmul
+from tests.graph.running import floats
 
 pytestmark = pytest.mark.usefixtures("gpu")
 A, B = floats(5, 24), floats(24, 20)
@@ -58,6 +59,19 @@ def test_lent_memory_is_reused_only_after_the_borrower_and_its_streams_are_done(
     del capsule
     assert kernel(a, b).pointer.address == address
     assert calls["cuCtxSynchronize"] == 1
+
+
+def test_a_tensor_is_read_only_after_the_work_that_makes_it():
+    """The producer orders that work before whatever follows on the stream that it is told of."""
+    unready, driver = Foreign(np.zeros_like(A)), the_device().driver
+
+    def export(stream):
+        assert type(stream) is int and stream == int(driver.stream) > 2  # 1 and 2 are defaults
+        driver.upload(unready._array.pointer.address, A)
+        return unready._array.__dlpack__()
+
+    unready.__dlpack__ = export
+    assert_allclose(build(matmul())(unready, B), A @ B, atol=1e-4)
 
 
 def test_unfit_tensors_are_refused_by_name():
@@ -108,12 +122,35 @@ def test_code_for_a_later_gpu_is_refused(mock):
         lw.build(matmul(), target="cuda:sm_90", records=False)(A, B)
 
 
+def test_a_driver_that_is_too_old_is_named(mock):
+    mock.ptx_version = 7, 4
+    with pytest.raises(lw.UnsupportedError, match="driver is too old"):
+        lw.build(matmul(), target="cuda:sm_90", records=False)(A, B)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_refused_and_its_parent_goes_on():
+    kernel = build(matmul())
+    kernel(A, B)
+    if not (child := os.fork()):
+        try:
+            kernel(A, B)
+        except lw.UnsupportedError as error:
+            os._exit("spawn the process" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_allclose(kernel(A, B), A @ B, atol=1e-4)
+
+
 WITHOUT_A_GPU = """
 import sys
 if sys.argv[2] == "extra":
     sys.modules["cuda"] = None
 import numpy as np, pytest, loopwright as lw
-from tests.gpu_runtime.samples import floats, matmul, on_gpu
+from loopwright import service
+from tests.gpu_runtime.samples import matmul, on_gpu
+from tests.graph.running import floats
 
 x, dag = floats(3, 24), matmul()
 kernel = lw.build(dag, target="cuda:sm_90", records=False)
@@ -124,6 +161,7 @@ for attempt in (
     lambda: model.run([x]),
     lambda: lw.load(sys.argv[1]),
     lambda: lw.tune(dag, target="cuda", trials=1),
+    lambda: service.work(target="cuda"),
     lambda: lw.measure(dag, kernel.schedule, target="cuda"),
 ):
     with pytest.raises(lw.UnsupportedError, match="needs an NVIDIA GPU.*" + sys.argv[2]):

@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 from numpy.testing import assert_allclose
 
@@ -8,7 +11,8 @@ from loopwright.scheduler.measure.bench import Problem
 from loopwright.scheduler.measure.binary import build
 from loopwright.scheduler.measure.gpu_bench import GpuBench
 from loopwright.target import resolve_target
-from tests.gpu_runtime.samples import floats, matmul
+from tests.gpu_runtime.samples import matmul
+from tests.graph.running import floats
 
 pytestmark = pytest.mark.usefixtures("gpu")
 A, B = floats(8, 24), floats(24, 20)
@@ -54,3 +58,20 @@ def test_a_tuned_model_has_a_record_for_each_kernel_on_the_gpu():
     assert not lw.tune(module, dims={"n": 8}, target="cuda", trials=24).failures
     model = lw.compile(module, dims={"n": 8}, target="cuda", require="tuned")
     assert_allclose(model.run([A])[0], lw.compile(module).run([A])[0], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_worker_for_the_gpu_takes_its_jobs_from_a_service(tmp_path):
+    pytest.importorskip("dbos")
+    from tests.service.harness import Server, Worker
+
+    records, target = tmp_path / "records.db", resolve_target("cuda").name
+    path = os.pathsep.join(sys.path)  # with the mock's start-up folder, if that is in use
+    with Worker(records, target="cuda", PYTHONPATH=path), Server(records) as server:
+        assert server.await_workers(1)[0]["target"] == target
+        settings = {"dims": {"n": 8}, "target": target, "threads": 2, "records": server.url}
+        result = lw.tune(dag := matmul(), trials=3, **settings)
+        assert result.trials == 3 and result.kernels[0].schedule is not None
+        kernel = lw.build(dag, **settings)
+    assert kernel.source == "tuned"
+    assert_allclose(kernel(A, B), A @ B, atol=1e-4)

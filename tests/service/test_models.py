@@ -5,11 +5,11 @@ import json
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import loopwright as lw
 from loopwright.api.remote import tune_remotely
+from tests.peer import session_of
 from tests.service.harness import Server
 from tests.service.samples import doubling, perceptron, refusal, zipped
 
@@ -35,7 +35,7 @@ def compiled(server, model, folder, **options):
 
 
 def assert_agrees(model, proto):
-    reference = onnxruntime.InferenceSession(proto.SerializeToString())
+    reference = session_of(proto)
     for batch in (1, 5, 33):
         feeds = {"x": np.random.default_rng(batch).standard_normal((batch, 24), "float32")}
         np.testing.assert_allclose(model.run(feeds)[0], reference.run(None, feeds)[0], atol=1e-5)

@@ -1,10 +1,6 @@
 """Compiling graphs for tests."""
 
-import pytest
-
 import loopwright as lw
-
-on_both_executors = pytest.mark.parametrize("executor", ["vm", "debug"])
 
 
 def compiled(body, *types, **options):

@@ -12,7 +12,8 @@ import loopwright as lw
 from loopwright import graph as g
 from loopwright.graph import DataValue, TensorType
 from loopwright.vm import bytecode
-from tests.vm.compiled import compiled, instructions, on_both_executors
+from tests.graph.running import on_both_executors
+from tests.vm.compiled import compiled, instructions
 
 INT, VECTOR = TensorType((), "int64"), TensorType(("n",))
 

@@ -8,7 +8,8 @@ import loopwright as lw
 from loopwright import graph as g
 from loopwright.graph import TensorType
 from loopwright.vm import bytecode
-from tests.vm.compiled import compiled, instructions, on_both_executors
+from tests.graph.running import on_both_executors
+from tests.vm.compiled import compiled, instructions
 
 VECTOR, INT = TensorType(("n",)), TensorType((), "int64")
 X = np.arange(6, dtype=np.float32)

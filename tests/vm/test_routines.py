@@ -1,7 +1,6 @@
 """The operators that are scripts, against NumPy and onnxruntime, with sizes left open."""
 
 import numpy as np
-import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx import helper
@@ -9,6 +8,7 @@ from onnx import helper
 import loopwright as lw
 from loopwright import graph as g
 from loopwright.graph import TensorType
+from tests.peer import session_of
 from tests.vm.compiled import compiled
 
 RNG = np.random.default_rng(0)
@@ -146,9 +146,8 @@ ONNX_CASES = [
 
 @pytest.mark.parametrize(("op", "inputs", "outputs", "options"), ONNX_CASES)
 def test_onnx_operators_agree_with_onnxruntime(op, inputs, outputs, options):
-    model, settings = one_node(op, inputs, outputs, **options), onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = 1
-    expected = onnxruntime.InferenceSession(model.SerializeToString(), settings).run(None, inputs)
+    model = one_node(op, inputs, outputs, **options)
+    expected = session_of(model).run(None, inputs)
     actual = lw.compile(model, records=False, threads=1, executor="debug").run(inputs)
     for ours, theirs in zip(actual, expected, strict=True):
         assert_allclose(ours, theirs, rtol=1e-6, strict=True)

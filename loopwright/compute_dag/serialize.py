@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from loopwright.compute_dag import dtypes, index, scalar
 from loopwright.compute_dag.expr import Axis, Const, Dim, Expr, Extent, Load, Op, Reduce, Sum
-from loopwright.compute_dag.rewrite import make_op
+from loopwright.compute_dag.rewrite import make_op, substitute
 from loopwright.compute_dag.tensor import Tensor, define, dim, placeholder, reduce
 from loopwright.errors import InputError, LoopwrightError, UnsupportedError
 
@@ -151,8 +151,15 @@ def _describe(
 
 def encode_dag(dag: ComputeDAG) -> dict[str, Any]:
     places = {tensor: place for place, tensor in enumerate(dag.tensors)}
-    described = _describe(dag, lambda e, axes: encode_expr(e, axes, places), named=True)
-    return {"format": FORMAT, **described, "stray_reads": dag.stray_reads}
+
+    def encode(e: Extent, axes: Sequence[Axis]) -> Any:
+        # An axis's serial orders terms, and depends on what else the process has built.
+        steady = [Axis(a.name, a.extent, a.reduces, -1 - place) for place, a in enumerate(axes)]
+        if axes and isinstance(e, Expr):
+            e = substitute(e, dict(zip(axes, steady, strict=True)))
+        return encode_expr(e, steady, places)
+
+    return {"format": FORMAT, **_describe(dag, encode, named=True), "stray_reads": dag.stray_reads}
 
 
 def workload_key(dag: ComputeDAG) -> str:

@@ -44,10 +44,10 @@ class Sugar:
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("invert")
 
     def __eq__(self, other: object) -> Any:
-        return _Comparison(self, other, True)
+        return _compare(self, other, True)
 
     def __ne__(self, other: object) -> Any:
-        return _Comparison(self, other, False)
+        return _compare(self, other, False)
 
     def astype(self, dtype: Any) -> Node:
         result: Node = _find("ops", "cast")(self, dtype=dtype)
@@ -68,13 +68,21 @@ class Sugar:
     def __bool__(self) -> NoReturn:
         raise InputError(
             "a graph value is known only at run time, so Python cannot branch on it; "
-            "use if_, while_loop or where"
+            "use if_, while_loop or where (or `is`, to ask whether two values are the same one)"
         )
 
 
+def _compare(left: Sugar, right: object, equal: bool) -> Any:
+    """In a traced function it compares elements, as in NumPy, and `if` then refuses the result."""
+    if right is None or isinstance(right, str):
+        return NotImplemented
+    comparison, scope = _Comparison(left, right, equal), _find("builder", "open_scope")()
+    return comparison if scope is None or scope.rewriting else comparison.as_node()
+
+
 class _Comparison(Sugar):
-    """`a == b` compares elements when it is used as a value. To Python's `if`, `in` and dicts it
-    is `a is b`, as it is for sizes, so that nodes can be kept in containers."""
+    """`a == b` in the compiler's passes, which keep nodes in lists and tuples: to `if` and `in` it
+    is `a is b`. Used as a value, it still compares elements."""
 
     def __init__(self, left: object, right: object, equal: bool) -> None:
         self.left, self.right, self.equal = left, right, equal

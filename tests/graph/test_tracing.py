@@ -158,3 +158,28 @@ def test_printing():
     module = g.trace(main, T((Any, 4)), INT)
     assert str(module) == textwrap.dedent(expected).strip()
     assert "kernel multiply_relu(%x, d0=?0 * 4)" in str(prepare(module))
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda a, b: a == b,
+        lambda a, b: a != b,
+        lambda a, b: a != a,
+        lambda a, b: a[0] == 0,
+        lambda a, b: a.shape[0] == b[0],
+        lambda a, b: a in [b],
+    ],
+)
+def test_python_cannot_branch_on_equality(test):
+    with pytest.raises(lw.InputError, match="Python cannot branch on it; use if_"):
+        g.trace(lambda a, b: a if test(a, b) else b, T(("n",), "int64"), T(("n",), "int64"))
+
+
+def test_equality_is_a_tensor_and_values_still_serve_as_keys():
+    def main(a, b):
+        assert {a: 1, b: 2}[b] == 2 and a not in (None, "a")
+        assert ((a == b).shape, (a != 1).dtype) == ((2, 3), "bool")
+        return a == b
+
+    assert operators(g.trace(main, T((2, 1)), T((3,)))) == ["equal"]

@@ -10,16 +10,23 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, cast
 
+import numpy as np
+
+from loopwright.api.crew import build_all
+from loopwright.api.model_cache import Evidence, ModelEntry, WatchedStore
+from loopwright.api.model_sizes import scenarios
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, suggest
 from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates, named_dims
-from loopwright.graph.pipeline import kernels_of, prepare
+from loopwright.graph.pipeline import KernelUse, kernels_of, prepare
 from loopwright.graph.traversal import functions_of, used_in
-from loopwright.scheduler.chooser import open_chooser
-from loopwright.scheduler.sizes import Dims, default_size, expand_dims
+from loopwright.records import Store, open_records
+from loopwright.scheduler.chooser import ScheduleChooser, open_chooser
+from loopwright.scheduler.sizes import Dims, default_size
 from loopwright.target import Target, host_target, resolve_target, resolve_threads
 from loopwright.target.cuda import CudaTarget
 from loopwright.vm.compiler import compile_program
@@ -69,6 +76,8 @@ def compile(
     """
     _one_of("executor", executor, ("vm", "debug"))
     _one_of("require", require, (None, "tuned"))
+    if not isinstance(winograd, bool | np.bool_):
+        raise InputError(f"winograd must be True or False, not {winograd!r}")
     listed = target if isinstance(target, list | tuple) else [target]
     if not listed:
         raise InputError("target= is an empty list; leave it out to compile for this machine")
@@ -85,7 +94,20 @@ def compile(
     )
     if isinstance(model, ir.Module):
         return compile_module(model, options)
-    return _compile_onnx(require_onnx(model), options)
+    if (entry := ModelEntry.of(require_onnx(model), options)) is None:
+        return _compile_onnx(model, options)
+    again = partial(_programs_again, Path(model).absolute(), options)
+    if variants := entry.get(again):
+        return Model(variants, options.threads, options.memory_limit)
+    evidence = Evidence()
+    compiled = _compile_onnx(model, options, evidence)
+    if type(compiled) is Model:  # not one that is compiled when it is called
+        entry.put(compiled._variants, evidence)
+    return compiled
+
+
+def _programs_again(path: Path, options: Options) -> list[Program]:
+    return [variant.program for variant in _compile_onnx(path, options)._variants]
 
 
 def _release_memory() -> None:
@@ -95,13 +117,13 @@ def _release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _compile_onnx(model: Any, options: Options) -> Model:
+def _compile_onnx(model: Any, options: Options, evidence: Evidence | None = None) -> Model:
     from loopwright.api.specializing import OnnxSource, SpecializingModel
     from loopwright.frontend import NeedsValues
 
     source = OnnxSource(model)
     try:
-        module = source.module(None)
+        module = source.general_module(evidence and evidence.saw_data)
     except NeedsValues as need:
         # Specialising fixes sizes, so the names in `dims` may be gone by then.
         later = replace(options, dims=None)
@@ -112,7 +134,7 @@ def _compile_onnx(model: Any, options: Options) -> Model:
     release()
     module = prepare(module, options.opt_level)
     release()
-    programs = _programs(module, options)
+    programs = _programs(module, options, evidence)
     del module
     release()
     compiled = _model(programs, options)
@@ -140,9 +162,11 @@ def compile_module(module: ir.Module, options: Options) -> Model:
     return _model(_programs(prepare(module, options.opt_level), options), options)
 
 
-def _programs(prepared: ir.Module, options: Options) -> list[Program]:
-    combinations = expand_dims(options.dims, named_dims(prepared))
-    return [program_for(prepared, combinations, target, options) for target in options.targets]
+def _programs(
+    prepared: ir.Module, options: Options, evidence: Evidence | None = None
+) -> list[Program]:
+    combinations = scenarios(options.dims, named_dims(prepared), prepared).combinations
+    return [program_for(prepared, combinations, t, options, evidence) for t in options.targets]
 
 
 def _model(programs: Sequence[Program], options: Options) -> Model:
@@ -151,7 +175,11 @@ def _model(programs: Sequence[Program], options: Options) -> Model:
 
 
 def program_for(
-    prepared: ir.Module, combinations: Sequence[Mapping[str, int]], target: Target, options: Options
+    prepared: ir.Module,
+    combinations: Sequence[Mapping[str, int]],
+    target: Target,
+    options: Options,
+    evidence: Evidence | None = None,
 ) -> Program:
     estimates = [Estimates(prepared, sizes, default_size) for sizes in combinations]
     uses = {use.kernel.dag.workload_key: use for use in kernels_of(prepared)}
@@ -161,16 +189,13 @@ def program_for(
 
         gpu = GpuPlan(prepared, target, partial(_choose_for_host, options))
         uses = {key: use for key, use in uses.items() if key in gpu.keys}
-    choices: dict[str, Choice] = {}
-    with open_chooser(
-        options.records, target, options.threads, options.dims, winograd=options.winograd
-    ) as chooser:
+    with open_records(options.records) as store:
+        asked = cast(Store, WatchedStore(store, evidence)) if evidence else store
+        chooser = ScheduleChooser(
+            asked, target, options.threads, options.dims, winograd=options.winograd
+        )
         chooser.prefetch(use.kernel.dag for use in uses.values())
-        for key, use in uses.items():
-            names = [dim.name for dim in use.kernel.dag.dims]
-            seen = {sizes: None for e in estimates for sizes in count_calls(use.calls, e)}
-            wanted = [dict(zip(names, sizes, strict=True)) for sizes in seen]
-            choices[key] = chooser(use.kernel.dag, wanted)
+        choices = {k: chooser(use.kernel.dag, _sizes_of(use, estimates)) for k, use in uses.items()}
     misses = [key for key, choice in choices.items() if choice.source != "tuned"]
     if options.require and misses:
         lines = [f"\n  {key}  {uses[key].kernel.name} ({choices[key].source})" for key in misses]
@@ -186,7 +211,14 @@ def program_for(
         options.threads,
         ObjectCache.from_environment(),
         gpu,
+        build_all,
     )
+
+
+def _sizes_of(use: KernelUse, estimates: Sequence[Estimates]) -> list[dict[str, int]]:
+    names = [dim.name for dim in use.kernel.dag.dims]
+    seen = {sizes: None for estimate in estimates for sizes in count_calls(use.calls, estimate)}
+    return [dict(zip(names, sizes, strict=True)) for sizes in seen]
 
 
 def _choose_for_host(options: Options, dag: ComputeDAG) -> Choice:

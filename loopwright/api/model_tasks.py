@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from loopwright.api.compiling import Options, count_calls, program_for, require_onnx, weight_bytes
+from loopwright.api.model_sizes import scenarios
 from loopwright.errors import InputError
 from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates, named_dims
 from loopwright.graph.pipeline import kernels_of, prepare
-from loopwright.scheduler.sizes import Dims, default_size, defaulted_dims, expand_dims
+from loopwright.scheduler.sizes import Dims, default_size
 from loopwright.scheduler.task import Task, Use
 from loopwright.target import host_target, resolve_threads
 from loopwright.vm.boundary import checked_inputs
@@ -28,7 +29,7 @@ _MAX_SIZES = 4
 class ModelTasks:
     tasks: list[Task]
     dims: list[dict[str, int]]  # the named sizes of each scenario
-    defaulted_dims: dict[str, int]
+    defaulted_dims: Mapping[str, int | list[int]]
 
 
 def model_tasks(
@@ -46,20 +47,21 @@ def model_tasks(
     prepared = prepare(model)
     names, uses = named_dims(prepared), kernels_of(prepared)
     if samples is None:
-        combinations = expand_dims(dims, names)
+        combinations, defaulted = scenarios(dims, names, prepared, steps=True)
         estimates = [Estimates(prepared, sizes, default_size) for sizes in combinations]
         runs = [
             {u.kernel.dag.workload_key: count_calls(u.calls, e) for u in uses} for e in estimates
         ]
     else:
         combinations, runs = _observe(prepared, samples, resolve_threads(threads))
+        defaulted = {}
     tasks, footprint = [], weight_bytes(prepared)
     for use in uses:
         seen = [run.get(use.kernel.dag.workload_key, Counter()) for run in runs]
         found = [Use(i, *item) for i, calls in enumerate(seen) for item in _thinned(calls).items()]
         if found:
             tasks.append(Task(use.kernel.dag, use.kernel.name, tuple(found), footprint))
-    return ModelTasks(tasks, combinations, {} if samples else defaulted_dims(dims, names))
+    return ModelTasks(tasks, combinations, defaulted)
 
 
 def _as_samples(inputs: Any) -> list[Mapping[str, Any]]:

@@ -15,11 +15,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from loopwright.api.model_sizes import scenarios
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import LoopwrightError, ResourceError, UnsupportedError
 from loopwright.records.client import ServiceClient
 from loopwright.records.remote import RemoteStore
-from loopwright.scheduler.sizes import Dims, defaulted_dims, expand_dims
+from loopwright.scheduler.sizes import Dims
 from loopwright.scheduler.task import KernelResult, Progress, Stop, TuneResult
 
 if TYPE_CHECKING:
@@ -52,10 +53,11 @@ def tune_remotely(
     with RemoteStore(url) as store:
         client = store.client
         subject, names = _send(client, what)
+        combinations, defaulted = scenarios(dims, names, steps=True)
         request = subject | {
             "seconds": seconds,
             "trials": trials,
-            "dims": expand_dims(dims, names),
+            "dims": combinations,
             "initial": [json.loads(schedule.to_json()) for schedule in initial],
             "target": target,
             "threads": threads,
@@ -66,7 +68,7 @@ def tune_remotely(
         (job_id,) = client.json("POST", "/v1/jobs", "id", json=request, headers=headers)
         try:
             for job in _follow(client, job_id):
-                result = _result(job, defaulted_dims(dims, names))
+                result = _result(job, defaulted)
                 if progress is not None:
                     progress(result)
         except KeyboardInterrupt:
@@ -154,7 +156,7 @@ def _follow(client: ServiceClient, job_id: str) -> Iterator[Json]:
         time.sleep(1)
 
 
-def _result(job: Json, defaulted: dict[str, int]) -> TuneResult:
+def _result(job: Json, defaulted: Mapping[str, int | list[int]]) -> TuneResult:
     kernels = []
     for kernel in job["kernels"]:
         own = {name: kernel[name] for name in ("name", "workload_key", "trials", "error")}

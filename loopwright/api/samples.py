@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from loopwright.api.model_sizes import scenarios
 from loopwright.compute_dag import Dim, Expr, Extent
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import InputError, ResourceError, ShapeError
 from loopwright.frontend.dimensions import resolve
-from loopwright.scheduler.sizes import Dims, expand_dims
+from loopwright.scheduler.sizes import Dims
 from loopwright.vm.program import Port
 
 
@@ -35,7 +36,7 @@ def samples_for(
     names = [node.name for extent in extents for node in extent.walk() if isinstance(node, Dim)]
     return [
         Sample(sizes, {p.name: _array(p, shapes[p.name], sizes) for p in ports}, made_up=True)
-        for sizes in expand_dims(dims, names)
+        for sizes in scenarios(dims, names).combinations
     ]
 
 

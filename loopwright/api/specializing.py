@@ -38,10 +38,11 @@ class OnnxSource:
         inputs, outputs = signature(self.proto)
         return list(map(_port, inputs)), list(map(_port, outputs))
 
-    def module(self, arrays: Mapping[str, np.ndarray] | None) -> ir.Module:
-        """Without the arrays of a call, it raises NeedsValues if it needs any."""
-        if arrays is None:
-            return import_model(self.proto, folder=self.folder)
+    def general_module(self, watch: Callable[..., None] | None = None) -> ir.Module:
+        """The one that serves every call, or else NeedsValues. `watch` is that of `Folder`."""
+        return import_model(self.proto, folder=self.folder and self.folder._replace(watch=watch))
+
+    def module(self, arrays: Mapping[str, np.ndarray]) -> ir.Module:
         while True:
             values = {name: arrays[name] for name in self.values}
             shapes = {name: arrays[name].shape for name in self.shapes}
@@ -69,7 +70,9 @@ def import_for(model: Any, sample: Feeds | None) -> ir.Module:
     """The module that serves a sample's call, or with no sample every call."""
     source = OnnxSource(model)
     try:
-        return source.module(None if sample is None else arrays_of(source.ports()[0], sample))
+        if sample is None:
+            return source.general_module()
+        return source.module(arrays_of(source.ports()[0], sample))
     except NeedsValues as need:
         raise InputError(f"{need}, so tuning it needs sample inputs; pass inputs=") from None
 

@@ -19,7 +19,7 @@ from loopwright.scheduler.task import Task
 class Work(NamedTuple):
     tasks: list[Task]
     dims: list[dict[str, int]]
-    defaulted: dict[str, int]
+    defaulted: Mapping[str, int | list[int]]
 
 
 def work_of(what: Any, dims: Dims, inputs: Any) -> Work:

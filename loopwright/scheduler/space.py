@@ -39,6 +39,10 @@ def register_rule(rule: UserRule) -> UserRule:
     return rule
 
 
+def has_user_rules() -> bool:
+    return bool(_user_rules)
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Candidate:
     schedule: Schedule

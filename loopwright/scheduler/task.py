@@ -94,7 +94,7 @@ class TuneResult:
     estimated_seconds: tuple[float | None, ...] = ()  # one run, for each of `dims`
     first_estimated_seconds: tuple[float | None, ...] = ()  # the same, before this tuning
     dims: tuple[dict[str, int], ...] = ()
-    defaulted_dims: dict[str, int] = field(default_factory=dict)
+    defaulted_dims: Mapping[str, int | list[int]] = field(default_factory=dict)
     failures: tuple[str, ...] = ()  # distinct causes of failed trials
     notes: tuple[str, ...] = ()  # what else held the search back
 

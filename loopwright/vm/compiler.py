@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from loopwright.compute_dag import Extent
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.graph import ir
+from loopwright.graph.nests import leaves
 from loopwright.graph.placement import place
-from loopwright.graph.traversal import captures
+from loopwright.graph.traversal import captures, nodes_in
 from loopwright.graph.types import DataType, TensorType, TupleType, Type
 from loopwright.loop_state.choice import Chooser
 from loopwright.target import Target
@@ -17,7 +18,7 @@ from loopwright.vm import program
 from loopwright.vm.bytecode import HOST
 from loopwright.vm.compile_function import FunctionCompiler
 from loopwright.vm.compile_values import Unit
-from loopwright.vm.kernel_table import KernelTable
+from loopwright.vm.kernel_table import Builder, KernelTable
 from loopwright.vm.object_cache import ObjectCache
 from loopwright.vm.program import Port, Program, Spec
 
@@ -33,11 +34,13 @@ def compile_program(
     threads: int = 1,
     cache: ObjectCache | None = None,
     gpu: GpuPlan | None = None,
+    build: Builder | None = None,
 ) -> Program:
     """`module` comes from `graph.pipeline.prepare`; `typical` estimates its sizes.
 
     `threads` is for packing constants now; the code runs on any number. A CUDA target comes with
-    `gpu`, and `choose` is then only for the kernels on the GPU.
+    `gpu`, and `choose` is then only for the kernels on the GPU. `build` makes the code of many
+    kernels at once; without it, each is made when the bytecode first calls it.
     """
     inputs, outputs, datatypes = signature_of(module)
     cache = cache or ObjectCache(None)
@@ -46,6 +49,8 @@ def compile_program(
     )
     where = gpu.where if gpu else place(module)
     unit = Unit(table, where, captures(module), typical, has_gpu=gpu is not None)
+    if build and not gpu:
+        table.build_ahead(_kernel_calls(unit), build)
     functions = [FunctionCompiler(unit, function).run() for function in unit.functions]
     states = tuple(
         program.State(s.name, s.type.dtype, table.constant(s).number, unit.where.states.get(s, 0))
@@ -65,6 +70,13 @@ def compile_program(
         tuple(map(where.of, module.inputs)) if gpu else (),
         table.target if gpu and any(entry.device == HOST for entry in table.entries) else None,
     )
+
+
+def _kernel_calls(unit: Unit) -> Iterator[tuple[ir.Kernel, int]]:
+    for function in unit.functions:
+        for node in nodes_in(function.body):
+            if isinstance(node, ir.KernelCall):
+                yield node.kernel, next(iter(leaves(unit.where.of(node))))
 
 
 def signature_of(module: ir.Module) -> tuple[tuple[Port, ...], tuple[Port, ...], dict[str, Any]]:

@@ -12,7 +12,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,14 @@ from typing import Any
 import llvmlite
 import platformdirs
 
+from loopwright import __version__
+
 FORMAT = 1
 MAX_BYTES = 256 << 20
 
 _SUFFIX = ".lwobj"
 _DIGEST_BYTES = 32
-_CODE_GENERATOR = ("compute_dag", "loop_state", "lowering", "target")
+_CODE_GENERATOR = ("compute_dag", "loop_state", "lowering", "target", "vm")
 
 
 class ObjectCache:
@@ -36,30 +38,28 @@ class ObjectCache:
         self._grew = False
 
     @staticmethod
-    def from_environment() -> ObjectCache:
+    def from_environment(shelf: str = "objects", max_bytes: int = MAX_BYTES) -> ObjectCache:
         """LOOPWRIGHT_CACHE names the folder, or is "off"; the default is the user's cache."""
         setting = os.environ.get("LOOPWRIGHT_CACHE", "").strip()
         if setting == "off":
             return ObjectCache(None)
-        return ObjectCache(Path(setting or platformdirs.user_cache_dir("loopwright")) / "objects")
+        home = Path(setting or platformdirs.user_cache_dir("loopwright"))
+        return ObjectCache(home / shelf, max_bytes)
 
     def key(self, *parts: Any) -> str:
-        return hashlib.sha256(json.dumps([_compiler_digest(), *parts]).encode()).hexdigest()[:32]
+        return hashlib.sha256(json.dumps([compiler_digest(), *parts]).encode()).hexdigest()[:32]
 
     def get(self, key: str) -> tuple[Any, list[bytes]] | None:
         """The description and the pieces of code that were stored under the key."""
         if self.folder is None:
             return None
-        path = self.folder / (key + _SUFFIX)
         try:
-            stored = path.read_bytes()
+            stored = self.file(key + _SUFFIX).read_bytes()
         except OSError:
             return None
         payload = stored[_DIGEST_BYTES:]
         if stored[:_DIGEST_BYTES] != _checksum(key, payload):
             return None
-        with contextlib.suppress(OSError):
-            path.touch()  # so that pruning takes the least recently used
         header, _, code = payload.partition(b"\n")
         description, ends = json.loads(header)
         return description, [code[a:b] for a, b in zip([0, *ends], ends, strict=False)]
@@ -69,16 +69,28 @@ class ObjectCache:
             return
         ends = [sum(map(len, pieces[: place + 1])) for place in range(len(pieces))]
         payload = b"".join([json.dumps([description, ends]).encode(), b"\n", *pieces])
+        self.write(key + _SUFFIX, [_checksum(key, payload), payload])
+
+    def write(self, name: str, chunks: Iterable[Any]) -> None:
+        """Stores a file as it is; whoever reads it must check it."""
+        assert self.folder is not None
         with contextlib.suppress(OSError):  # a full or read-only disk costs only time
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             handle, partial = tempfile.mkstemp(_SUFFIX, "partial-", self.folder)
             try:
                 with os.fdopen(handle, "wb") as file:
-                    file.write(_checksum(key, payload) + payload)
-                Path(partial).replace(self.folder / (key + _SUFFIX))
+                    file.writelines(chunks)
+                Path(partial).replace(self.folder / name)
             finally:
                 Path(partial).unlink(missing_ok=True)
             self._grew = True
+
+    def file(self, name: str) -> Path:
+        """Where `write` puts it. It then counts as just used, so pruning takes it last."""
+        assert self.folder is not None
+        with contextlib.suppress(OSError):
+            os.utime(self.folder / name)
+        return self.folder / name
 
     def prune(self) -> None:
         """If anything was added, removes the least recently used entries until the rest fit."""
@@ -86,7 +98,7 @@ class ObjectCache:
             return
         self._grew = False
         entries = []
-        for path in self.folder.glob("*" + _SUFFIX):
+        for path in self.folder.glob("*.lw*"):
             with contextlib.suppress(OSError):  # another process may be pruning too
                 status = path.stat()
                 entries.append((status.st_mtime_ns, status.st_size, path))
@@ -103,12 +115,14 @@ def _checksum(key: str, payload: bytes) -> bytes:
 
 
 @cache
-def _compiler_digest() -> str:
-    digest = hashlib.sha256(f"{FORMAT} {llvmlite.__version__}".encode())
-    package = Path(__file__).parents[1]
-    files = [path for folder in _CODE_GENERATOR for path in (package / folder).rglob("*.py")]
-    for path in sorted(
-        [*files, package / "__init__.py", *Path(__file__).parent.glob("kernel*.py")]
-    ):
+def compiler_digest() -> str:
+    return f"{FORMAT} {__version__} {llvmlite.__version__} {source_digest(*_CODE_GENERATOR)}"
+
+
+@cache
+def source_digest(*folders: str) -> str:
+    """A hash of the Python files in these folders of the package."""
+    digest, package = hashlib.sha256(), Path(__file__).parents[1]
+    for path in sorted(path for folder in folders for path in (package / folder).rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

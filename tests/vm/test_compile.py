@@ -13,7 +13,7 @@ from loopwright import graph as g
 from loopwright.api.model_tasks import model_tasks
 from loopwright.graph import TensorType
 from loopwright.target import host_target
-from loopwright.vm import kernel_table
+from loopwright.vm import kernel_code, kernel_table
 from loopwright.vm.object_cache import ObjectCache
 from tests.vm.compiled import compiled
 
@@ -31,7 +31,9 @@ def builds(tmp_path, monkeypatch):
         built.append(function.name)
         return original(function, *rest)
 
-    monkeypatch.setattr(kernel_table, "compile_function", counting)
+    monkeypatch.setenv("LOOPWRIGHT_THREADS", "1")  # so no other process builds any
+    for module in (kernel_code, kernel_table):
+        monkeypatch.setattr(module, "compile_function", counting)
     return built
 
 

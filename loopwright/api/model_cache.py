@@ -1,0 +1,172 @@
+"""Whole executables on disk, so that compiling an unchanged ONNX file again costs only a load.
+
+Object code alone spares neither importing onnx, nor the graph passes, nor packing the weights. An
+entry is found by the file's place and the options. It lists all else that the compile looked at
+(the bytes of each file, and each answer of the records), and is used only if all that is the same.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from loopwright.errors import InputError, LoopwrightError
+from loopwright.graph.operator import OVERRIDES, SHAPE_FUNCTIONS
+from loopwright.records import Record, Store, open_records
+from loopwright.runtime import buffers
+from loopwright.scheduler.space import has_user_rules
+from loopwright.target import host_target
+from loopwright.target.cuda import CudaTarget
+from loopwright.vm import executable
+from loopwright.vm.executable import Executable
+from loopwright.vm.object_cache import ObjectCache, source_digest
+from loopwright.vm.program import Program
+
+if TYPE_CHECKING:
+    from loopwright.api.compiling import Options
+
+MAX_BYTES = 1 << 30
+
+_CHUNK_BYTES = 256 << 10
+
+
+class Evidence:
+    """What one compile read from outside, apart from the model's own file."""
+
+    def __init__(self) -> None:
+        self.reads: list[tuple[str, str, int, int, str]] = []
+        self.queries: list[tuple[list[str] | None, dict[str, Any], list[str]]] = []
+        self.complete = True
+
+    def saw_data(self, named: Path, found: Path, offset: int, data: np.ndarray) -> None:
+        digest = hashlib.sha256(data.data).hexdigest()
+        self.reads.append((str(named.absolute()), str(found), offset, data.nbytes, digest))
+
+
+class WatchedStore:
+    """Notes the answers of `bests`. Any other question, such as the one that follows a record
+    which does not replay, keeps the model out of the cache."""
+
+    def __init__(self, store: Store, evidence: Evidence) -> None:
+        self._store, self._evidence = store, evidence
+
+    def bests(self, keys: Iterable[str] | None = None, **filters: Any) -> list[Record]:
+        listed = None if keys is None else list(keys)
+        found = self._store.bests(listed, **filters)
+        self._evidence.queries.append((listed, filters, [record.id for record in found]))
+        return found
+
+    def __getattr__(self, name: str) -> Any:
+        self._evidence.complete = False
+        return getattr(self._store, name)
+
+
+class ModelEntry:
+    """The cache's place for one file and one set of options."""
+
+    def __init__(self, path: Path, options: Options, shelf: ObjectCache) -> None:
+        self._path, self._records, self._shelf = path, options.records, shelf
+        self._digest = _digest_of(path)
+        settings = replace(options, records=options.records is False, memory_limit=None)
+        self._key = shelf.key(
+            source_digest("."),
+            [metadata.version(package) for package in ("numpy", "onnx")],
+            [str(path.parent.resolve()), str(path.resolve()), repr(host_target()), repr(settings)],
+        )
+
+    @staticmethod
+    def of(model: Any, options: Options) -> ModelEntry | None:
+        """None where the result depends on something that cannot be compared later."""
+        shelf = ObjectCache.from_environment("models", MAX_BYTES)
+        extended = OVERRIDES or SHAPE_FUNCTIONS or has_user_rules()
+        on_gpu = any(isinstance(target, CudaTarget) for target in options.targets)
+        if shelf.folder is None or extended or on_gpu or options.executor != "vm":
+            return None
+        if isinstance(options.records, Store):  # the service: no copy may outlive a deleted upload
+            return None
+        try:
+            json.dumps(options.dims)  # only plain values print in full
+            return ModelEntry(Path(model), options, shelf) if Path(model).is_file() else None
+        except (TypeError, ValueError, OSError, metadata.PackageNotFoundError):
+            return None
+
+    def get(self, recompile: Callable[[], Sequence[Program]]) -> list[Executable] | None:
+        """`recompile` is called only if the C export asks for LLVM text, which is not stored."""
+        if (found := self._shelf.get(self._key)) is None:
+            return None
+        facts = found[0]
+        try:
+            if not self._holds(**facts):
+                return None
+            variants = executable.read(self._shelf.file(self._name(facts)))
+        except (OSError, RuntimeError, LoopwrightError):  # compiling names it, if it is the user's
+            return None
+        recompile = cache(recompile)
+        return [Executable(_revived(v.program, recompile), v.host_code) for v in variants]
+
+    def put(self, variants: Sequence[Executable], evidence: Evidence) -> None:
+        size = sum(array.nbytes for variant in variants for array in variant.program.constants)
+        if not evidence.complete or size > self._shelf.max_bytes * 3 // 4:
+            return
+        facts = {"digest": self._digest, "reads": evidence.reads, "queries": evidence.queries}
+        with contextlib.suppress(OSError):
+            if _digest_of(self._path) != self._digest:  # it was written to meanwhile
+                return
+            if earlier := self._shelf.get(self._key):
+                self._shelf.file(self._name(earlier[0])).unlink(missing_ok=True)
+            self._shelf.write(self._name(facts), executable.encode(variants))
+            self._shelf.put(self._key, facts, [])
+            self._shelf.prune()
+
+    def _name(self, facts: Any) -> str:
+        """Named by all that decides it, so that no race can pair it with another's facts."""
+        return f"{self._shelf.key(self._key, facts)}.lwx"
+
+    def _holds(self, digest: str, reads: list[Any], queries: list[Any]) -> bool:
+        if digest != self._digest:
+            return False
+        for named, found, offset, length, expected in reads:
+            file = Path(named).resolve()
+            if str(file) != found or _digest_of(file, offset, length) != expected:
+                return False
+        with open_records(self._records) as store:
+            return all(
+                [record.id for record in store.bests(keys, **filters)] == ids
+                for keys, filters, ids in queries
+            )
+
+
+def _digest_of(path: Path, offset: int = 0, length: int | None = None) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        left = os.fstat(file.fileno()).st_size if length is None else length
+        file.seek(offset)
+        while chunk := file.read(min(left, _CHUNK_BYTES)):
+            digest.update(chunk)
+            left -= len(chunk)
+    return digest.hexdigest()
+
+
+def _revived(program: Program, recompile: Callable[[], Sequence[Program]]) -> Program:
+    """As compiling leaves it: with weights of its own, whatever becomes of the cache's file."""
+    kernels = [replace(k, llvm=partial(_llvm, k.native.symbol, recompile)) for k in program.kernels]
+    return replace(program, kernels=tuple(kernels), constants=buffers.gathered(program.constants))
+
+
+def _llvm(symbol: str, recompile: Callable[[], Sequence[Program]]) -> str:
+    for kernel in (kernel for program in recompile() for kernel in program.kernels):
+        if (
+            kernel.native.symbol == symbol and kernel.llvm
+        ):  # a symbol is a hash of its code's source
+            return kernel.llvm()
+    raise InputError("the model's file or its records have changed since; compile it again")

@@ -1,0 +1,135 @@
+"""Compiling an ONNX file again takes it from the cache, unless anything that matters changed."""
+
+import time
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_allclose
+
+import loopwright as lw
+from loopwright.api import compiling, crew
+from loopwright.graph import custom
+from loopwright.records import Record, open_records
+from loopwright.target import host_target
+from loopwright.vm.export import export_c
+from loopwright.vm.kernel_code import Job
+from tests import networks
+from tests.peer import model_of, values
+
+X = values((3, 8))
+
+
+@pytest.fixture
+def compiles(tmp_path, monkeypatch):
+    """An entry for each compile that the cache did not answer."""
+    monkeypatch.setenv("LOOPWRIGHT_CACHE", str(tmp_path / "cache"))
+    made, original = [], compiling.prepare
+    monkeypatch.setattr(compiling, "prepare", lambda *args: made.append(1) or original(*args))
+    return made
+
+
+def write(path, seed=0, **options):
+    weights = values((8, 48), seed=seed)
+    model = model_of("h = MatMul(x, w) y = Relu(h)", "float[n, 8] x", w=weights)
+    path.with_suffix(".data").unlink(missing_ok=True)
+    onnx.save(model, path, location=path.with_suffix(".data").name, **options)
+    return np.maximum(X @ weights, 0)
+
+
+def check(path, expected, **options):
+    model = lw.compile(path, **{"records": False, "threads": 1} | options)
+    assert_allclose(model.run([X])[0], expected, atol=1e-5)
+    return model
+
+
+def test_the_second_model_is_the_first_and_needs_neither_file(compiles, tmp_path):
+    expected = write(path := tmp_path / "m.onnx")
+    first, second = check(path, expected), check(path, expected)
+    assert len(compiles) == 1
+    assert first.to_bytes() == second.to_bytes()
+    exports = [export_c(model, tmp_path / "m")[0].read_bytes() for model in (first, second)]
+    assert exports[0] == exports[1]
+    for file in (tmp_path / "cache" / "models").iterdir():
+        file.write_bytes(bytes(file.stat().st_size))
+    assert_allclose(second.run([X])[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_new_weights_are_seen(compiles, tmp_path, external):
+    path = tmp_path / "m.onnx"
+    for seed in (0, 0, 1, 1):
+        check(path, write(path, seed, save_as_external_data=external))
+    assert len(compiles) == 2
+    assert len(list((tmp_path / "cache").rglob("*.lwx"))) == 1
+
+
+def test_external_data_that_has_left_the_folder_is_still_refused(compiles, tmp_path):
+    (tmp_path / "home").mkdir()
+    path = tmp_path / "home" / "m.onnx"
+    check(path, write(path, save_as_external_data=True))
+    path.with_suffix(".data").symlink_to(path.with_suffix(".data").rename(tmp_path / "away"))
+    with pytest.raises(lw.InputError, match="outside the model's folder"):
+        lw.compile(path, records=False, threads=1)
+
+
+def test_new_records_and_options_are_seen(compiles, tmp_path):
+    expected = write(path := tmp_path / "m.onnx")
+    (kernel,) = check(path, expected, records=None).kernels
+    with pytest.raises(lw.InputError, match="no record"):
+        check(path, expected, records=None, require="tuned")
+    with pytest.raises(lw.InputError, match="there are no records"):
+        check(path, expected, records=tmp_path / "none.db")
+    dag = lw.ComputeDAG.from_json(kernel.notes["dag"])
+    slot = {"target": host_target().name, "threads": 1, "dims": {dag.dims[0].name: 3}}
+    with open_records() as store:
+        store.add([Record.of(lw.Schedule(dag), **slot, latency_seconds=1e-3, status="checked")])
+    assert check(path, expected, records=None).kernels[0].source == "tuned"
+    assert len(check(path, expected, records=None, opt_level=0).kernels) == 2
+    with pytest.raises(lw.ResourceError):
+        check(path, expected, records=None, memory_limit=8)
+
+
+def test_a_users_operator_is_seen(compiles, tmp_path):
+    expected = write(path := tmp_path / "m.onnx")
+    check(path, expected)
+    lw.register_op(lambda x: lw.compute(x.shape, lambda *i: lw.maximum(x[i], 1.0)), name="relu")
+    try:
+        check(path, np.maximum(expected, 1))
+    finally:
+        custom.unregister("relu")
+
+
+@pytest.mark.parametrize("pattern", ["*.lwx", "*.lwobj"])
+def test_a_damaged_entry_is_compiled_again(compiles, tmp_path, pattern):
+    expected = write(path := tmp_path / "m.onnx")
+    check(path, expected)
+    (file,) = (tmp_path / "cache" / "models").glob(pattern)
+    file.write_bytes(file.read_bytes()[:-9] + b"123456789")
+    check(path, expected)
+    check(path, expected)
+    assert len(compiles) == 2
+
+
+@pytest.mark.slow
+def test_helper_processes_build_the_same_bytes(monkeypatch):
+    monkeypatch.setenv("LOOPWRIGHT_CACHE", "off")
+    monkeypatch.setenv("LOOPWRIGHT_THREADS", "1")
+    model = networks.decoder(layers=1)
+    alone = lw.compile(model, records=False, threads=2).to_bytes()
+
+    def only_watch(self, build):
+        """The main thread leaves every job to the helper."""
+        if build is not Job.build:
+            return work(self, lambda job: helped.append(job) or build(job))
+        deadline = time.monotonic() + 120
+        while self._waiting and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return None
+
+    helped, work = [], crew._Crew.work
+    monkeypatch.setenv("LOOPWRIGHT_THREADS", "2")
+    monkeypatch.setattr(crew._Crew, "work", only_watch)
+    compiled = lw.compile(model, records=False, threads=2)
+    assert len(helped) == len(compiled.kernels)
+    assert compiled.to_bytes() == alone

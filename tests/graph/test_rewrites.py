@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import loopwright as lw
 from loopwright import frontend
 from loopwright.graph import ir
 from loopwright.graph.rewrites import REWRITES
@@ -143,6 +144,34 @@ def test_attention_is_fused_when_its_mask_has_a_length_of_its_own(keys):
     model = model_of(body, inputs)
     assert operators(model) == {"attention": 1, "transpose": 1}
     assert_agrees(model, *(feeds_for(model, n=2, r=3, t=5, s=5, m=m) for m in (5, 1)))
+
+
+def test_repeated_heads_are_read_in_place_behind_a_flattened_transpose():
+    repeat = "{0}1 = Unsqueeze({0}, third) {0}2 = Expand({0}1, wide) {0}3 = Reshape({0}2, heads) "
+    body = f"""{repeat.format("k")} {repeat.format("v")} f = Reshape(k3, flat)
+        t = Transpose<perm = [0, 2, 1]>(f) u = Reshape(t, flipped) s = MatMul(q, u) p = Softmax(s)
+        y = MatMul(p, v3)"""
+    shapes = {"wide": [1, 1, 3, 1, 1], "heads": [2, 6, -1, 8], "flat": [12, -1, 8]}
+    inputs = "float[2, 6, t, 8] q, float[2, 2, s, 8] k, float[2, 2, s, 8] v"
+    model = model_of(body, inputs, third=[2], flipped=[2, 6, 8, -1], **shapes)
+    assert operators(model) == {"attention": 1}
+    assert_agrees(model, feeds_for(model, t=3, s=5))
+
+
+def test_float16_products_widen_their_input_first_and_round_once():
+    filters, matrix = values((4, 3, 1, 1), "float16"), values((70, 5), "float16")
+    body = "c = Conv(x, w) y = MatMul(x, m)"
+    model = model_of(body, "float16[n, 3, 2, 70] x", "c y", w=filters, m=matrix)
+    products = [node for node in rewritten(model) if node.op.name in ("conv", "matmul")]
+    assert [[arg.dtype for arg in node.args] for node in products] == [
+        ["float32", "float32"],
+        ["float32", "float16"],
+    ]
+    x = (feeds := feeds_for(model, n=2))["x"].astype("float64")
+    exact = np.einsum("nchw,oc->nohw", x, filters[..., 0, 0]), x @ matrix
+    for got, wanted in zip(lw.compile(model, records=False).run(feeds), exact, strict=True):
+        assert got.dtype == "float16"
+        np.testing.assert_allclose(got, wanted, rtol=2**-11, atol=1e-5)
 
 
 def test_a_mask_that_adds_rows_keeps_attention_apart():

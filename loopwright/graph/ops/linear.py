@@ -18,8 +18,12 @@ _QUANTIZED = ("int8", "uint8", "int16")
 
 @operator(Pattern.HEAVY)
 def matmul(a: Tensor, b: Tensor, *, transpose_b: bool = False) -> Tensor:
-    """NumPy's `a @ b`, except that integers narrower than 32 bits give int32."""
-    if a.dtype not in _QUANTIZED or b.dtype not in _QUANTIZED:
+    """NumPy's `a @ b`, except that integers narrower than 32 bits give int32.
+
+    The operands have one dtype, or are both such integers, or are float32 and float16.
+    """
+    quantized = a.dtype in _QUANTIZED and b.dtype in _QUANTIZED
+    if not quantized and (a.dtype, b.dtype) != ("float32", "float16"):
         check_same_dtype("matmul", a, b)
     if a.dtype == "bool":
         raise InputError("matmul needs numbers, not bool")

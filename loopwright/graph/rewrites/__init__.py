@@ -8,6 +8,7 @@ from loopwright.graph.ir import Module
 from loopwright.graph.operator import is_apply
 from loopwright.graph.rewriter import Rewriter
 from loopwright.graph.rewrites.attention import FuseAttention
+from loopwright.graph.rewrites.halves import WidenHalves
 from loopwright.graph.rewrites.idioms import RecognizeIdioms
 from loopwright.graph.rewrites.layout import ChooseLayouts, TransposesToViews
 from loopwright.graph.rewrites.quantized import UseIntegerProducts
@@ -17,12 +18,15 @@ from loopwright.graph.rewrites.weights import FoldIntoWeights
 from loopwright.graph.traversal import functions_of, nodes_in
 
 
-def _where_found(rewriter: type[Rewriter], *names: str) -> Callable[[Module], Module]:
+def _where_found(
+    rewriter: type[Rewriter], *names: str, dtype: str = ""
+) -> Callable[[Module], Module]:
     """The pass, which skips a module that has none of the operators that it starts from."""
 
     def rewrite(module: Module) -> Module:
         nodes = (node for function in functions_of(module) for node in nodes_in(function.body))
-        return rewriter(module).run() if any(is_apply(n, *names) for n in nodes) else module
+        found = any(is_apply(n, *names) and (not dtype or n.dtype == dtype) for n in nodes)
+        return rewriter(module).run() if found else module
 
     rewrite.__name__ = rewriter.__name__
     return rewrite
@@ -36,6 +40,7 @@ REWRITES = (
     _where_found(FoldIntoWeights, "matmul", "conv", "conv_transpose"),
     _where_found(RectifyWhilePadding, "conv"),
     _where_found(MergeSiblings, "matmul"),
+    _where_found(WidenHalves, "matmul", "conv", "conv_transpose", dtype="float16"),
     _where_found(ChooseLayouts, "transpose", "conv", "conv_transpose"),
     _where_found(TransposesToViews, "transpose"),
 )

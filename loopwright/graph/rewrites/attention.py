@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loopwright.graph import ir
-from loopwright.graph.builder import shape_now
+from loopwright.graph.builder import same, shape_now
 from loopwright.graph.ir import Node
 from loopwright.graph.operator import is_apply
 from loopwright.graph.ops.attention import attention
 from loopwright.graph.ops.movement import swapped
+from loopwright.graph.rewrites.layout import view_then_transpose
 from loopwright.graph.rewrites.matching import Matcher, applied, number, reapply, scaled
 from loopwright.graph.values import view
 
@@ -35,7 +36,7 @@ class FuseAttention(Matcher):
         if (path := self._path_to_scores(softmax.args[0], _MAX_STEPS)) is None:
             return None
         scores, steps = path
-        if scores.dtype != old.dtype:
+        if len({arg.dtype for arg in (*scores.args, *old.args)}) > 1:
             return None
         query, query_scale = self._unscaled(scores.args[0])
         key, key_scale = self._unscaled(scores.args[1])
@@ -44,13 +45,12 @@ class FuseAttention(Matcher):
             scale, steps = scale * leading[1], steps[1:]
         if not 1e-30 < abs(scale) < 1e30:
             return None
+        if is_apply(key, "view"):  # one exporter merges the batch axes to transpose the keys
+            key = view_then_transpose(key.args[0], shape_now(key))
         key = key if scores.attrs["transpose_b"] else swapped(key)
         value = self.new(old.args[1])
         value = swapped(value) if old.attrs["transpose_b"] else value
-        (few_keys, group), (few_values, value_group) = _unrepeated(key), _unrepeated(value)
-        key, value, group = (
-            (few_keys, few_values, group) if group == value_group else (key, value, 1)
-        )
+        key, value, group = _shared_heads(key, value)
         result: Node = attention(
             query,
             key,
@@ -150,13 +150,29 @@ def _changes_precision(node: Node) -> bool:
     return is_apply(node, "cast") and {node.dtype, node.args[0].dtype} == set(_SINGLE_OR_HALF)
 
 
-def _unrepeated(x: Node) -> tuple[Node, int]:
-    """(y, n) where x repeats each head of y n times, as grouped-query attention is exported."""
+def _shared_heads(key: Node, value: Node) -> tuple[Node, Node, int]:
+    """The key and value before their heads were repeated, and how often they were."""
+    if (group := _repeats(key)) > 1 and group == _repeats(value):
+        return _unrepeated(key), _unrepeated(value), group
+    return key, value, 1
+
+
+def _repeats(x: Node) -> int:
+    """How often x repeats each head of another tensor, as grouped-query attention is exported."""
     wide = applied(x.args[0], "broadcast_to") if is_apply(x, "view") else None
-    if wide is not None and wide.ndim == x.ndim + 1 >= 4:
-        *batch, heads, group, length, depth = shape_now(wide)
-        repeats = shape_now(wide.args[0]) == (*batch, heads, 1, length, depth)
-        merges = shape_now(x) == (*batch, heads * group, length, depth)
-        if repeats and merges and isinstance(group, int) and group > 1:
-            return view(wide.args[0], (*batch, heads, length, depth)), group
-    return x, 1
+    if wide is None or not wide.args[0].ndim == wide.ndim == x.ndim + 1 >= 4:
+        return 1
+    *batch, heads, group, length, depth = shape_now(wide)
+    *outer, own, inner = shape_now(wide.args[0])
+    merged = shape_now(x)
+    repeats = (*outer, inner) == (*batch, heads, 1, depth)
+    merges = (*merged[:-2], merged[-1]) == (*batch, heads * group, depth)
+    as_long = own == length or not isinstance(own, int)
+    return group if repeats and merges and as_long and isinstance(group, int) else 1
+
+
+def _unrepeated(x: Node) -> Node:
+    source = x.args[0].args[0]
+    *outer, _, length, depth = shape_now(source)
+    message = "attention cannot stretch a sequence of {} keys or values to {}"
+    return view(source, (*outer, same(length, x.shape[-2], message, length, x.shape[-2]), depth))

@@ -49,10 +49,9 @@ class ChooseLayouts(Matcher):
             return self._channels_last(old, args)
         if is_pointwise(old) or is_apply(old, "concatenate"):
             return _through_all(old, args)
-        order = _order_of(args[0]) if args else None
         if is_apply(old, "view"):
-            moved = None if order is None else _through_view(args[0], order, shape_now(old))
-            return view(args[0], shape_now(old)) if moved is None else moved
+            return view_then_transpose(args[0], shape_now(old))
+        order = _order_of(args[0]) if args else None
         if order is not None and is_apply(old, *_BY_AXIS):
             return _through_first(old, args, order)
         return None
@@ -149,6 +148,13 @@ def _through_first(old: ir.Apply, args: Sequence[Node], order: Order) -> Node:
         kept = [axis for axis in order if axis not in changes["axes"]]
         order = tuple(map(sorted(kept).index, kept))
     return transpose(result, order)
+
+
+def view_then_transpose(x: Node, shape: Sequence[Extent]) -> Node:
+    """`view(x, shape)`; if x is a transpose, that comes last where it can."""
+    order = _order_of(x)
+    moved = None if order is None else _through_view(x, order, shape)
+    return view(x, shape) if moved is None else moved
 
 
 def _through_view(transposed: Node, order: Order, shape: Sequence[Extent]) -> Node | None:

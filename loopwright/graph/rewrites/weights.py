@@ -46,7 +46,7 @@ class FoldIntoWeights(Matcher):
 
     def _owns_weights(self, anchor: ir.Apply) -> bool:
         weight = array_of(anchor.args[1])
-        if weight is None or weight.ndim < 2 or anchor.dtype not in ("float32", "float64"):
+        if weight is None or weight.ndim < 2 or weight.dtype not in ("float32", "float64"):
             return False
         return weight.size <= _LARGEST_COPY and len(self.users[anchor.args[1]]) == 1
 

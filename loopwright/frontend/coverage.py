@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
 
 import onnx
 
-from loopwright.errors import InputError, UnsupportedError
+from loopwright.errors import InputError, UnsupportedError, suggest
 from loopwright.frontend import schemas
 from loopwright.frontend.registry import find_converter
 from loopwright.frontend.source import describe, domain_of, opsets_of, subgraphs
@@ -47,16 +48,23 @@ def check_coverage(model: onnx.ModelProto) -> None:
             missing.setdefault(name, []).append(node)
     if not missing:
         return
-    lines = [
-        f"  {name}: {describe(nodes[0])}" + (f" and {len(nodes) - 1} more" * (len(nodes) > 1))
-        for name, nodes in sorted(missing.items())
-    ]
+    lines = [f"  {name}: {_uses(nodes)}" for name, nodes in sorted(missing.items())]
     oldest, newest = schemas.OLDEST_OPSET, schemas.NEWEST_OPSET
     advice = "lw.register_op adds an operator of your own."
     if not oldest <= opsets_of(model.opset_import).get("", oldest) <= newest:
         advice = f"Opsets {oldest} to {newest} are supported; convert the model to one of them."
     heading = "the model uses operators that are not supported:"
     raise UnsupportedError("\n".join([heading, *lines, advice]))
+
+
+def _uses(nodes: Sequence[onnx.NodeProto]) -> str:
+    """The nodes of a missing operator, and the standard's name that it may be a slip for."""
+    text = describe(nodes[0]) + f" and {len(nodes) - 1} more" * (len(nodes) > 1)
+    domain, name = domain_of(nodes[0].domain), nodes[0].op_type
+    standard = sorted(s.name for s in onnx.defs.get_all_schemas() if s.domain == domain)
+    if name not in standard and get_close_matches(name, standard):
+        return f"{text}; {suggest(name, standard)}"
+    return text
 
 
 def _primitive_nodes(model: onnx.ModelProto) -> Iterator[tuple[onnx.NodeProto, dict[str, int]]]:

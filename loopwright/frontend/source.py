@@ -53,6 +53,8 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
 def _parse(data: bytes, what: str) -> onnx.ModelProto:
     if data.startswith(b"version https://git-lfs"):
         raise InputError(f"{what} is a Git LFS pointer, not the model; run `git lfs pull`")
+    if data.startswith(b"\x89LWX"):
+        raise InputError(f"{what} is compiled already; open it with lw.load, or pass its ONNX file")
     model = onnx.ModelProto()
     try:
         model.ParseFromString(data)

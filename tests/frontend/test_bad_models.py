@@ -186,3 +186,15 @@ def test_a_model_without_a_folder_reads_no_file(folder, monkeypatch):
     model.graph.node.append(constant)
     with pytest.raises(lw.InputError, match="not read from a folder"):
         import_model(model.SerializeToString())
+
+
+def test_a_misspelt_operator_gets_the_nearest_name():
+    with pytest.raises(lw.UnsupportedError, match="did you mean 'Relu'"):
+        lw.compile(parse("g (float[2] x) => (float[2] y) { y = Rellu(x) }"), records=False)
+
+
+def test_a_compiled_file_is_not_taken_for_a_damaged_model(tmp_path):
+    model = parse("g (float[2] x) => (float[2] y) { y = Identity(x) }")
+    lw.compile(model, records=False).save(tmp_path / "model.lwx")
+    with pytest.raises(lw.InputError, match="compiled already"):
+        lw.compile((tmp_path / "model.lwx").read_bytes(), records=False)

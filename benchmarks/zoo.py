@@ -125,7 +125,7 @@ ZOO = {
         sentence,
         _LENGTHS,
         {"16 tokens": ((1, 16), 1.0), "128 tokens": ((1, 128), 1.0)},
-        [(1, 16), (3, 37), (1, 128)],
+        [(3, 37), *((1, length) for length in range(8, 136, 2))],  # chance decides each error
         True,
     ),
 }

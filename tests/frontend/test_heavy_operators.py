@@ -331,3 +331,12 @@ def test_a_window_far_larger_than_the_image_visits_only_the_image(op):
     (use,) = kernels_of(prepare(frontend.import_model(model)))
     assert all(900 not in tensor.shape for tensor in use.kernel.dag.access.topo_order)
     assert_agrees(model, feeds_for(model, n=2))
+
+
+def test_dynamic_quantisation_matches_onnxruntime_bit_for_bit():
+    body = """q, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, w, z, zero)
+        f = Cast<to = 1>(i) c = Mul(s, scale) y = Mul(f, c)"""
+    weights = {"w": values((384, 16), "uint8"), "zero": np.uint8(121), "scale": 0.0123}
+    model = model_of(body, "float[64, 384] x", "q s z y", **weights)
+    feeds = ({"x": values((64, 384), seed=n) * (1 + n / 7) + n % 5} for n in range(50))
+    assert_agrees(model, *feeds, tolerance=0)

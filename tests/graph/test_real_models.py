@@ -14,6 +14,7 @@ import pytest
 import loopwright as lw
 from benchmarks import zoo
 from loopwright import frontend
+from loopwright.api.bench import relative_error
 from loopwright.graph import ir
 from loopwright.graph.pipeline import prepare
 from loopwright.graph.traversal import nodes_in
@@ -45,26 +46,29 @@ def test_agrees_to_a_ten_thousandth(name):
         assert_close(model.run(feeds), peer.run(None, feeds), 1e-4)
 
 
-AMPLIFYING = {
-    "minilm_quantized": [(1 + length % 3, length) for length in range(8, 136, 8)],
-    "piper": [(9,), (24,), (33,), (47,), (61,)],
-}
-
-
-@pytest.mark.parametrize("name", AMPLIFYING)
-def test_agrees_about_as_closely_as_onnxruntime_does_with_itself(name):
-    """One flipped rounding decides an input's error, so errors are compared as means of several."""
+def distances(name, all_sizes):
+    """For each input: ours from the nearer of onnxruntime's two answers, and theirs apart."""
     file = file_of(name)
-    model, plain, fast = lw.compile(file, records=False), session_of(file), session_of(file, True)
-    errors = []
-    for sizes in AMPLIFYING[name]:
+    model, peers = lw.compile(file, records=False), (session_of(file), session_of(file, True))
+    rows = []
+    for sizes in all_sizes:
         feeds = zoo.ZOO[name].feeds(*sizes)
-        (expected,) = plain.run(None, feeds)
-        answers = model.run(feeds)[0], fast.run(None, feeds)[0]
-        assert answers[0].shape == expected.shape
-        errors.append([np.abs(a - expected).max() / np.abs(expected).max() for a in answers])
-    ours, theirs = np.mean(errors, axis=0)
-    assert ours <= max(1e-4, 2 * theirs)
+        ours, plain, fast = model.run(feeds), *(peer.run(None, feeds) for peer in peers)
+        nearer = min(relative_error(ours, plain), relative_error(ours, fast))
+        rows.append((nearer, relative_error(fast, plain)))
+    return np.transpose(rows)
+
+
+def test_quantised_minilm_agrees_as_closely_as_onnxruntime_does_with_itself():
+    """An input's error is either float32's or, once any rounding flips, some percent."""
+    ours, theirs = distances("minilm_quantized", zoo.ZOO["minilm_quantized"].checked)
+    assert ours.mean() <= theirs.mean()
+    assert np.quantile(ours, 0.1) <= 1e-6
+
+
+def test_piper_agrees_as_closely_as_onnxruntime_does_with_itself():
+    ours, theirs = distances("piper", [(9,), (24,), (33,), (47,), (61,)])
+    assert ours.max() <= max(1e-4, theirs.max())
 
 
 def test_minilm_refuses_a_length_past_its_position_table():

@@ -104,7 +104,7 @@ def _as_upload(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Iter
     from loopwright.frontend.source import folder_of, read_model
     from loopwright.frontend.tensors import external_file
 
-    model, folder = read_model(source)[0], folder_of(source)
+    model, folder = read_model(source), folder_of(source)
     external = sorted(_external_files(model)) if folder else []
     with tempfile.TemporaryFile() as file:
         if folder is None or not external:

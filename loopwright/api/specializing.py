@@ -30,7 +30,7 @@ class OnnxSource:
     """A parsed model, and the inputs that it has so far turned out to be specialised on."""
 
     def __init__(self, model: Any) -> None:
-        self.proto, self.folder = read_model(model)[0], folder_of(model)
+        self.proto, self.folder = read_model(model), folder_of(model)
         self.values: list[str] = []
         self.shapes: list[str] = []
 

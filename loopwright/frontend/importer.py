@@ -33,7 +33,7 @@ class Declaration(NamedTuple):
 
 def signature(source: ModelSource) -> tuple[list[Declaration], list[Declaration]]:
     """The model's inputs and outputs. An input that has an initializer is a constant."""
-    graph = read_model(source)[0].graph
+    graph = read_model(source).graph
     preset = {tensor.name for tensor in graph.initializer}
     preset.update(sparse.values.name for sparse in graph.sparse_initializer)
     inputs = [_declaration(value, "input") for value in graph.input if value.name not in preset]
@@ -70,7 +70,7 @@ def import_model(
     protos read no file unless it is given. `values` and `shapes` specialise the module on inputs,
     as a `NeedsValues` asks. It still takes those inputs, and the caller must pass the same values.
     """
-    model, _ = read_model(source)
+    model = read_model(source)
     home = Folder(Path(folder)) if isinstance(folder, str | os.PathLike) else folder
     home = home or folder_of(source)
     check_coverage(model)

@@ -24,9 +24,8 @@ def folder_of(source: ModelSource) -> Folder | None:
     return Folder(Path(source).parent, Path(source).resolve().parent)
 
 
-def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, without its external data, and the folder that its file is in."""
-    home = None
+def read_model(source: ModelSource) -> onnx.ModelProto:
+    """The model, without its external data."""
     if isinstance(source, onnx.ModelProto):
         model, what = source, "the model"
     elif isinstance(source, bytes | bytearray | memoryview):
@@ -39,7 +38,6 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
             reason = getattr(error, "strerror", None) or error
             raise InputError(f"cannot read the model {path}: {reason}") from None
         model, what = _parse(data, str(path)), str(path)
-        home = path.parent
     else:
         raise InputError(f"expected an ONNX file, its bytes or a ModelProto, not {source!r:.80}")
     if not model.HasField("graph") or not model.opset_import:
@@ -47,7 +45,7 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
         raise InputError(f"{what} is truncated, or is not an ONNX model: it has no {lacking}")
     if not model.graph.output:
         raise InputError(f"{what} has no outputs")
-    return model, home
+    return model
 
 
 def _parse(data: bytes, what: str) -> onnx.ModelProto:

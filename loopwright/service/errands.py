@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from loopwright.api.tasks import work_of
+from loopwright.api.tuning import on_target
 from loopwright.api.workloads import named_workload
 from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.evaluate import size_of
@@ -28,7 +29,7 @@ from loopwright.scheduler.sizes import expand_dims
 from loopwright.scheduler.task import Task
 from loopwright.service import uploads
 from loopwright.service.settings import Limits
-from loopwright.target import resolve_target
+from loopwright.target import CudaTarget, resolve_target
 
 Json = dict[str, Any]
 
@@ -58,7 +59,7 @@ def _check_dag_sizes(file: BinaryIO, limits: Limits) -> None:
 
 def inspect_model(database: str, limits: Json, upload: str) -> Json:
     with _unpacked(Path(upload), Limits(**limits)) as path:
-        tasks, (sizes,), _ = work_of(path, None, None)
+        tasks, (sizes, *_), _ = work_of(path, None, None)
         summary = _signature(path)
     store_at(database).add_workloads(task.dag for task in tasks)
     return summary | {"dims": list(sizes), "workload_keys": [t.dag.workload_key for t in tasks]}
@@ -94,6 +95,7 @@ def plan_job(database: str, limits: Json, request: Json, model: Json | None, fol
         uploads.fetch(store, model["id"], upload := Path(folder, "upload"))
         with _unpacked(upload, bounds) as path:
             tasks, combinations, _ = work_of(path, request["dims"], None)
+    tasks = on_target(tasks, target)
     bounds.check("job_kernels", len(tasks), "the model has {} kernels")
     kernels = [_kernel(task, bounds) for task in tasks]
     store.add_workloads(task.dag for task in tasks)
@@ -101,6 +103,7 @@ def plan_job(database: str, limits: Json, request: Json, model: Json | None, fol
     return {
         "title": title,
         "target": target.name,
+        "threads": 1 if isinstance(target, CudaTarget) else request["threads"],
         "dims": combinations,
         "kernels": kernels,
         "tuning": tuning | {"format": 1, "tasks": [task.to_json() for task in tasks]},
@@ -166,7 +169,7 @@ def _signature(path: Path) -> Json:
     from loopwright.frontend import signature
     from loopwright.frontend.source import read_model
 
-    model, _ = read_model(path)
+    model = read_model(path)
     inputs, outputs = ([port._asdict() for port in ports] for ports in signature(model))
     return {"name": str(model.graph.name or path.stem), "inputs": inputs, "outputs": outputs}
 

@@ -2,34 +2,29 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 from loopwright.errors import KeywordError, suggest
 
 
+def check_keywords(name: str, signature: inspect.Signature, keywords: Iterable[str]) -> None:
+    known = signature.parameters
+    for keyword in keywords:
+        if keyword not in known and all(p.kind is not p.VAR_KEYWORD for p in known.values()):
+            raise KeywordError(f"{name} has no option {keyword!r}; {suggest(keyword, known)}")
+
+
 def with_checked_keywords(value: Any, module: str) -> Any:
     """The form of `value` that `module` exports. Only a function that has options is changed."""
-    if not inspect.isfunction(value):
+    if not inspect.isfunction(value) or not (value.__defaults__ or value.__kwdefaults__):
         return value
-    parameters = inspect.signature(value).parameters.values()
-    if all(p.default is p.empty for p in parameters):
-        return value
-    if any(p.kind is p.VAR_KEYWORD for p in parameters):
-        return value
-    checked = _checking(value, [p.name for p in parameters if p.kind is not p.VAR_POSITIONAL])
-    checked.__module__ = module  # where pickle looks for it
-    return checked
+    signature = inspect.signature(value)
 
-
-def _checking(function: Callable[..., Any], known: list[str]) -> Callable[..., Any]:
-    @functools.wraps(function)
+    @functools.wraps(value)
     def checked(*arguments: Any, **keywords: Any) -> Any:
-        for name in keywords:
-            if name not in known:
-                raise KeywordError(
-                    f"{function.__name__} has no option {name!r}; {suggest(name, known)}"
-                )
-        return function(*arguments, **keywords)
+        check_keywords(value.__name__, signature, keywords)
+        return value(*arguments, **keywords)
 
+    checked.__module__ = module  # where pickle looks for it
     return checked

@@ -21,6 +21,7 @@ from loopwright.graph.ir import Module, Node
 from loopwright.graph.ops import *  # noqa: F403
 from loopwright.graph.types import DataType, FunctionType, TensorType
 from loopwright.graph.values import sizes_of
+from loopwright.keywords import with_checked_keywords
 from loopwright.runtime.values import DataValue
 
 __all__ = [
@@ -51,3 +52,4 @@ __all__ = [
     "while_loop",
 ]
 __all__ += ops.__all__
+globals().update({name: with_checked_keywords(globals()[name], __name__) for name in __all__})

@@ -29,6 +29,7 @@ from loopwright.errors import InputError, LoopwrightError
 from loopwright.graph import builder, folding, ir
 from loopwright.graph.ir import Node
 from loopwright.graph.types import TensorType, TupleType, dims_in
+from loopwright.keywords import check_keywords
 from loopwright.lowering import ir as loop_ir
 
 if TYPE_CHECKING:
@@ -131,6 +132,7 @@ class Operator:
         try:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
+            check_keywords(f"{builder.prefix()}{self.name}", self.signature, kwargs)
             raise InputError(f"{builder.prefix()}{self.name}: {error}") from None
         bound.apply_defaults()
         attrs = dict(bound.arguments)

@@ -28,6 +28,13 @@ def test_a_misspelt_option_gets_the_nearest_name(name, wrong, right):
     assert isinstance(pickle.loads(pickle.dumps(caught.value)), TypeError)
 
 
+@pytest.mark.parametrize("name", ["sum", "softmax", "cumsum"])
+def test_so_does_an_option_of_an_operator(name):
+    operator = getattr(lw.graph, name)
+    with pytest.raises(lw.InputError, match=f"{name} has no option 'axes'; did you mean 'axis'"):
+        lw.graph.trace(lambda x: operator(x, axes=0), lw.graph.TensorType((3,)))
+
+
 def test_functions_can_be_sent_to_other_processes():
     for function in (lw.load, lw.compile, lw.tune):
         assert pickle.loads(pickle.dumps(function)) is function

@@ -79,7 +79,7 @@ def tune(
         work = work_of(what, dims, inputs)
         with open_records(records, create=True) as store:
             tuner = Tuner(
-                _on_target(work.tasks, machine),
+                on_target(work.tasks, machine),
                 store,
                 machine,
                 threads,
@@ -97,10 +97,10 @@ def tasks_of(
 ) -> list[Task]:
     """The kernels that `tune` would work on. They are the same for every CPU."""
     machine = resolve_target(target)
-    return _on_target(work_of(what, dims, inputs).tasks, machine)
+    return on_target(work_of(what, dims, inputs).tasks, machine)
 
 
-def _on_target(tasks: list[Task], target: Target) -> list[Task]:
+def on_target(tasks: list[Task], target: Target) -> list[Task]:
     """A kernel that has no GPU code runs on the host, and is tuned as the host's."""
     if not isinstance(target, CudaTarget):
         return tasks

@@ -28,12 +28,16 @@ def serve(
     run_server(records, host, port, workers, announce or _print_address)
 
 
-def work(records: str | PathLike[str] | None = None, threads: int | None = None) -> None:
-    """Tune the jobs of this machine's target until SIGINT or SIGTERM."""
+def work(
+    records: str | PathLike[str] | None = None,
+    threads: int | None = None,
+    target: str | None = None,
+) -> None:
+    """Tune the jobs of one target, by default this machine's CPU, until SIGINT or SIGTERM."""
     _require_extra()
     from loopwright.service.worker import run_worker
 
-    run_worker(records, threads)
+    run_worker(records, threads, target=target)
 
 
 def _print_address(url: str) -> None:

@@ -110,7 +110,7 @@ class Ledger:
         return lane.round == leased.id and not lane.closed
 
     def report(self, leased: Round, progress: Mapping[str, Any], *, is_last: bool) -> None:
-        """`progress` counts from the start of the round (see `tuning.describe`)."""
+        """`progress` counts from the start of the round (see `tuning._Session._describe`)."""
         with self._engine.begin() as connection:
             job = lock_job(connection, leased.job)
             lane = _lane(connection, leased.lane)

@@ -15,8 +15,8 @@ from loopwright.scheduler.task import Task, TuneResult
 from loopwright.scheduler.tuner import Tuner
 from loopwright.service.errands import store_at
 from loopwright.service.sandbox_child import STOP, note
-from loopwright.service.tables import kernels, plans
-from loopwright.target import host_target
+from loopwright.service.tables import jobs, kernels, plans
+from loopwright.target import resolve_target
 
 NOTE_SECONDS = 0.5
 
@@ -28,6 +28,7 @@ class _Session:
         store = store_at(database)
         with reporting(store.location), store.engine.connect() as connection:
             plan = connection.execute(select(plans.c.plan).where(plans.c.job == job)).scalar_one()
+            target = connection.execute(select(jobs.c.target).where(jobs.c.id == job)).scalar_one()
             so_far = select(kernels.c.timings).where(kernels.c.job == job).order_by(kernels.c.place)
             # A tuner compares with the bests that it found stored, but a job with its own start.
             self.gains = [list(map(_gain, timings)) for timings in connection.scalars(so_far)]
@@ -40,7 +41,7 @@ class _Session:
             Tuner(
                 self.tasks,
                 store,
-                host_target(),
+                resolve_target(target),
                 threads,
                 seed=plan["seed"],
                 initial=[Schedule.from_json(self.tasks[0].dag, s) for s in plan["initial"]],

@@ -29,7 +29,7 @@ from loopwright.service.queue import WORKFLOW
 from loopwright.service.rounds import Idle, Ledger, Round
 from loopwright.service.sandbox import Sandbox, SandboxDiedError, SandboxTimeoutError
 from loopwright.service.settings import Limits
-from loopwright.target import host_target, resolve_threads
+from loopwright.target import CudaTarget, Target, host_target, resolve_target, resolve_threads
 
 T = TypeVar("T")
 
@@ -49,18 +49,23 @@ class Worker:
     """`tuning` names the module whose functions the child process runs."""
 
     def __init__(
-        self, database: Database, threads: int, name: str | None = None, tuning: str = TUNING
+        self,
+        database: Database,
+        target: Target,
+        threads: int,
+        name: str | None = None,
+        tuning: str = TUNING,
     ) -> None:
         self.id = name or new_worker_id()
         self._database = database
         self._threads = threads
-        self._target = host_target().name
+        self._target = target.name
         self._limits = Limits.from_environment()
         self._ledger = Ledger(database, self._limits)
         self._fleet = Fleet(database, self._limits)
         self._tuner = Sandbox(tuning, retire_above=self._limits.memory_bytes)
         self._in_step = threading.Lock()
-        self._knows_peak = False
+        self._wants_peak = target == host_target()  # only its own can be measured
         self.stopping = threading.Event()
 
     def run(self) -> None:
@@ -156,9 +161,9 @@ class Worker:
 
     def _measure_peak(self, leased: Round) -> None:
         """Before the first round, so that a worker disturbs nothing until it has a job."""
-        if not self._knows_peak:
+        if self._wants_peak:
             self._fleet.record_peak(self._target, self._call("core_peak", {}, leased))
-            self._knows_peak = True
+            self._wants_peak = False
 
     def _call(self, function: str, arguments: dict[str, Any], leased: Round) -> Any:
         def on_note(progress: Any) -> None:
@@ -212,12 +217,21 @@ def start_logging() -> None:
 
 
 def run_worker(
-    records: str | PathLike[str] | None, threads: int | None, tuning: str = TUNING
+    records: str | PathLike[str] | None,
+    threads: int | None,
+    tuning: str = TUNING,
+    target: str | None = None,
 ) -> None:
-    threads = resolve_threads(threads)
+    machine, threads = resolve_target(target), resolve_threads(threads)
+    if machine != host_target():
+        from loopwright.api.tuning import require_hardware
+
+        require_hardware(machine)
+    if isinstance(machine, CudaTarget):
+        threads = 1
     start_logging()
     with Database(records) as database:
-        worker = Worker(database, threads, tuning=tuning)
+        worker = Worker(database, machine, threads, tuning=tuning)
         with on_termination(worker.stopping.set), reporting(database.store.location):
             worker.run()
 
@@ -226,7 +240,7 @@ def _run_for_server(name: str) -> None:
     """The server sends the database's URL, with its password, down a pipe, and holds it open."""
     start_logging()
     with Database(sys.stdin.readline().strip()) as database:
-        worker = Worker(database, resolve_threads(None), name)
+        worker = Worker(database, host_target(), resolve_threads(None), name)
 
         def follow_server() -> None:
             os.read(0, 1)

@@ -98,8 +98,10 @@ class Server(Process):
 
 
 class Worker(Process):
-    def __init__(self, records, tuning=None, **environment):
-        arguments = f"{str(records)!r}, 1" + (f", {tuning!r}" if tuning else "")
+    def __init__(self, records, tuning=None, target=None, **environment):
+        arguments = (
+            f"{str(records)!r}, 1" + (f", {tuning!r}" if tuning else "") + f", target={target!r}"
+        )
         code = f"from loopwright.service.worker import run_worker; run_worker({arguments})"
         super().__init__(code, environment)
 

@@ -33,6 +33,7 @@ class Table:
             for i, n in enumerate(flops)
         ]
         plan = {"title": "t", "target": TARGET, "dims": [{}], "kernels": kernels, "tuning": {}}
+        plan["threads"] = None
         self.job = self.jobs.submit(JobRequest(dag={}, **budget), plan, None)
 
     def begin(self, lane, worker):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from loopwright.errors import InputError
+from loopwright.errors import InputError, ResourceError
 from loopwright.records.store import Store
 
 Records: TypeAlias = str | os.PathLike[str] | Store | Literal[False] | None
@@ -53,7 +53,13 @@ def open_store(records: Records = None, *, create: bool = False) -> Store:
 
     location = default_location() if records is None else os.fspath(records)
     where = location if "://" in location else Path(location).expanduser()
-    return SqlStore(where, create=create or records is None)
+    try:
+        return SqlStore(where, create=create or records is None)
+    except ResourceError as error:
+        if records is not None:
+            raise
+        advice = "set LOOPWRIGHT_RECORDS to another place, or pass records=False to keep none"
+        raise ResourceError(f"{error}; {advice}") from error
 
 
 @contextmanager

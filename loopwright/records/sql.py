@@ -1,6 +1,7 @@
 """Records in SQLite or PostgreSQL."""
 
 import itertools
+import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -210,6 +211,8 @@ def _prepare_file(file: Path, create: bool) -> bool:
         if not create:
             raise InputError(f"there are no records at {file}; tune with records= first")
         file.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(file.parent, os.W_OK):  # SQLite would only say that it cannot open it
+            raise ResourceError(f"cannot make the records at {file}: its folder is read-only")
     except OSError as error:
         raise ResourceError(f"cannot make the records at {file}: {error.strerror}") from error
     return True

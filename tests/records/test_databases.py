@@ -147,6 +147,15 @@ def test_a_folder_that_cannot_be_written_is_still_read(tmp_path, monkeypatch):
             store.add([record(2)])
 
 
+def test_a_folder_that_cannot_be_written_is_named_with_a_way_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path) != tmp_path)
+    monkeypatch.setenv("LOOPWRIGHT_RECORDS", str(tmp_path / "default.db"))
+    with pytest.raises(lw.ResourceError, match=r"folder is read-only$"):
+        open_store(tmp_path / "named.db", create=True)
+    with pytest.raises(lw.ResourceError, match="read-only; set LOOPWRIGHT_RECORDS"):
+        open_store()
+
+
 def test_other_files_are_refused_and_left_alone(tmp_path):
     (text := tmp_path / "notes.txt").write_text("not a database\n" * 100)
     with pytest.raises(lw.InputError, match="not a records database"):

@@ -1,8 +1,11 @@
 """Runs a GPU schedule in the emulator, on outputs that start as NaN, and assembles its PTX."""
 
+import contextlib
+import os
 import re
 import shutil
 import subprocess
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import numpy as np
 import pytest
 
 from loopwright.compute_dag.evaluate import size_of
+from loopwright.errors import ScheduleError
 from loopwright.lowering import lower
 from loopwright.lowering.gpu.emulator import Emulator
 from loopwright.lowering.gpu.ptx import compile_gpu
@@ -18,7 +22,9 @@ from loopwright.scheduler.space import Space
 from loopwright.target import resolve_target
 
 TARGET = resolve_target("cuda:sm_80")
-PTXAS = shutil.which("ptxas") or shutil.which("ptxas", path="/usr/local/cuda/bin")
+_FROM_WHEEL = Path(sysconfig.get_path("platlib"), "nvidia/cuda_nvcc/bin")
+_FOLDERS = os.pathsep.join([*os.get_exec_path(), "/usr/local/cuda/bin", str(_FROM_WHEEL)])
+PTXAS = shutil.which("ptxas", path=_FOLDERS)
 needs_ptxas = pytest.mark.skipif(PTXAS is None, reason="ptxas is not installed")
 
 
@@ -43,6 +49,14 @@ class GpuRunner:
 
 def default_schedule(dag, sizes=None, target=TARGET, **values):
     return Space(dag, target, 1, sizes or {}).realize(values).schedule
+
+
+def sampled_schedule(dag, sizes, rng, **values):
+    space = Space(dag, TARGET, 1, sizes)
+    for _ in range(200):
+        with contextlib.suppress(ScheduleError):
+            return space.realize(values, rng).schedule
+    raise AssertionError("every candidate is over the device's limits")
 
 
 def compiled(schedule, target=TARGET):

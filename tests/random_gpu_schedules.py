@@ -41,6 +41,7 @@ def any_gpu_schedule(dag, random):
         ((bind_block, bind_thread, bind_thread), 5),
         ((cache_shared, cache_shared, double_buffer, cpu.unroll, cpu.MARKS[0]), 5),
         ((*cpu.LOOP_STEPS, cpu.compute_at, cpu.REWRITES[0], double_buffer), 1),
+        ((keep_resident, nothing, nothing), 1),
     )
     for steps, rounds in phases:
         for _ in range(random.randint((rounds + 1) // 2, rounds)):
@@ -76,3 +77,7 @@ def cache_shared(s, stage, random):
 
 def double_buffer(s, stage, random):
     return s.double_buffer(stage)
+
+
+def keep_resident(s, stage, random):
+    return s.keep_resident(stage, random.randint(1, 4))

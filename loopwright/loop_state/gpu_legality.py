@@ -19,6 +19,8 @@ def check_gpu(stages: Stages) -> None:
             _check_staging(stage, stages)
         if stage.epilogue is not None:
             _check_epilogue(stage, stages)
+        if stage.resident > 1 and stage.site is not None:
+            raise ScheduleError(f"{stage.name} has no blocks of its own to keep resident")
 
 
 def _check_bindings(stage: Stage, stages: Stages) -> None:

@@ -83,8 +83,10 @@ class LaunchPlan:
         private = sum(self._bytes(m) for m in self.members[1:] if not self.is_shared(m.stage))
         self._limit("bytes for each thread", private, _MAX_PRIVATE_BYTES)
         self.registers = self._registers()
-        most = min(cuda.MAX_THREAD_REGISTERS, cuda.PROCESSOR_REGISTERS // self.threads)
-        self._limit(f"registers for each of {self.threads} threads", self.registers, most)
+        together = self.threads * stages[root].resident
+        self._limit("threads on a multiprocessor", together, cuda.LEAST_RESIDENT_THREADS)
+        most = min(cuda.MAX_THREAD_REGISTERS, cuda.PROCESSOR_REGISTERS // together)
+        self._limit(f"registers for each of {together} threads", self.registers, most)
 
     def guests(self, site: Site) -> list[Stage]:
         return [stage for stage in self._stages.values() if stage.site == site]

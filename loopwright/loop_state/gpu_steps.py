@@ -61,6 +61,17 @@ class GpuSteps(LoopState):
         step = ("fuse_epilogue", self._place(own.name))
         return self._on_gpu(step, own._replace(epilogue=readers[0].name))
 
+    def keep_resident(self, stage: StageName, blocks: int) -> Self:
+        """Cap each thread's registers, so that this many blocks fit one multiprocessor.
+
+        One block then computes while another waits at a barrier. What does not fit is spilled.
+        """
+        own = self._stage(stage)
+        if type(blocks) is not int or blocks < 1:
+            raise ScheduleError(f"keep_resident takes a positive number of blocks, not {blocks!r}")
+        step = ("keep_resident", self._place(own.name), blocks)
+        return self._on_gpu(step, own._replace(resident=blocks))
+
     def _on_gpu(self, step: Step, stage: Stage) -> Self:
         marked = self._with_origin({})
         marked._for_gpu = True

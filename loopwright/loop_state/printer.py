@@ -22,6 +22,8 @@ def show_nest(stages: Stages, precomputed: Set[str]) -> str:
                 lines.append(f"# {name} is computed once, when the kernel is built")
             if stage.epilogue is not None:
                 lines.append(f"# {name} stays in registers, where {stage.epilogue} is computed")
+            if stage.resident > 1:
+                lines.append(f"# {stage.resident} blocks of {name} share a multiprocessor")
             lines += _stage_lines(bound[name], bound, "")
     return "\n".join(lines)
 

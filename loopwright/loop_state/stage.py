@@ -40,6 +40,7 @@ class Stage(NamedTuple):
     prefetches: tuple[Prefetching, ...] = ()
     staging: Staging | None = None
     epilogue: str | None = None  # on a GPU, the reader that it computes along with its results
+    resident: int = 1  # on a GPU, the blocks that must fit in the registers of one multiprocessor
 
     @staticmethod
     def plain(definition: Definition) -> Stage:

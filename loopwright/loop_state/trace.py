@@ -86,6 +86,8 @@ def _apply(schedule: Schedule, step: Any) -> Schedule:
             result = schedule.prefetch(stage, _at(names, source), _at(loops, loop), ahead)
         case "bind", [loop, to]:
             result = schedule.bind(stage, _at(loops, loop), to)
+        case "keep_resident", [blocks]:
+            result = schedule.keep_resident(stage, blocks)
         case "winograd", [tile]:
             result = schedule.winograd(stage, tile)
         case "dot_product", [loop, width]:

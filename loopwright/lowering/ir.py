@@ -52,6 +52,7 @@ class For:
     extent: Expr
     body: Block
     kind: LoopKind = LoopKind.SERIAL
+    resident: int = 1  # of a GPU's block loop: the iterations that share a multiprocessor
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,7 +190,7 @@ def map_exprs(stmt: Stmt, rule: Callable[[Expr], Expr]) -> Stmt:
         case Store():
             return Store(stmt.buffer, tuple(map(rule, stmt.indices)), rule(stmt.value))
         case For():
-            return For(stmt.var, rule(stmt.extent), stmt.body, stmt.kind)
+            return For(stmt.var, rule(stmt.extent), stmt.body, stmt.kind, stmt.resident)
         case If() | While():
             return replace(stmt, condition=rule(stmt.condition))
         case Let():

@@ -91,12 +91,12 @@ def _fma(a: Operand, b: Operand, c: Operand) -> Expr:
     return Op("fma", args, args[0].dtype)
 
 
-def _select(condition: Expr, a: Operand, b: Operand) -> Expr:
+def select(condition: Expr, a: Operand, b: Operand) -> Expr:
     sides = scalar.unify(a, b)
     return Op("select", (condition, *sides), sides[0].dtype)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     total = scalar.as_expr(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = _fma(total, x, coefficient)
@@ -113,19 +113,19 @@ def _exp(x: Expr) -> Expr:
     n = shifted - shifter
     rest = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, capped))
     half_scale = bitcast(bitcast(shifted, "int32") << 23, "float32")
-    return _select(x < -86.9, 0, _polynomial(rest, [2 * c for c in _EXP]) * half_scale)
+    return select(x < -86.9, 0, polynomial(rest, [2 * c for c in _EXP]) * half_scale)
 
 
 def _log(x: Expr) -> Expr:
     """n * ln(2) + log(1 + f), with 1 + f between sqrt(1/2) and sqrt(2)."""
     subnormal = x < 2.0**-126
     root_half = 0x3F3504F3
-    bits = bitcast(_select(subnormal, x * 2.0**23, x), "int32") - root_half
-    n = (bits >> 23).astype("float32") - _select(subnormal, 23.0, 0.0)
+    bits = bitcast(select(subnormal, x * 2.0**23, x), "int32") - root_half
+    n = (bits >> 23).astype("float32") - select(subnormal, 23.0, 0.0)
     f = bitcast((bits & 0x007FFFFF) + root_half, "float32") - 1
-    value = _fma(n, _LN2_HIGH, _fma(n, _LN2_LOW, _fma(f * f, _polynomial(f, _LOG), f)))
-    special = _select(x == 0, -math.inf, _select(x < 0, math.nan, x))
-    return _select((x > 0) & (x < math.inf), value, special)
+    value = _fma(n, _LN2_HIGH, _fma(n, _LN2_LOW, _fma(f * f, polynomial(f, _LOG), f)))
+    special = select(x == 0, -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), value, special)
 
 
 def _saturating(limit: float, quotient: Sequence[Sequence[float]]) -> Callable[[Expr], Expr]:
@@ -133,7 +133,7 @@ def _saturating(limit: float, quotient: Sequence[Sequence[float]]) -> Callable[[
 
     def function(x: Expr) -> Expr:
         x = maximum(minimum(x, limit), -limit)
-        top, bottom = (_polynomial(x * x, coefficients) for coefficients in quotient)
+        top, bottom = (polynomial(x * x, coefficients) for coefficients in quotient)
         return clip(x * top / bottom, -1, 1)
 
     return function
@@ -142,13 +142,13 @@ def _saturating(limit: float, quotient: Sequence[Sequence[float]]) -> Callable[[
 def _floor_remainder(a: Expr, b: Expr) -> Expr:
     left = scalar.apply("fmod", a, b)
     zero = Op("copysign", (scalar.cast(0, a.dtype), b), a.dtype)
-    return _select(left == 0, zero, _select((left < 0) != (b < 0), left + b, left))
+    return select(left == 0, zero, select((left < 0) != (b < 0), left + b, left))
 
 
 def _floor_quotient(a: Expr, b: Expr) -> Expr:
     left = scalar.apply("fmod", a, b)
     whole = rint((a - left) / b) - ((left != 0) & ((left < 0) != (b < 0))).astype(a.dtype)
-    return _select((b == 0) | ~isfinite(a), _select(b == 0, a / b, left), whole)
+    return select((b == 0) | ~isfinite(a), select(b == 0, a / b, left), whole)
 
 
 _FLOAT32 = {

@@ -26,7 +26,7 @@ def tiled(threads=16, each=2, depth=8):
 
 
 def test_a_tiled_product_is_one_launch_that_prints_and_replays():
-    schedule = tiled()
+    schedule = tiled().keep_resident("c", 2)
     (plan,) = plan_launches(schedule)
     assert plan.threads == 256 and [tile.elements for tile in plan.tiles] == [256, 256]
     for words in ("block for i.0", "thread for j.1", "into shared memory, double buffered"):
@@ -51,6 +51,9 @@ def test_a_tiled_product_is_one_launch_that_prints_and_replays():
         (lambda: tiled().split("d", "i", 2), "also be scheduled otherwise"),
         (lambda: tiled().reorder("c", "i.1", "j.0"), "must be the outermost"),
         (lambda: tiled().unroll("c", "k.0"), "unrolled or vector loop"),
+        (lambda: tiled().keep_resident("c", 0), "positive number of blocks"),
+        (lambda: plan_launches(tiled().keep_resident("c", 5)), "1280 threads on a multiprocessor"),
+        (lambda: plan_launches(tiled(each=8).keep_resident("c", 3)), "registers for each of 768"),
     ],
 )
 def test_an_illegal_step_says_why(steps, message):

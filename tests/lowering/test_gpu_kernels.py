@@ -12,14 +12,25 @@ import loopwright as lw
 from loopwright.api.model_tasks import model_tasks
 from loopwright.compute_dag.evaluate import evaluate, size_of
 from loopwright.loop_state import Choice, Variant
+from loopwright.loop_state.gpu_plan import plan_launches
 from loopwright.lowering.gpu.emulator import Emulator
 from loopwright.lowering.gpu.math import why_not_on_gpu
 from loopwright.scheduler import features
 from loopwright.scheduler.space import Space
 from loopwright.target import resolve_target
-from tests.gpu_execution import TARGET, GpuRunner, assemble, compiled, default_schedule, needs_ptxas
+from tests import networks
+from tests.gpu_execution import (
+    TARGET,
+    GpuRunner,
+    assemble,
+    compiled,
+    default_schedule,
+    needs_ptxas,
+    sampled_schedule,
+)
 from tests.gpu_threads import OnThreads
 from tests.gpu_workloads import (
+    attention,
     convolution,
     elementwise,
     layer_norm,
@@ -90,6 +101,28 @@ def test_softmax_and_layer_norm_are_one_launch(executor, length):
 
 
 @on_both
+@pytest.mark.parametrize(("length", "width", "launches"), [(13, 8, 1), (6, 5, 1), (N, 8, 2)])
+def test_attention_keeps_its_rows_on_the_chip(executor, length, width, launches):
+    """But for the scores, when their number is known only at run time."""
+    schedule = default_schedule(attention(M, length, 2, width), {"m": 1, "n": 64})
+    assert len(compiled(schedule).launches) == launches
+    q, k, v = numbers(3, 1, 2, 7 if length is N else length, width)
+    e = np.exp(q @ k.swapaxes(2, 3) * 0.25)
+    want = (e / e.sum(3, keepdims=True) @ v).swapaxes(1, 2)
+    np.testing.assert_allclose(GpuRunner(schedule, executor)(q, k, v)[0], want, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_candidate_for_attention_is_right(seed):
+    dag, rng = attention(1, (9, N)[seed % 2], 3, 12), random.Random(seed)
+    arrays = list(numbers(3, 1, 3, 9, 12))
+    wanted = [*(f"map{n}.chain" for n in range(3)), *(f"contraction{n}.tiled" for n in range(2))]
+    schedule = sampled_schedule(dag, {"n": 64}, rng, **dict.fromkeys(wanted, True))
+    assert len(plan_launches(schedule)[-1].members) >= 3
+    np.testing.assert_allclose(GpuRunner(schedule)(*arrays), evaluate(dag, arrays), atol=1e-4)
+
+
+@on_both
 @pytest.mark.parametrize("dtype", ["float16", "float64", "int8", "uint16", "int64", "bool"])
 def test_threads_combine_results_of_every_type(executor, dtype):
     x = numbers(2, 600, dtype=dtype)
@@ -136,19 +169,12 @@ def test_variants_are_chosen_by_size():
         np.testing.assert_allclose(run(numbers(2, n))[0].sum(1), 1, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("function", "dtype"), [(lw.sin, "float32"), (lw.exp, "float64")])
-def test_a_function_with_no_gpu_code_is_refused_by_name(function, dtype):
-    dag = elementwise(8, function, dtype)
-    assert re.fullmatch(f"(sin|exp) on {dtype} has no GPU code", why_not_on_gpu(dag))
-    with pytest.raises(lw.UnsupportedError, match=why_not_on_gpu(dag)):
-        compiled(default_schedule(dag))
-
-
 def test_the_default_product_moves_only_vectors_from_device_memory():
     ptx = compiled(default_schedule(product(4096, 4096, 4096))).ptx
     accesses = re.findall(r"\b(?:ld\.global|st\.global|ld\.shared)\S*", ptx)
     assert accesses and all(".v4." in access for access in accesses)
     assert ptx.count("fma.rn.f32") == 8 * 8 * 8 and ".local" not in ptx
+    assert ".minnctapersm 2" in ptx
 
 
 def test_a_row_is_loaded_once():
@@ -201,8 +227,10 @@ def assert_fits(dag, sizes, target):
 @pytest.mark.parametrize("name", ["cuda:sm_80", "cuda:sm_90"])
 def test_large_defaults_do_not_spill(name):
     target = resolve_target(name)
-    (report,) = assert_fits(product(4096, 4096, 4096), {}, target)
-    assert report["registers"] <= 128  # two blocks fit a multiprocessor
+    for dag in (product(4096, 4096, 4096), product(M, N, K), convolution(64, 56, 128, 128)):
+        (report,) = assert_fits(dag, dict.fromkeys("mnk", 4096), target)
+        assert report["registers"] <= 128  # two blocks fit a multiprocessor
+    assert_fits(attention(1, 64, 12, 64), {}, target)
     for length in (1024, 4096, 16384):
         assert_fits(softmax(4096, length), {}, target)
         assert_fits(layer_norm(4096, length), {}, target)
@@ -212,7 +240,7 @@ def test_large_defaults_do_not_spill(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["minilm", "resnet18"])
 def test_a_models_kernels_assemble_without_spills(model):
-    tasks = model_tasks(file_of(model)).tasks
+    tasks = model_tasks(file_of(model) if model == "minilm" else networks.resnet18()).tasks
     assert len(tasks) > 5
     for task in tasks:
         sizes = {d.name: size for d, size in zip(task.dag.dims, task.uses[0].sizes, strict=True)}

@@ -3,20 +3,19 @@
 LOOPWRIGHT_SCHEDULES=10000 runs the long mode.
 """
 
-import contextlib
 import itertools
 import os
 import random
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
 import loopwright as lw
 from loopwright.loop_state.gpu_plan import plan_launches
-from loopwright.lowering.gpu.emulator import Emulator
 from loopwright.scheduler.space import Space
-from tests.gpu_execution import TARGET, GpuRunner, assemble, compiled, needs_ptxas
+from tests.gpu_execution import TARGET, GpuRunner, assemble, compiled, needs_ptxas, sampled_schedule
 from tests.gpu_threads import OnThreads
 from tests.random_dags import Case
 from tests.random_gpu_schedules import random_gpu_schedule
@@ -36,22 +35,18 @@ def by_default(dag, seed):
 
 
 def by_rules(dag, seed):
-    space, rng = Space(dag, TARGET, 1, {d.name: 64 for d in dag.dims}), random.Random(seed)
-    for _ in range(200):
-        with contextlib.suppress(lw.ScheduleError):
-            return space.realize({}, rng).schedule
-    raise AssertionError("every candidate is over the device's limits")
+    return sampled_schedule(dag, {d.name: 64 for d in dag.dims}, random.Random(seed))
 
 
 MAKERS = [by_steps, by_default, by_rules]
 
 
-def check(seed, make, executor=Emulator):
+def check(seed, make, runner_for=GpuRunner):
     case = Case(seed)
     schedule = make(case.dag, seed)
     replayed = lw.Schedule.from_json(case.dag, schedule.to_json())
     assert str(replayed) == str(schedule)
-    runner = GpuRunner(replayed, executor)
+    runner = runner_for(replayed)
     for _ in range(2 if case.dims else 1):
         arrays = case.sample()
         for got, want in zip(runner(*arrays), case.expected(arrays), strict=True):
@@ -75,7 +70,7 @@ def test_the_emitted_code_matches_numpy_on_threads(make):
         return all(plan.threads <= 256 for plan in plan_launches(make(Case(seed).dag, seed)))
 
     for seed in itertools.islice(filter(is_light, itertools.count(1000)), COUNT // 30):
-        check(seed, make, OnThreads)
+        check(seed, make, partial(GpuRunner, executor=OnThreads))
 
 
 @needs_ptxas

@@ -209,6 +209,8 @@ class _Threads:
             value = (np.multiply(*args[:2], dtype=np.float64) + args[2]).astype(node.dtype)
         elif op == "select":
             value = np.where(*args)
+        elif op == "copysign":
+            value = np.copysign(*args)
         elif op == "shuffle":
             self._require_together(mask, WARP, "a shuffle")
             value = np.broadcast_to(args[0], self.ids.shape)[np.arange(len(self.ids)) ^ args[1]]

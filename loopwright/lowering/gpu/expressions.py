@@ -69,15 +69,15 @@ class ThreadExpressions(Expressions):
         if size.hi + abs(constant) < _NARROW and not offset.reads:
             parts, constant = self._narrow_terms(offset)
         start, lanes = self.pointers[buffer], abi.ALIGNMENT // item
-        pointer = self._step(start, buffer, reduce(self._add, parts)) if parts else start
+        pointer = self._moved(start, buffer, reduce(self._add, parts)) if parts else start
         align = item * math.gcd(lanes, constant, self._grain(offset))
         if enabled is None or (not parts and 0 <= constant * item < size.lo):
-            return self._step(pointer, buffer, i64(constant)), align
-        pointer = self._step(pointer, buffer, i64(constant - constant % lanes))
+            return self._moved(pointer, buffer, i64(constant)), align
+        pointer = self._moved(pointer, buffer, i64(constant - constant % lanes))
         pointer = self.text.select(enabled, pointer, self._harmless(start))
-        return self._step(pointer, buffer, i64(constant % lanes)), align
+        return self._moved(pointer, buffer, i64(constant % lanes)), align
 
-    def _step(self, pointer: Value, buffer: Buffer, count: Value) -> Value:
+    def _moved(self, pointer: Value, buffer: Buffer, count: Value) -> Value:
         step = f"getelementptr {memory_type(buffer.dtype)}, {pointer}, {count}"
         return pointer if count.ref == "0" else self.text.pure(pointer.type, step)
 

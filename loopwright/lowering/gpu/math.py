@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from loopwright.compute_dag import ComputeDAG, Const, Expr, Op, scalar
+from functools import cache
+
+from loopwright.compute_dag import ComputeDAG, Const, Expr, Op
 from loopwright.compute_dag.dtypes import FLOATS
 from loopwright.compute_dag.rewrite import transform
 from loopwright.errors import UnsupportedError
 from loopwright.lowering import math as host_math
+from loopwright.lowering.gpu import series
 from loopwright.lowering.ir import Function, map_exprs, rewrite_statements
 from loopwright.target import Target
 
-_EXPANDED = ("exp", "log", "erf", "tanh")  # for float32 and float16
-_LIBRARY = scalar.TRANSCENDENTALS | {"pow", "fmod", "mod", "floordiv"}
+_FITTED = ("exp", "log", "erf", "tanh")  # these have shorter forms for float32 and float16
+_REMAINDERS = ("fmod", "mod", "floordiv")  # an exact remainder takes a loop
 _MAX_POWER = 8
 
 
@@ -27,31 +30,35 @@ def require_gpu_code(e: Expr) -> None:
 
 def _missing(e: Expr) -> str | None:
     for node in e.walk():
-        if isinstance(node, Op) and node.op in _LIBRARY and node.dtype in FLOATS:
-            expanded = node.op in _EXPANDED and node.dtype != "float64"
-            if not expanded and _small_exponent(node) is None:
+        if isinstance(node, Op) and node.dtype in FLOATS:
+            inexact = node.op == "pow" and node.dtype == "float64" and _small_exponent(node) is None
+            if inexact or node.op in _REMAINDERS:
                 return f"{node.op} on {node.dtype} has no GPU code"
     return None
 
 
-def _small_exponent(node: Expr) -> int | None:
-    if isinstance(node, Op) and node.op == "pow" and node.dtype in FLOATS:
-        exponent = node.args[1]
-        if isinstance(exponent, Const) and exponent.value in range(-1, _MAX_POWER + 1):
-            return int(exponent.value)
+def _small_exponent(power: Op) -> int | None:
+    exponent = power.args[1]
+    if isinstance(exponent, Const) and exponent.value in range(-1, _MAX_POWER + 1):
+        return int(exponent.value)
     return None
 
 
 def expand_math(function: Function, target: Target) -> Function:
-    def multiplied(node: Expr) -> Expr:
-        if (exponent := _small_exponent(node)) is None:
-            return node
+    expand = cache(lambda e: transform(e, _expand))
+    function = rewrite_statements(function, lambda stmt: map_exprs(stmt, expand))
+    return host_math.expand_math(function, target)
+
+
+def _expand(node: Expr) -> Expr:
+    if not isinstance(node, Op) or node.dtype not in FLOATS:
+        return node
+    if node.op == "pow" and (exponent := _small_exponent(node)) is not None:
         power: Expr = Const(1, node.dtype)
         for _ in range(abs(exponent)):
             power = power * node.args[0]
         return 1 / power if exponent < 0 else power
-
-    function = rewrite_statements(
-        function, lambda s: map_exprs(s, lambda e: transform(e, multiplied))
-    )
-    return host_math.expand_math(function, target)
+    function = series.power if node.op == "pow" else series.FUNCTIONS.get(node.op)
+    if function is None or (node.op in _FITTED and node.dtype != "float64"):
+        return node
+    return function(*(arg.astype("float64") for arg in node.args)).astype(node.dtype)

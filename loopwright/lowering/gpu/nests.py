@@ -87,7 +87,7 @@ class _Launch:
         for var, value in reversed(list(zip(grid, index.unflatten(block, extents), strict=True))):
             body = (Let(var, value, body),)
         threads = For(self.thread, self.thread.extent, body, LoopKind.THREAD)
-        return (For(block, block.extent, (threads,), LoopKind.BLOCK),)
+        return (For(block, block.extent, (threads,), LoopKind.BLOCK, root.stage.resident),)
 
     def with_guests(self, guests: list[Stage], body: Block) -> Block:
         shared = [self.plan.is_shared(guest) for guest in guests]

@@ -23,6 +23,7 @@ class Entry(NamedTuple):
     thread: Axis
     body: ir.Block  # what each thread runs
     workspace: dict[ir.Buffer, Expr]  # the buffers that it holds meanwhile, with their offsets
+    resident: int  # blocks that are to fit one multiprocessor
 
 
 class Program:
@@ -62,7 +63,7 @@ class Program:
                         _shared_bytes(body),
                         when,
                     )
-                    self.entries.append(Entry(launch, grid, thread, body, held))
+                    self.entries.append(Entry(launch, grid, thread, body, held, stmt.resident))
                 case _:
                     raise InternalError(f"{type(stmt).__name__} stands outside every launch")
 

@@ -48,15 +48,17 @@ class _Module(ModuleText):
 
 
 class _KernelText(ScopedText):
-    def __init__(self, module: ModuleText, launch: abi.Launch, parameters: list[str]) -> None:
+    def __init__(self, module: ModuleText, entry: Entry, parameters: list[str]) -> None:
+        launch = entry.launch
         super().__init__(module, launch.entry, parameters, "")
         types = [GLOBAL if parameter.startswith(GLOBAL) else parameter for parameter in parameters]
         self.parameters = [Value(type_, f"%p{i}") for i, type_ in enumerate(types)]
         listed = ", ".join(f"{parameter} %p{i}" for i, parameter in enumerate(parameters))
         # Told a block's size, ptxas spills a little to fit more blocks. It needs telling only
-        # where all the registers that a thread can have would be too many for one block.
-        crowded = launch.threads * cuda.MAX_THREAD_REGISTERS > cuda.PROCESSOR_REGISTERS
-        bounds = f'"nvvm.maxntid"="{launch.threads}" "nvvm.minctasm"="1"' * crowded
+        # where all the registers that a thread can have would be too many for those wanted.
+        wanted = launch.threads * entry.resident
+        crowded = wanted * cuda.MAX_THREAD_REGISTERS > cuda.PROCESSOR_REGISTERS
+        bounds = f'"nvvm.maxntid"="{launch.threads}" "nvvm.minctasm"="{entry.resident}"' * crowded
         self._header = f"define ptx_kernel void @{launch.entry}({listed}) #0 {bounds} {{\nentry:"
 
 
@@ -74,7 +76,7 @@ def _parameters(program: Program, entry: Entry) -> list[str]:
 class _Kernel:
     def __init__(self, module: ModuleText, program: Program, entry: Entry) -> None:
         self.program, self.entry = program, entry
-        self.text = _KernelText(module, entry.launch, _parameters(program, entry))
+        self.text = _KernelText(module, entry, _parameters(program, entry))
         self.exprs = ThreadExpressions(self.text, self.text.parameters[-1])
 
     def emit(self) -> None:

@@ -99,16 +99,18 @@ def single_buffered(tiles: Sequence[Tile], body: Block) -> Block:
 
 
 def double_buffered(tiles: Sequence[Tile], step: Axis, body: Block) -> Block:
-    """The whole loop. Loads are issued before the arithmetic, and awaited only after it."""
-    more = step + 1 < step.extent
-    first = (*_fetch(tiles, {step: index.ZERO}), *_publish(tiles, index.ZERO))
-    inside = (
-        *guarded(more, _fetch(tiles, {step: step + 1})),
-        *body,
-        *guarded(more, _publish(tiles, (step + 1) % 2)),
-        Barrier(),
-    )
-    return (*guarded(step.extent > 0, first), Barrier(), For(step, step.extent, inside))
+    """The whole loop. Loads are issued at the end of one iteration, and awaited in the next.
+
+    Within one iteration, ptxas would move them down to just before their use, to save registers.
+    """
+
+    def advance(to: Expr) -> Block:
+        """With the tiles of step `to` in registers."""
+        ahead = guarded(to + 1 < step.extent, _fetch(tiles, {step: to + 1}))
+        return (*guarded(to < step.extent, _publish(tiles, to % 2)), *ahead, Barrier())
+
+    first = guarded(step.extent > 0, _fetch(tiles, {step: index.ZERO}))
+    return (*first, *advance(index.ZERO), For(step, step.extent, (*body, *advance(step + 1))))
 
 
 def _fetch(tiles: Sequence[Tile], at: Mapping[Expr, Expr]) -> Block:

@@ -1,6 +1,7 @@
 """The sketch rules for GPUs. A launch costs microseconds, so they fuse whatever they can."""
 
 from loopwright.loop_state.gpu_plan import plan_launches
+from loopwright.scheduler.gpu_rules.chains import chain_rows
 from loopwright.scheduler.gpu_rules.contractions import is_contraction, tile_contraction
 from loopwright.scheduler.gpu_rules.fusion import fuse_epilogues, inline_stages, row_group
 from loopwright.scheduler.gpu_rules.maps import spread_map
@@ -32,4 +33,11 @@ def check_limits(draft: Draft) -> None:
     plan_launches(draft.schedule)
 
 
-GPU_RULES = (inline_stages, divide_long_reductions, fuse_epilogues, bind_stages, check_limits)
+GPU_RULES = (
+    inline_stages,
+    divide_long_reductions,
+    chain_rows,
+    fuse_epilogues,
+    bind_stages,
+    check_limits,
+)

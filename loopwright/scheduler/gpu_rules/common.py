@@ -11,6 +11,8 @@ from loopwright.loop_state.definition import Definition
 from loopwright.scheduler.rules.draft import Draft, long_axes
 from loopwright.target import CudaTarget
 
+_MAX_UNROLLED = 32  # elements of a row that one thread keeps in registers
+
 
 def powers(least: int, most: int) -> list[int]:
     return [1 << bits for bits in range(least.bit_length() - 1, most.bit_length())]
@@ -84,3 +86,15 @@ def arrange(draft: Draft, name: str, parts: Sequence[Part]) -> None:
         elif kind != "serial":
             schedule = schedule.unroll(name, loop)
     draft.schedule = schedule
+
+
+def sweep(draft: Draft, name: str, loop: str | None, axes: Sequence[Axis], team: int) -> list[Part]:
+    """Neighbouring threads take neighbouring vectors, round after round."""
+    width = widest_vector(draft.definition(name), axes)
+    inner = (team, "thread"), (width, "vectorize")
+    longest = index.as_index(index.product(axis.extent for axis in axes)).hi
+    if longest <= _MAX_UNROLLED * team and draft.cost(draft.definition(name)) <= 64:
+        parts = cut(draft, name, loop, "unroll", *inner)
+    else:
+        parts = cut(draft, name, loop, "serial", (4 if width == 1 else 2, "unroll"), *inner)
+    return [*parts[-2:-1], *parts[:-2], *parts[-1:]]

@@ -22,9 +22,12 @@ from loopwright.scheduler.gpu_rules.common import (
     round_up,
 )
 from loopwright.scheduler.rules.draft import Draft, ceil_div, long_axes
+from loopwright.target.cuda import PROCESSOR_REGISTERS, WARP
 
 _LEAST_REUSE = 4  # rows or columns; with fewer, tiles in shared memory save next to nothing
 _VECTOR = 4
+_LARGE_TILE = 64  # sums of one thread, which with their operands take about 128 registers
+_FULL = PROCESSOR_REGISTERS // 128  # such threads on one multiprocessor
 _WARP_SHAPE = 4, 8  # a warp then reads each operand's values in one pass over the banks
 
 
@@ -107,6 +110,11 @@ def tile_contraction(draft: Draft, name: str) -> None:
     repeats = points(draft, definition.reduce_axes) > tiling.depth * tiling.slices
     if decide.switch("double_buffer", "prefetch", repeats):
         draft.schedule = draft.schedule.double_buffer(name)
+    # A register or two too many would leave a large tile alone on its multiprocessor.
+    crowd = tiling.down * tiling.across * tiling.slices
+    large = tiling.rows * tiling.columns == _LARGE_TILE and WARP <= crowd < _FULL
+    if large and decide.switch("cap_registers", "other", True, promising=True):
+        draft.schedule = draft.schedule.keep_resident(name, _FULL // crowd)
 
 
 def _cut_side(

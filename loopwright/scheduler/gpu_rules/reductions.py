@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from loopwright.compute_dag import Axis, index
 from loopwright.scheduler.gpu_rules.common import (
     Part,
     arrange,
@@ -15,6 +12,7 @@ from loopwright.scheduler.gpu_rules.common import (
     processors,
     round_up,
     stride_along,
+    sweep,
     widest_vector,
 )
 from loopwright.scheduler.gpu_rules.contractions import is_contraction
@@ -24,7 +22,6 @@ from loopwright.target.cuda import WARP
 
 _BLOCK = 128  # threads, where several rows share a block
 _BUSY = 512  # threads that keep one multiprocessor's memory requests flowing
-_MAX_UNROLLED = 32  # elements of a row that one thread keeps in registers
 _LONG = 1 << 16  # terms of a sum that is worth a second launch
 
 
@@ -59,11 +56,11 @@ def spread_rows(draft: Draft, host: str, group: RowGroup) -> None:
     if terms is not None and points(draft, columns) < team:
         parts = [
             *([(inner, "serial")] if inner else []),
-            *_sweep(draft, host, terms, definition.reduce_axes, team),
+            *sweep(draft, host, terms, definition.reduce_axes, team),
         ]
     else:
         parts = [
-            *_sweep(draft, host, inner, columns, team),
+            *sweep(draft, host, inner, columns, team),
             *([(terms, "serial")] if terms else []),
         ]
     if not outer and parts:  # the one row still needs a loop to compute its reductions in
@@ -74,8 +71,8 @@ def spread_rows(draft: Draft, host: str, group: RowGroup) -> None:
         own = draft.definition(name)
         draft.schedule = draft.schedule.compute_at(name, host, outer[-1][0])
         place, loop = grouped(draft, name, own.axes, own.reduce_axes)
-        sweep = _sweep(draft, name, loop, own.reduce_axes, team)
-        arrange(draft, name, [*([(place, "serial")] if place else []), *sweep])
+        passes = sweep(draft, name, loop, own.reduce_axes, team)
+        arrange(draft, name, [*([(place, "serial")] if place else []), *passes])
 
 
 def _unit_loop(
@@ -102,20 +99,6 @@ def _team(draft: Draft, name: str, rows: int, length: int) -> tuple[int, int]:
     return team, decide("together", "tile", options, most, ordered=True)
 
 
-def _sweep(
-    draft: Draft, name: str, loop: str | None, axes: Sequence[Axis], team: int
-) -> list[Part]:
-    """Neighbouring threads take neighbouring vectors, round after round."""
-    width = widest_vector(draft.definition(name), axes)
-    inner = (team, "thread"), (width, "vectorize")
-    longest = index.as_index(index.product(axis.extent for axis in axes)).hi
-    if longest <= _MAX_UNROLLED * team and draft.cost(draft.definition(name)) <= 64:
-        parts = cut(draft, name, loop, "unroll", *inner)
-    else:
-        parts = cut(draft, name, loop, "serial", (4 if width == 1 else 2, "unroll"), *inner)
-    return [*parts[-2:-1], *parts[:-2], *parts[-1:]]
-
-
 def spread_reduction(draft: Draft, name: str) -> None:
     definition, decide = draft.definition(name), draft.about(name)
     results, terms = points(draft, definition.axes), points(draft, definition.reduce_axes)
@@ -125,7 +108,7 @@ def spread_reduction(draft: Draft, name: str) -> None:
     if decide.switch("by_rows", "sketch", by_rows, promising=terms >= 16):
         team, together = _team(draft, name, results, terms)
         outer = cut(draft, name, spatial, "block", (together, "thread"))
-        arrange(draft, name, outer + _sweep(draft, name, loop, definition.reduce_axes, team))
+        arrange(draft, name, outer + sweep(draft, name, loop, definition.reduce_axes, team))
         return
     # Neighbouring threads take neighbouring results; where those are few, warps share the terms.
     wanted = processors(draft) * _BUSY

@@ -16,13 +16,13 @@ ON_HARDWARE = os.environ.get("LOOPWRIGHT_TEST_GPU") == "1"
 @pytest.fixture
 def gpu(monkeypatch):
     """The mock, or None on hardware, where a missing GPU fails the test."""
+    monkeypatch.setattr(device, "_open", cache(device.Device))  # with an empty pool
     if ON_HARDWARE:
         device.the_device()
         return None
     pytest.importorskip("cuda.bindings")
     from tests.gpu_runtime.mock_driver import install
 
-    monkeypatch.setattr(device, "_open", cache(device.Device))
     monkeypatch.syspath_prepend(Path(__file__).with_name("startup"))
     return install(monkeypatch.setattr)
 

@@ -11,6 +11,7 @@ import ctypes
 import itertools
 import os
 import pickle
+import re
 import threading
 from collections import Counter
 from dataclasses import replace
@@ -27,7 +28,7 @@ from loopwright.lowering.gpu.emulator import Emulator
 FAULT_FILE = "LOOPWRIGHT_TEST_FAULT"  # names a file: the launch that finds it removes it and faults
 
 _MARK = "\n// loop IR: "
-_NOT_IN_CAPTURE = ("Synchronize", "MemAlloc", "MemFree", "HtoD", "DtoH", "Module", "GraphLaunch")
+_NOT_IN_CAPTURE = re.compile("Synchronize|MemAlloc|MemFree|HtoD|DtoH|Module|Graph|Event")
 _WITHOUT_CONTEXT = ("cuInit", "cuDevice", "cuCtxPush", "cuCtxPop")
 _REAL = {name: getattr(api, name) for name in dir(api) if name.startswith("cu")}
 
@@ -60,21 +61,32 @@ class MockDriver:
         self._starts, self._end = [], 0x7000_0000_0000_0000
         self._queue, self._capture, self._clock, self._fault = [], None, 0.0, None
         self._handles, self._thread = itertools.count(0x1000), threading.local()
-        self._bound = set()
+        self.ptx_version = 8, 7  # of the oldest driver that the extra accepts, CUDA 12.8's
+        self._bound, self._process, self._capturing, self._spoiled = set(), None, None, False
 
     def call(self, name, *arguments):
         self._check_binding(name, arguments)
+        return self.answer(name, *arguments)
+
+    def answer(self, name, *arguments):
         self.calls[name] += 1
         try:
-            if not name.startswith(_WITHOUT_CONTEXT):
-                require(getattr(self._thread, "depth", 0), "INVALID_CONTEXT")
-                require(not self._fault, "ILLEGAL_ADDRESS")
-            if any(part in name for part in _NOT_IN_CAPTURE):
-                require(self._capture is None, "STREAM_CAPTURE_UNSUPPORTED")
+            self._check_state(name)
             result = getattr(self, name)(*arguments)
         except Refused as refusal:
             return getattr(api.CUresult, f"CUDA_ERROR_{refusal}"), None
         return api.CUresult.CUDA_SUCCESS, *([] if result is None else [result])
+
+    def _check_state(self, name):
+        if name == "cuInit":
+            self._process = self._process or os.getpid()
+        require(self._process == os.getpid(), "NOT_INITIALIZED")
+        if not name.startswith(_WITHOUT_CONTEXT):
+            require(getattr(self._thread, "depth", 0), "INVALID_CONTEXT")
+            require(not self._fault, "ILLEGAL_ADDRESS")
+        if self._capture is not None and _NOT_IN_CAPTURE.search(name):
+            self._spoiled = True
+            raise Refused("STREAM_CAPTURE_UNSUPPORTED")
 
     def _check_binding(self, name, arguments):
         """The real function converts its arguments first, and only then misses the library."""
@@ -107,6 +119,7 @@ class MockDriver:
 
     def _enqueue(self, stream, work):
         require(self._get(stream) == "stream", "INVALID_HANDLE")
+        require(not self._spoiled, "STREAM_CAPTURE_INVALIDATED")
         (self._queue if self._capture is None else self._capture).append(work)
 
     def _drain(self, *_):
@@ -130,15 +143,18 @@ class MockDriver:
         return api.CUdevice(ordinal)
 
     def cuDeviceGetAttribute(self, attribute, device):
-        return self.capability[("MAJOR", "MINOR").index(attribute.name[-5:])]
+        name = api.CUdevice_attribute(attribute).name
+        return self.capability[("MAJOR", "MINOR").index(name[-5:])]
 
     def cuDevicePrimaryCtxRetain(self, device):
         return self._new(api.CUcontext, "context")
 
     def cuCtxPushCurrent(self, context):
+        require(self._get(context) == "context", "INVALID_CONTEXT")
         self._thread.depth = getattr(self._thread, "depth", 0) + 1
 
     def cuCtxPopCurrent(self):
+        require(self._thread.depth, "INVALID_CONTEXT")
         self._thread.depth -= 1
 
     def cuStreamCreate(self, flags):
@@ -171,6 +187,13 @@ class MockDriver:
     def cuModuleLoadData(self, image):
         require(image.endswith(b"\0"), "INVALID_PTX")
         text, _, loop_ir = image[:-1].decode().rpartition(_MARK)
+        header = re.search(r"\.version (\d+)\.(\d)\s+\.target sm_(\d+)(\d)\s", text)
+        numbers = tuple(map(int, header.groups()))
+        require(numbers[:2] <= self.ptx_version, "UNSUPPORTED_PTX_VERSION")
+        require(numbers[2:] <= self.capability, "INVALID_PTX")
+        for entry in text.split(".entry")[1:]:  # more takes dynamic shared memory, and asking
+            declared = re.findall(r"\.shared \.align \d+ \.b8 \S+\[(\d+)\]", entry)
+            require(sum(map(int, declared)) <= 48 * 1024, "INVALID_PTX")
         main, function = pickle.loads(base64.b64decode(loop_ir))
         return self._new(api.CUmodule, (text, Emulator(main, function.symbol), function))
 
@@ -180,11 +203,14 @@ class MockDriver:
 
     def cuLaunchKernel(self, handle, blocks, y, z, threads, v, w, shared, stream, pointers, extra):
         module, entry = self._get(handle)
-        _, emulator, function = self._get(module)
+        text, _, function = self._get(module)
         (expected,) = {launch.threads for launch in function.launches if launch.entry == entry}
-        require(blocks > 0 and (threads, y, z, v, w, shared, extra) == (expected, 1, 1, 1, 1, 0, 0))
-        count = len(emulator.buffers) + len(function.dims) + 2
-        slots = (ctypes.c_int64 * count).from_address(pointers)
+        require((threads, y, z, v, w, shared, extra) == (expected, 1, 1, 1, 1, 0, 0))
+        head = text.partition(f".entry {entry}(")[2].partition("{")[0]  # what the driver goes by
+        most = re.search(r"\.maxntid (\d+)", head)
+        require(0 < blocks < 2**31 and threads <= (int(most[1]) if most else 1024))
+        require(head.count(".param") == head.count(".param .u64"))
+        slots = (ctypes.c_int64 * head.count(".param")).from_address(pointers)
         values = [ctypes.c_int64.from_address(slot).value for slot in slots]
         self._enqueue(stream, partial(self._run, module, entry, blocks, values))
 
@@ -215,23 +241,29 @@ class MockDriver:
 
     def cuStreamBeginCapture(self, stream, mode):
         require(self._capture is None, "ILLEGAL_STATE")
-        self._capture = []
+        self._capture, self._capturing = [], threading.get_ident()
 
     def cuStreamEndCapture(self, stream):
-        work, self._capture = self._capture, None
+        require(self._capture is not None, "ILLEGAL_STATE")
+        require(self._capturing == threading.get_ident(), "STREAM_CAPTURE_WRONG_THREAD")
+        work, spoiled, self._capture, self._spoiled = self._capture, self._spoiled, None, False
+        require(not spoiled, "STREAM_CAPTURE_INVALIDATED")
         return self._new(api.CUgraph, work)
 
     def cuGraphInstantiate(self, graph, flags):
         return self._new(api.CUgraphExec, list(self._get(graph)))
+
+    def cuGraphUpload(self, graph, stream):
+        self._get(graph)
 
     def cuGraphLaunch(self, graph, stream):
         for work in self._get(graph):
             self._enqueue(stream, work)
 
 
-def install(patch):
+def carry_loop_ir(patch):
     """`patch` is `setattr`, or a MonkeyPatch's."""
-    mock, compile_gpu = MockDriver(), ptx.compile_gpu
+    compile_gpu = ptx.compile_gpu
 
     def with_loop_ir(main, target, symbol="kernel"):
         function = compile_gpu(main, target, symbol)
@@ -239,6 +271,11 @@ def install(patch):
         return replace(function, ptx=function.ptx + _MARK + carried)
 
     patch(ptx, "compile_gpu", with_loop_ir)
+
+
+def install(patch):
+    mock = MockDriver()
+    carry_loop_ir(patch)
     for name in dir(MockDriver):
         if name.startswith("cu"):
             patch(api, name, partial(mock.call, name))

@@ -5,8 +5,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import loopwright as lw
 from loopwright import graph as g
 from loopwright.graph import TensorType
+from loopwright.runtime.cuda.driver import Driver
 from loopwright.vm import bytecode
-from tests.gpu_runtime.samples import Foreign, floats, on_gpu
+from tests.gpu_runtime.samples import Foreign, on_gpu
+from tests.graph.running import floats
 from tests.vm.compiled import instructions
 from tests.vm.test_random_graphs import GRAPH, NUMPY, program
 
@@ -50,6 +52,22 @@ def test_a_repeated_shape_is_one_graph_launch_with_no_allocation(calls, wrap, co
     assert_allclose(result, network(np, x), atol=1e-5)
 
 
+@pytest.mark.parametrize("after", ["cuStreamBeginCapture", "cuLaunchKernel"])
+def test_a_capture_that_another_thread_spoils_is_tried_again_later(mock, monkeypatch, after):
+    model, x, call = on_gpu(lambda x: x * 2, VECTOR), floats(9), Driver._call
+
+    def disturbed(driver, name, *arguments):
+        result = call(driver, name, *arguments)
+        if name == after and not mock.calls["cuStreamEndCapture"]:
+            mock.answer("cuCtxSynchronize")  # as torch.cuda.synchronize() does
+        return result
+
+    monkeypatch.setattr(Driver, "_call", disturbed)
+    for scale in range(5):
+        assert_array_equal(model.run([x * scale])[0], x * scale * 2)
+    assert (mock.calls["cuStreamEndCapture"], mock.calls["cuGraphInstantiate"]) == (2, 1)
+
+
 def test_results_on_the_gpu_are_new_and_outlive_later_calls():
     def main(x, y):
         return x, (total := x + 2 * y), total
@@ -89,10 +107,10 @@ def test_a_routine_runs_on_the_host_and_is_reported(caplog):
 
 
 def test_a_kernel_with_no_gpu_code_runs_on_the_host(caplog):
-    model = on_gpu(g.sin, TensorType(("n",), "float64"))
+    model = on_gpu(lambda x: x**x, TensorType(("n",), "float64"))
     assert devices_of(model) == ["cpu"]
-    assert "sin on float64" in caplog.text
-    assert_allclose(model.run([x := np.arange(5.0)])[0], np.sin(x))
+    assert "pow on float64" in caplog.text
+    assert_allclose(model.run([x := np.arange(5.0)])[0], x**x)
 
 
 def test_a_loop_counts_on_the_host_and_copies_nothing():

@@ -158,6 +158,7 @@ def _borrowed(value: Any, dtype: str, what: str) -> DeviceArray:
         if address % ALIGNMENT or not nbytes:
             block = device.allocate(nbytes)
             device.driver.copy(block.address, address, nbytes)
+            device.driver.wait()  # before the capsule goes, and its memory with it
     return DeviceArray(Pointer(block), shape, np.dtype(dtype))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import heapq
 import itertools
+import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ import numpy as np
 
 from loopwright.errors import ResourceError, UnsupportedError
 from loopwright.lowering.gpu import abi
-from loopwright.runtime.cuda.driver import Driver
+from loopwright.runtime.cuda.driver import FORKED, Driver
 from loopwright.target.cuda import CudaTarget
 
 _SMALLEST = 512  # bytes; even an empty tensor has an address of its own
@@ -65,7 +66,7 @@ class Device:
     """All work is on one stream, so a block may be reused while its last kernel is yet to run."""
 
     def __init__(self) -> None:
-        self.driver = Driver()
+        self.driver, self._process = Driver(), os.getpid()
         self.returned: deque[tuple[int, int]] = deque()
         self.returned_by_others: deque[tuple[int, int]] = deque()
         self.garbage: deque[tuple[Callable[[Any], None], Any]] = deque()
@@ -76,9 +77,15 @@ class Device:
             self.status = self.driver.allocate(8 * abi.STATUS_WORDS)
             self._clear_status()
 
+    def require_unforked(self) -> None:
+        """A child inherits handles that mean nothing, and perhaps a lock that is held."""
+        if os.getpid() != self._process:
+            raise UnsupportedError(FORKED)
+
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Everything else is called within a turn. The stream is idle between two."""
+        self.require_unforked()
         with self._lock:
             if self._inside:
                 yield
@@ -158,8 +165,9 @@ class Device:
         self.driver.wait()
         return block
 
-    def graph(self, work: Callable[[], None]) -> Handle:
-        return Handle(self, self.driver.capture(work), self.driver.destroy)
+    def graph(self, work: Callable[[], None]) -> Handle | None:
+        graph = self.driver.capture(work)
+        return None if graph is None else Handle(self, graph, self.driver.destroy)
 
 
 _opening = threading.Lock()
@@ -169,7 +177,9 @@ _open = cache(Device)
 def the_device() -> Device:
     """Raises UnsupportedError, with the reason, on a machine that has no GPU to use."""
     with _opening:
-        return _open()
+        device = _open()
+    device.require_unforked()
+    return device
 
 
 def why_unrunnable(target: CudaTarget) -> str | None:

@@ -13,14 +13,24 @@ from loopwright.runtime import buffers
 
 ORDINAL = 0  # CUDA_VISIBLE_DEVICES says which GPU that is
 
+FORKED = "CUDA does not survive a fork; spawn the process"
+
+
+class _CaptureSpoiledError(InternalError):
+    """Another thread waited for the whole device while our stream was being captured."""
+
+
 _ERRORS: dict[str, tuple[type[Exception], str]] = {
     "OUT_OF_MEMORY": (ResourceError, "the GPU is out of memory"),
     "DEVICE_UNAVAILABLE": (ResourceError, "another process has the GPU to itself"),
     "LAUNCH_TIMEOUT": (ResourceError, "a kernel ran longer than the GPU's watchdog allows"),
     "LAUNCH_OUT_OF_RESOURCES": (ScheduleError, "a block needs more registers than the GPU has"),
     "NO_DEVICE": (UnsupportedError, "NVIDIA's driver finds no GPU"),
-    "NOT_INITIALIZED": (UnsupportedError, "CUDA does not survive a fork; spawn the process"),
+    "NOT_INITIALIZED": (UnsupportedError, FORKED),
     "UNSUPPORTED_PTX_VERSION": (UnsupportedError, "NVIDIA's driver is too old for this target"),
+    "STREAM_CAPTURE_UNSUPPORTED": (UnsupportedError, "another library is capturing a CUDA graph"),
+    "STREAM_CAPTURE_INVALIDATED": (_CaptureSpoiledError, "a capture was spoiled"),
+    "JIT_COMPILATION_DISABLED": (UnsupportedError, "CUDA_DISABLE_PTX_JIT is set"),
     "JIT_COMPILER_NOT_FOUND": (UnsupportedError, "NVIDIA's driver lacks its PTX compiler"),
 }
 
@@ -131,7 +141,23 @@ class Driver:
         self._call("cuLaunchKernel", entry, *grid, 0, self.stream, buffers.address(pointers), 0)
 
     def capture(self, work: Callable[[], None]) -> Any:
-        """A graph of the launches and device copies that `work` makes, none of which runs yet."""
+        """A graph of the launches and device copies that `work` makes, none of which runs yet.
+
+        None if another thread got in the way. `work` must not allocate, load or wait.
+        """
+        try:
+            template = self._captured(work)
+        except _CaptureSpoiledError:
+            return None
+        try:
+            graph = self._call("cuGraphInstantiate", template, 0)
+        finally:
+            self._call("cuGraphDestroy", template)
+        self._call("cuGraphUpload", graph, self.stream)  # or its first launch would be slower
+        return graph
+
+    def _captured(self, work: Callable[[], None]) -> Any:
+        # In the default mode, no other thread could allocate meanwhile.
         mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         self._call("cuStreamBeginCapture", self.stream, mode)
         try:
@@ -141,11 +167,7 @@ class Driver:
             if status == 0:
                 self._call("cuGraphDestroy", partial)
             raise
-        template = self._call("cuStreamEndCapture", self.stream)
-        try:
-            return self._call("cuGraphInstantiate", template, 0)
-        finally:
-            self._call("cuGraphDestroy", template)
+        return self._call("cuStreamEndCapture", self.stream)
 
     def replay(self, graph: Any) -> None:
         self._call("cuGraphLaunch", graph, self.stream)

@@ -53,7 +53,7 @@ class _Call:
         self._grids = self._function.grids(sizes)
         self._buffers = [*buffers, _Guarded(self._grids.workspace)]
         self._addresses = [buffer.address if buffer else 0 for buffer in self._buffers]
-        self._graphs: dict[int, Handle] = {}
+        self._graphs: dict[int, Handle | None] = {}
 
     def launch(self, number: int = 1) -> None:
         for _ in range(number):
@@ -66,7 +66,9 @@ class _Call:
             return 1e-6 * number
         if number not in self._graphs:
             self._graphs[number] = device.graph(lambda: self.launch(number))
-        return device.driver.time(lambda: device.driver.replay(self._graphs[number].value))
+        graph = self._graphs[number]
+        assert graph is not None  # a worker has no other thread to spoil a capture
+        return device.driver.time(lambda: device.driver.replay(graph.value))
 
     def require_intact(self) -> None:
         if not all(buffer.intact() for buffer in self._buffers if buffer):

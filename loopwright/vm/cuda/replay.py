@@ -57,10 +57,11 @@ class Tape:
         graph = None
         if bases in self._graphs and self.steps:
             graph = self._graphs.pop(bases) or device.graph(issue)
+        if graph is None:
+            issue()
+        else:
             device.status_pending |= self.checks
             device.driver.replay(graph.value)
-        else:
-            issue()
         self._graphs[bases] = graph
         if len(self._graphs) > _KEPT_GRAPHS:
             del self._graphs[next(iter(self._graphs))]

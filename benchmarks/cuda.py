@@ -3,13 +3,16 @@
 python benchmarks/cuda.py                      # tunes each of four cases for 60 s
 python benchmarks/cuda.py softmax --seconds 0  # only to see that it works
 
-It needs torch, and transformers for MiniLM. Both sides take tensors that are on the GPU, and each
-call is timed by the clock until its result is complete.
+It needs torch, and transformers for MiniLM, which is downloaded unless --models and --checkpoint
+say where it is. Both sides take tensors that are on the GPU. A "whole call" is timed by the clock
+until its result is complete. An operator is also timed "on the device", by events around a CUDA
+graph, which leaves out both sides' Python.
 """
 
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import report as reporting
@@ -17,21 +20,29 @@ import zoo
 
 import loopwright as lw
 from loopwright import graph as g
+from loopwright.api.tuning import tasks_of
 from loopwright.runtime.library import why_unrunnable
+from loopwright.scheduler.measure import binary
+from loopwright.scheduler.measure.bench import Problem
+from loopwright.scheduler.measure.gpu_bench import GpuBench
+from loopwright.scheduler.measure.race import Rules
 from loopwright.target import resolve_target
 
 SIDE, ROWS, WIDTH = 4096, 8192, 1024
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TIMED_LENGTHS, LONGEST = (16, 128), 512
+IN_A_GRAPH = 10  # calls of PyTorch's
 TOLERANCE = 1e-4  # of the largest element
 
 
+def records_of(args):
+    return args.records if args.seconds or Path(args.records).exists() else False
+
+
 def tuned(what, args, dims=None):
-    settings = {"target": "cuda", "dims": dims, "records": args.records}
+    settings = {"target": "cuda", "dims": dims, "records": records_of(args)}
     if args.seconds:
         reporting.note(str(lw.tune(what, seconds=args.seconds, **settings)))
-    elif not Path(args.records).exists():
-        settings["records"] = False
     return lw.compile(what, **settings)
 
 
@@ -41,22 +52,57 @@ def require_same(torch, ours, theirs, case):
         sys.exit(f"{case}: the result differs from PyTorch's by {error:.2g}")
 
 
-def seconds_per_call(torch, call, turn):
+def median_of(sample, turn):
     samples, deadline = [], time.perf_counter() + turn
     while len(samples) < 5 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        samples.append(time.perf_counter() - start)
+        samples.append(sample())
     return statistics.median(samples)
 
 
-def race(torch, report, args, case, bar, ours, theirs):
-    rounds = [
-        [seconds_per_call(torch, call, args.turn) for call in (ours, theirs)]
-        for _ in range(args.rounds)
-    ]
+def by_clock(torch, call):
+    """Like the two below, a function from the seconds of a turn to the seconds of one call."""
+
+    def sample():
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return partial(median_of, sample)
+
+
+def theirs_by_events(torch, call):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(IN_A_GRAPH):
+            call()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def sample():
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / IN_A_GRAPH
+
+    return partial(median_of, sample)
+
+
+def ours_by_events(module, args):
+    (task,) = tasks_of(module, target="cuda")
+    schedule = lw.build(task.dag, target="cuda", records=records_of(args)).schedule
+    code = binary.build(task.dag.to_json(), schedule.to_json(), resolve_target("cuda"))
+    bench = GpuBench(Problem(task.dag.to_json(), (), 1))
+    return lambda turn: bench.race([code], Rules(turn)).seconds
+
+
+def race_calls(torch, report, args, case, bar, ours, theirs):
+    race(report, args, f"{case}, whole call", bar, by_clock(torch, ours), by_clock(torch, theirs))
     require_same(torch, ours(), theirs(), case)  # last, so that it is a replay that is checked
+
+
+def race(report, args, case, bar, *timers):
+    rounds = [[timer(args.turn) for timer in timers] for _ in range(args.rounds)]
     speed = statistics.median(b / a for a, b in rounds)
     times = (reporting.milliseconds(statistics.median(side)) for side in zip(*rounds, strict=True))
     cells = {"case": case, **dict(zip(("Loopwright", "PyTorch"), times, strict=True))}
@@ -81,16 +127,18 @@ def operators(torch):
 
 def run_operator(torch, report, args, name):
     bar, shapes, ours, theirs = operators(torch)[name]
-    model = tuned(g.trace(ours, *map(g.TensorType, shapes)), args)
+    model = tuned(module := g.trace(ours, *map(g.TensorType, shapes)), args)
     operands = [torch.randn(shape, device="cuda") for shape in shapes]
-    case = f"{name} {shapes[0]}"
-    race(torch, report, args, case, bar, lambda: model.run(operands)[0], lambda: theirs(*operands))
+    case, peer = f"{name} {shapes[0]}", partial(theirs, *operands)
+    race_calls(torch, report, args, case, bar, lambda: model.run(operands)[0], peer)
+    timers = ours_by_events(module, args), theirs_by_events(torch, peer)
+    race(report, args, f"{case}, on the device", bar, *timers)
 
 
 def run_minilm(torch, report, args, folder):
     from transformers import AutoModel
 
-    peer = AutoModel.from_pretrained(MINILM).float().eval().cuda()
+    peer = AutoModel.from_pretrained(args.checkpoint).float().eval().cuda()
     dims = {"batch_size": 1, "sequence_length": list(TIMED_LENGTHS)}
     model = tuned(zoo.locate("minilm", args.models or folder), args, dims)
 
@@ -99,7 +147,7 @@ def run_minilm(torch, report, args, folder):
         return lambda: model.run(feeds)[0], lambda: peer(**feeds).last_hidden_state
 
     for length in TIMED_LENGTHS:
-        race(torch, report, args, f"MiniLM, {length} tokens", 1.5, *calls(1, length))
+        race_calls(torch, report, args, f"MiniLM, {length} tokens", 1.5, *calls(1, length))
     for batch, length in [*((1, n) for n in range(1, LONGEST + 1)), (3, 37), (8, 128)]:
         ours, theirs = calls(batch, length)
         require_same(torch, ours(), theirs(), f"MiniLM, {batch} x {length} tokens")
@@ -114,6 +162,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60, help="of tuning for each")
     parser.add_argument("--records", help="the file that tuning resumes from and writes to")
     parser.add_argument("--models", type=Path, help="a folder that has minilm.onnx")
+    parser.add_argument("--checkpoint", default=MINILM, help="or a folder that holds a copy of it")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--turn", type=float, default=0.2, help="seconds in a turn")
     args = parser.parse_args()

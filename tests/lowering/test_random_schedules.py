@@ -30,14 +30,14 @@ def check(seed, make):
     case = Case(seed)
     schedule = make(case.dag, seed)
     replayed = lw.Schedule.from_json(case.dag, schedule.to_json())
-    assert str(replayed) == str(schedule)
+    assert (nest := str(replayed)) == str(schedule)
     runner = Runner(replayed)
     for _ in range(3 if case.dims else 1):
         arrays = case.sample()
         for got, want in zip(runner(*arrays), case.expected(arrays), strict=True):
             scale = max(np.abs(want[np.isfinite(want)]).max(initial=0), 1)
             np.testing.assert_allclose(
-                got, want, rtol=0, atol=1e-4 * scale, err_msg=f"seed {seed}\n{schedule}"
+                got, want, rtol=0, atol=1e-4 * scale, err_msg=f"seed {seed}\n{nest}"
             )
 
 

@@ -15,7 +15,7 @@ from loopwright.runtime.library import why_unrunnable
 from loopwright.scheduler.budget import Budget
 from loopwright.scheduler.sizes import Dims
 from loopwright.scheduler.task import Progress, Task, TuneResult
-from loopwright.target import Target, host_features, host_target, resolve_target, resolve_threads
+from loopwright.target import Target, host_target, resolve_target, resolve_threads
 from loopwright.target.cuda import CudaTarget
 
 if TYPE_CHECKING:
@@ -118,12 +118,11 @@ def _with_sizes(result: TuneResult, work: Work) -> TuneResult:
 
 def require_hardware(target: Target) -> None:
     """A generic level such as x86-64-v3 may be tuned on any machine that can run it."""
-    host = host_target()
+    if not (reason := why_unrunnable(target)):
+        return
     if isinstance(target, CudaTarget):
-        if reason := why_unrunnable(target):
-            raise UnsupportedError(f"kernels cannot be timed here: {reason}")
-    elif target.triple != host.triple or not host_features().issuperset(target.features):
-        raise UnsupportedError(
-            f"tuning for {target} needs a machine that can run it, and this one is {host}; "
-            "give records= the URL of a service that has such a worker"
-        )
+        raise UnsupportedError(f"kernels cannot be timed here: {reason}")
+    raise UnsupportedError(
+        f"tuning for {target} needs a machine that can run it, and this one is {host_target()}; "
+        "give records= the URL of a service that has such a worker"
+    )

@@ -20,7 +20,7 @@ from loopwright.runtime import buffers
 from loopwright.runtime.arrays import as_array
 from loopwright.runtime.function import LoadedFunction
 from loopwright.runtime.library import require_runnable, why_unrunnable
-from loopwright.target import Target, host_target
+from loopwright.target import CudaTarget, Target, host_target
 
 if TYPE_CHECKING:
     from loopwright.loop_state import Schedule
@@ -124,16 +124,26 @@ class Kernel:
 
     def text(self, level: str = "loops") -> str:
         """The kernel as "loops", "llvm" or "asm"."""
-        if level not in _LEVELS:
-            raise InputError(f"unknown level {level!r}; {suggest(level, _LEVELS)}")
-        return str(self._lowered.main) if level == "loops" else self._code_text(level)
-
-    def _code_text(self, level: str) -> str:
-        text = llvm_text(self._lowered.main, self.target)
-        return text if level == "llvm" else backend.assembly(text, self.target)
+        return code_text(self._lowered.main, self.target, level)
 
     def __repr__(self) -> str:
         return f"<Kernel of {self.dag!r} for {self.target}, {self.source} schedule>"
+
+
+def code_text(function: ir.Function, target: Target, level: str) -> str:
+    """A lowered function as "loops", "llvm" or "asm", which for a GPU is PTX."""
+    if level not in _LEVELS:
+        raise InputError(f"unknown level {level!r}; {suggest(level, _LEVELS)}")
+    if level == "loops":
+        return str(function)
+    if isinstance(target, CudaTarget):
+        from loopwright.lowering.gpu.ptx import compile_gpu, gpu_llvm_text
+
+        if level == "llvm":
+            return gpu_llvm_text(function, target)
+        return compile_gpu(function, target).ptx
+    text = llvm_text(function, target)
+    return text if level == "llvm" else backend.assembly(text, target)
 
 
 def prepare_constants(

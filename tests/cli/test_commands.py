@@ -148,6 +148,16 @@ def test_another_target_is_explained_without_running(run):
         assert any("fmla" in k["asm"] or "fmadd" in k["asm"] for k in found["kernels"])
 
 
+def test_a_gpus_kernels_are_shown_as_ptx_and_its_hosts_as_assembly(run):
+    model = model_of("y = Relu(x)  z = Pow(d, d)", "float[n] x, double[n] d", "y z")
+    onnx.save(model, "both.onnx")
+    found = run("explain both.onnx --target cuda:sm_90 --show asm --json").json
+    assert {k["name"]: ".entry" in k["asm"] for k in found["kernels"]} == {
+        "relu": True,
+        "power": False,
+    }
+
+
 def test_a_level_that_this_machine_can_run_is_timed(run):
     basic = "cpu:x86-64" if host_target().architecture == "x86_64" else "cpu:armv8-a"
     assert run(f"explain softmax m=2 n=4 --target {basic} --json").json["seconds"] > 0

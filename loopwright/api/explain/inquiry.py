@@ -16,6 +16,7 @@ from loopwright.compute_dag.evaluate import size_of
 from loopwright.compute_dag.serialize import decode_expr
 from loopwright.errors import InputError
 from loopwright.loop_state import Schedule
+from loopwright.lowering.native import NativeFunction
 from loopwright.records import Records, open_records
 from loopwright.runtime.library import why_unrunnable
 from loopwright.scheduler.chooser import ScheduleChooser
@@ -23,7 +24,7 @@ from loopwright.scheduler.lock import machine_lock
 from loopwright.scheduler.sizes import Dims, expand_dims
 from loopwright.target import CudaTarget, Target, resolve_target, resolve_threads
 from loopwright.vm.model import KernelTiming, Model
-from loopwright.vm.program import KernelEntry
+from loopwright.vm.program import KernelEntry, Program
 
 T = TypeVar("T")
 
@@ -39,13 +40,13 @@ def explain_model(
         model.run(inputs)  # it has no code until then
     seconds = roofline = None
     if why_unrunnable(model.target):
-        kernels = [_report(entry, None, {}, model.target) for entry in model.kernels]
+        kernels = [_report(entry, None, {}, model.program) for entry in model.kernels]
     else:
         with machine_lock(), blaming(sample):
             seconds, timings = _profile(model, sample.feeds)
             roofline = _roofline(model.target, model.threads)
         timings.sort(key=lambda timing: -timing.seconds)
-        kernels = [_report(t.kernel, t.seconds, t.sizes, model.target) for t in timings]
+        kernels = [_report(t.kernel, t.seconds, t.sizes, model.program) for t in timings]
     return Explanation(title, model.target, model.threads, sample.sizes, seconds, kernels, roofline)
 
 
@@ -66,7 +67,10 @@ def _profile(model: Model, feeds: Mapping[str, Any]) -> tuple[float, list[Kernel
 
 
 def _report(
-    entry: KernelEntry, seconds: float | None, calls: Mapping[tuple[int, ...], int], target: Target
+    entry: KernelEntry,
+    seconds: float | None,
+    calls: Mapping[tuple[int, ...], int],
+    program: Program,
 ) -> KernelReport:
     """`calls` counts the calls at each combination of the kernel's sizes."""
     count, work = sum(calls.values()), Work()
@@ -79,7 +83,8 @@ def _report(
     variants = [(decode_expr(when), text) for text, when in json.loads(entry.notes["variants"])]
     largest = max(points, key=lambda sizes: size_of(dag.flops, sizes), default=None)
     text = variants[-1][1] if largest is None else _variant_at(variants, largest)
-    code = Code(Schedule.from_json(dag, text), target)
+    on_host = isinstance(entry.native, NativeFunction)  # even a GPU's program may have such kernels
+    code = Code(Schedule.from_json(dag, text), (on_host and program.host) or program.target)
     return KernelReport(entry.name, entry.source, count, seconds, work, code)
 
 

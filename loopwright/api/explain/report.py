@@ -9,8 +9,7 @@ from loopwright.api.roofline import Roofline, Work
 from loopwright.api.units import duration, gigaflops, percent
 from loopwright.compute_dag import ComputeDAG
 from loopwright.loop_state import Schedule
-from loopwright.lowering.llvm import backend
-from loopwright.lowering.native import llvm_text
+from loopwright.runtime.kernel import code_text
 from loopwright.target import Target
 
 LEVELS = {
@@ -44,19 +43,11 @@ class Code:
                 return _access_text(self.schedule.dag)
             case "schedule":
                 return str(self.schedule)
-            case "loops":
-                return str(self._lowered.main)
-            case "llvm":
-                return self._llvm
-        return backend.assembly(self._llvm, self.target)
+        return code_text(self._lowered.main, self.target, level)
 
     @cached_property
     def _lowered(self) -> lowering.Lowered:
         return lowering.lower(self.schedule, self.target)
-
-    @cached_property
-    def _llvm(self) -> str:
-        return llvm_text(self._lowered.main, self.target)
 
 
 def _access_text(dag: ComputeDAG) -> str:

@@ -63,8 +63,3 @@ class GpuKernel(Kernel):
             if not any(isinstance(array, DeviceArray) for array in given):
                 outputs = [output.numpy() for output in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-    def _code_text(self, level: str) -> str:
-        if level == "llvm":
-            return ptx.gpu_llvm_text(self._lowered.main, self.target)
-        return self._code.ptx

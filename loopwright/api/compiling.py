@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import gc
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -25,6 +22,7 @@ from loopwright.graph.estimates import Estimates, named_dims
 from loopwright.graph.pipeline import KernelUse, kernels_of, prepare
 from loopwright.graph.traversal import functions_of, used_in
 from loopwright.records import Store, open_records
+from loopwright.runtime.residency import release_heap, release_llvm
 from loopwright.scheduler.chooser import ScheduleChooser, open_chooser
 from loopwright.scheduler.sizes import Dims, default_size
 from loopwright.target import Target, host_target, resolve_target, resolve_threads
@@ -94,10 +92,15 @@ def compile(
     )
     if isinstance(model, ir.Module):
         return compile_module(model, options)
-    if (entry := ModelEntry.of(require_onnx(model), options)) is None:
+    compiled = _through_cache(require_onnx(model), options)
+    release_llvm()
+    return compiled
+
+
+def _through_cache(model: Any, options: Options) -> Model:
+    if (entry := ModelEntry.of(model, options)) is None:
         return _compile_onnx(model, options)
-    again = partial(_programs_again, Path(model).absolute(), options)
-    if variants := entry.get(again):
+    if variants := entry.get(partial(_programs_again, Path(model).absolute(), options)):
         return Model(variants, options.threads, options.memory_limit)
     evidence = Evidence()
     compiled = _compile_onnx(model, options, evidence)
@@ -108,13 +111,6 @@ def compile(
 
 def _programs_again(path: Path, options: Options) -> list[Program]:
     return [variant.program for variant in _compile_onnx(path, options)._variants]
-
-
-def _release_memory() -> None:
-    """Gives the system back the weights that cycles and the allocator would hold on to."""
-    gc.collect()
-    with contextlib.suppress(AttributeError, OSError):  # only glibc has it, or needs it
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _compile_onnx(model: Any, options: Options, evidence: Evidence | None = None) -> Model:
@@ -128,7 +124,7 @@ def _compile_onnx(model: Any, options: Options, evidence: Evidence | None = None
         # Specialising fixes sizes, so the names in `dims` may be gone by then.
         later = replace(options, dims=None)
         return SpecializingModel(source, str(need), lambda made: compile_module(made, later))
-    release = _release_memory if weight_bytes(module) > _LARGE else lambda: None
+    release = release_heap if weight_bytes(module) > _LARGE else lambda: None
     # The parsed file and each form of the graph may hold a copy of every weight.
     del source
     release()

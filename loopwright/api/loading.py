@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from loopwright.runtime.residency import release_llvm
 from loopwright.vm import executable
 from loopwright.vm.model import Model
 
@@ -25,4 +26,5 @@ def load(
         variants = executable.read(source)
     model = Model(variants, threads, memory_limit)
     model.require_runnable()
+    release_llvm()
     return model

@@ -11,8 +11,8 @@ from loopwright import onnx_backend
 from loopwright.frontend import NeedsValues, import_model, schemas, table
 from loopwright.graph import ir
 from loopwright.graph.dead_code import remove_dead_code
-from loopwright.graph.reference import Reference
 from tests.frontend.models import assert_agrees, floats, ints, parse
+from tests.graph.reference import Reference
 
 
 def result_shape(module):

@@ -11,7 +11,7 @@ import loopwright as lw
 from loopwright.compute_dag.expr import is_op
 from loopwright.graph import TensorType, ops, trace
 from loopwright.graph.pipeline import kernels_of, prepare
-from loopwright.graph.reference import Reference
+from tests.graph.reference import Reference
 from tests.onnx_cases import assert_same
 
 MATRIX = TensorType(("m", "n"))

@@ -12,8 +12,8 @@ from loopwright.graph import Any, ir
 from loopwright.graph import TensorType as T
 from loopwright.graph.fusion import MAX_GROUP
 from loopwright.graph.pipeline import kernels_of, prepare
-from loopwright.graph.reference import Reference
 from loopwright.graph.shape_functions import Need, shape_needs
+from tests.graph.reference import Reference
 from tests.graph.running import assert_same, compiled, dags, floats, nodes
 
 SIZES = {"b": 2, "s": 5, "n": 7}

@@ -1,8 +1,8 @@
 import pytest
 
 from loopwright.graph.pipeline import prepare
-from loopwright.graph.reference import Reference
 from tests.graph.random_graphs import random_program
+from tests.graph.reference import Reference
 from tests.graph.running import assert_same, compiled
 
 

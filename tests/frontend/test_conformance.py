@@ -2,7 +2,6 @@
 
 import random
 
-import numpy as np
 import onnx
 import pytest
 
@@ -12,8 +11,6 @@ from loopwright.frontend.tensors import DTYPES
 from tests.onnx_cases import all_cases, operators_of, refusal_of
 
 SAMPLE, SHARDS = 60, 8
-# These expect the rounding noise of NumPy's float32 FFT: 2e-7, to within 1e-7, for a true 0.
-NOISY = {"test_dft_inverse", "test_dft_inverse_opset19"}
 MISSING = {"DequantizePacked", "ImageDecoder", "TfIdfVectorizer"}
 MISSING |= {"Optional", "OptionalGetElement", "OptionalHasElement"}
 
@@ -33,19 +30,10 @@ def must_pass(name, case):
     return MISSING.isdisjoint(operators_of(graph)) and has_plain_tensors_only(graph)
 
 
-def with_exact_inverse(case):
-    """The same case and tolerances, with its inverse transform worked out in float64."""
-    ((inputs, _),) = case.examples
-    signal = inputs[0].astype("float64")
-    exact = np.fft.ifft(signal[..., 0] + 1j * signal[..., 1], axis=1)
-    expected = np.stack([exact.real, exact.imag], -1).astype("float32")
-    return case._replace(examples=[(inputs, [expected])])
-
-
 def check(names):
     problems = []
     for name in names:
-        case = with_exact_inverse(all_cases()[name]) if name in NOISY else all_cases()[name]
+        case = all_cases()[name]
         try:
             refusal = refusal_of(case)
         except Exception as error:

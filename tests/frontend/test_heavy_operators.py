@@ -246,7 +246,7 @@ def test_recurrent_layers_over_sequences_of_mixed_lengths(op, gates, given):
     assert_agrees(model, *feeds, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("length", [400, pytest.param(34, marks=slow), "t"])
+@pytest.mark.parametrize("length", [400, 1, pytest.param(34, marks=slow), "t"])
 def test_dft(length):
     model = model_of("y = DFT<axis = 1>(x)", f"float[2, {length}, 2] x", opset=17)
     (x,) = (feeds := feeds_for(model, t=21)).values()

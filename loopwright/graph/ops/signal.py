@@ -9,16 +9,16 @@ from loopwright.compute_dag import functions as fn
 from loopwright.errors import ShapeError
 from loopwright.graph.builder import require
 from loopwright.graph.operator import Pattern, operator
-from loopwright.graph.ops.numerics import check_floats
+from loopwright.graph.ops.numerics import accumulator, check_floats
 
-_LARGEST_RADIX = 16
+_RADICES = (4, 2, 3, 5, 7, 11, 13)
 
 
 @operator(Pattern.HEAVY)
 def dft(
     x: Tensor, *, axis: int, length: Extent, inverse: bool = False, onesided: bool = False
 ) -> Tensor:
-    """The discrete Fourier transform of `length` points along `axis`, worked in float64.
+    """The discrete Fourier transform of `length` points along `axis`.
 
     `onesided` keeps the non-negative frequencies; with `inverse`, it takes only those and gives
     a real signal.
@@ -28,20 +28,26 @@ def dft(
         raise ShapeError(f"dft cannot run along axis {axis} of [..., 1 or 2] shape {x.shape}")
     require(length > 0, "dft needs a positive length")
     others, to_real = (*x.shape[:axis], *x.shape[axis + 1 : -1]), inverse and onesided
+    radices = _radices(length)
+    # The long sums of a length without small factors would lose float32's last digits.
+    dtype = accumulator(x.dtype) if set(radices) <= set(_RADICES) else "float64"
 
-    def point(*at: Expr) -> Expr:
-        *outer, _, j, part = at
+    def point(part: Expr, _: Expr, j: Expr, *outer: Expr) -> Expr:
         mirrored = (2 * j > length) & to_real
         k = where(mirrored, length - j, j)
-        value = cast(x[*outer[:axis], k, *outer[axis:], part], "float64")
+        value = cast(x[*outer[:axis], k, *outer[axis:], part], dtype)
         return where(k < x.shape[axis], where(mirrored & (part == 1), -value, value), 0)
 
-    state = compute((*others, 1, length, x.shape[-1]), point, "signal")
-    for radix in _radices(length):
-        state = _butterflies(state, radix, inverse)
+    # Separate signals lie side by side, so that they fill vectors in every pass.
+    state = compute((x.shape[-1], 1, length, *others), point, "signal")
+    for radix in radices:
+        state = _decimated(state, radix, math.tau if inverse else -math.tau)
 
     def element(*at: Expr) -> Expr:
-        value = state[*at[:axis], *at[axis + 1 : -1], at[axis], 0, at[-1]]
+        k, part = at[axis], at[-1]
+        value = state[part, k, 0, *at[:axis], *at[axis + 1 : -1]]
+        if x.shape[-1] == 1:  # these frequencies of a real signal are real
+            value = where((part == 1) & ((k == 0) | (2 * k == length)), 0, value)
         return cast(value / cast(length, value.dtype) if inverse else value, x.dtype)
 
     kept = length // 2 + 1 if onesided and not inverse else length
@@ -52,38 +58,54 @@ def dft(
 def _radices(length: Extent) -> list[Extent]:
     """Small factors of the length; what has none, or is unknown, is transformed directly."""
     radices: list[Extent] = []
-    while isinstance(length, int) and length > _LARGEST_RADIX:
-        radix = max(r for r in range(1, _LARGEST_RADIX + 1) if length % r == 0)
-        if radix == 1:
-            break
-        radices.append(radix)
-        length //= radix
-    return [*radices, length]
+    for radix in _RADICES:
+        while isinstance(length, int) and length % radix == 0:
+            radices.append(radix)
+            length //= radix
+    return radices if radices and length == 1 else [*radices, length]
 
 
-def _butterflies(state: Tensor, radix: Extent, inverse: bool) -> Tensor:
-    """One Cooley-Tukey pass.
+def _decimated(state: Tensor, radix: Extent, turn: float) -> Tensor:
+    """One Cooley-Tukey pass, by decimation in frequency.
 
-    `state[..., k, r]` is frequency k of the points r, r + stride, r + 2 * stride and so on. The
-    pass joins `radix` of those transforms into one that is `radix` times as long.
+    The transform of `state[:, k]` is the frequencies k, k + done, k + 2 * done and so on. The pass
+    divides each of those transforms into `radix` shorter ones.
     """
-    *others, done, stride, parts = state.shape
-    joined = index.as_extent(done * radix)
-    left = 1 if stride == radix else index.as_extent(stride // radix)
+    parts, done, points, *others = state.shape
+    left = 1 if points == radix else index.as_extent(points // radix)
+    roots = _rotations(radix, radix, radix, turn, state.dtype)
 
-    def rotation(k: Expr, q: Expr, source: Expr, part: Expr) -> Expr:
-        turns = cast(k * q % joined, "float64") / cast(joined, "float64")
-        angle = turns * (math.tau if inverse else -math.tau)
-        return where(source == part, fn.cos(angle), fn.sin(angle) * cast(part - source, "float64"))
-
-    def total(*at: Expr) -> Expr:
-        *outer, k, r, part = at
+    def butterfly(part: Expr, p: Expr, k: Expr, j: Expr, *outer: Expr) -> Expr:
         q, source = reduce_axis(radix, "q"), reduce_axis(parts, "part")
-        term = state[*outer, k % done, r + q * left, source] * twiddles[k, q, source, part]
-        return fn.sum(term, [q, source])
+        return fn.sum(
+            state[source, k, j + q * left, *outer] * roots[part, source, p, q], [q, source]
+        )
 
-    twiddles = compute((joined, radix, parts, 2), rotation, "twiddles")
-    return compute((*others, joined, left, 2), total, "butterflies")
+    sums = compute((2, radix, done, left, *others), butterfly, "butterflies")
+    twiddles = _rotations(radix, left, points, turn, state.dtype)
+
+    def twiddled(part: Expr, k: Expr, j: Expr, *outer: Expr) -> Expr:
+        at = (k // done, k % done, j, *outer)
+        if left == 1:
+            return sums[part, *at]
+        real, imaginary = (sums[c, *at] * twiddles[part, c, k // done, j] for c in (0, 1))
+        return real + imaginary
+
+    return compute((2, index.as_extent(done * radix), left, *others), twiddled, "twiddled")
+
+
+def _rotations(rows: Extent, columns: Extent, steps: Extent, turn: float, dtype: str) -> Tensor:
+    """[:, :, p, q] is the 2x2 matrix that rotates by p * q / steps turns."""
+
+    def entry(part: Expr, source: Expr, p: Expr, q: Expr) -> Expr:
+        step = p * q % steps
+        angle = cast(step, "float64") / cast(steps, "float64") * turn
+        # At right angles the zeros are exact, which the rounded angle would spoil.
+        cosine = where((4 * step == steps) | (4 * step == 3 * steps), 0, fn.cos(angle))
+        sine = where(2 * step == steps, 0, fn.sin(angle))
+        return cast(where(source == part, cosine, sine * cast(part - source, "float64")), dtype)
+
+    return compute((2, 2, rows, columns), entry, "rotations")
 
 
 @operator(Pattern.INJECTIVE)

@@ -164,7 +164,8 @@ def qgemm(node: Node) -> ir.Node:
     sums = sums if node.optional(6) is None else sums + node[6]
     scales = view(node[1], ()) * node.attr("alpha"), _by_column(node[4])
     if node.optional(7) is None:
-        return sums.astype("float32") * (scales[0] * scales[1])
+        y: ir.Node = sums.astype("float32") * (scales[0] * scales[1])
+        return y
     return _requantized(sums, *scales, node[7], node[8])
 
 

@@ -104,6 +104,10 @@ def multi_head_attention(node: Node) -> list[ir.Node]:
         biases = ops.split(_ranked(node, 3, 1), [part.shape[-1] for part in parts])
         parts = [part + bias for part, bias in zip(parts, biases, strict=True)]
     query, key, value = (_by_head(node, part) if part.ndim == 3 else part for part in parts)
+    if node.attr("unidirectional"):
+        require(
+            key.shape[2] == query.shape[2], "unidirectional attention needs a key for each query"
+        )
     if node.optional(6) is not None or node.optional(7) is not None:
         key, value = ops.concatenate([node[6], key], 2), ops.concatenate([node[7], value], 2)
     return [_attend(node, query, key, value, mask=4), key, value]

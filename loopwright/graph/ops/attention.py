@@ -45,20 +45,15 @@ def attention(
     With `blank_rows`, neither does one for which a last operand, a mask of rows, is true.
     Each head of `key` and `value`, on the last batch axis, serves `group` heads of `query`.
     """
-    _check(query, key, value, len(operands) - blank_rows, steps)
+    _check(query, key, value, group)
+    _check_steps(steps, len(operands) - blank_rows)
     rows, depth, keys = query.shape[-2], query.shape[-1], key.shape[-2]
-    if group != 1 and (group < 1 or min(key.ndim, value.ndim) < 3):
-        raise InputError(f"heads cannot be shared by groups of {group} in shape {key.shape}")
     outers = {t: _with_heads(t.shape[:-2], lambda n: n * group) for t in (key, value)}
     outers[query] = query.shape[:-2]
     batch = broadcast_shapes(outers[query], outers[key], outers[value])
     square = (*batch, rows, keys)
     for operand in operands:
-        message = "a mask of shape {} does not fit scores of shape {}"
-        joined = broadcast_shapes(square, operand.shape)
-        require(len(joined) == len(square), message, operand.shape, square)
-        for extent, wanted in zip(joined, square, strict=True):
-            require(extent == wanted, message, operand.shape, square)
+        _check_mask(operand, square)
 
     def read(tensor: Tensor, outer: Sequence[Expr], *inner: Expr) -> Expr:
         at = broadcast_indices(outers[tensor], outer, batch)
@@ -109,12 +104,25 @@ def _apply(steps: Sequence[str], score: Expr, operands: Iterator[Expr]) -> Expr:
     return score
 
 
-def _check(query: Tensor, key: Tensor, value: Tensor, operands: int, steps: Sequence[str]) -> None:
+def _check(query: Tensor, key: Tensor, value: Tensor, group: int) -> None:
     check_floats("attention", query, key, value)
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ShapeError("attention's query, key and value each need a length and a depth axis")
     require(query.shape[-1] == key.shape[-1], "the query and key must have one depth")
     require(key.shape[-2] == value.shape[-2], "the key and value must have one length")
+    if group != 1 and (group < 1 or min(key.ndim, value.ndim) < 3):
+        raise InputError(f"heads cannot be shared by groups of {group} in shape {key.shape}")
+
+
+def _check_mask(mask: Tensor, square: Sequence[Extent]) -> None:
+    message = "a mask of shape {} does not fit scores of shape {}"
+    joined = broadcast_shapes(square, mask.shape)
+    require(len(joined) == len(square), message, mask.shape, square)
+    for extent, wanted in zip(joined, square, strict=True):
+        require(extent == wanted, message, mask.shape, square)
+
+
+def _check_steps(steps: Sequence[str], operands: int) -> None:
     for step in steps:
         if step not in STEPS:
             raise InputError(f"attention has no step {step!r}; {suggest(step, STEPS)}")

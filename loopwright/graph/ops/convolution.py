@@ -180,12 +180,7 @@ def conv_transpose(
     """
     layout = Layout(channels_last)
     batch, channels, space = layout.split(x.shape)
-    _check_operands("conv_transpose", x, weight, groups)
-    check_floats("conv_transpose", x)
-    require(channels == weight.shape[0], "conv_transpose takes {} channels", weight.shape[0])
-    require(
-        channels % groups == 0, "conv_transpose cannot divide {} into {} groups", channels, groups
-    )
+    _check_transposed(x, weight, channels, groups)
     sliding = windows(weight.shape[2:], strides, dilations, pads)
     lengths = [w.reach(n) - w.before - w.after for w, n in zip(sliding, space, strict=True)]
     for length in lengths:
@@ -223,6 +218,15 @@ def conv_transpose(
         return value
 
     return compute(layout.join(batch, groups * weight.shape[1], lengths), interleave, "interleave")
+
+
+def _check_transposed(x: Tensor, weight: Tensor, channels: Extent, groups: int) -> None:
+    _check_operands("conv_transpose", x, weight, groups)
+    check_floats("conv_transpose", x)
+    require(channels == weight.shape[0], "conv_transpose takes {} channels", weight.shape[0])
+    require(
+        channels % groups == 0, "conv_transpose cannot divide {} into {} groups", channels, groups
+    )
 
 
 def _phase_sums(

@@ -22,6 +22,17 @@ from tests.gpu_execution import TARGET
 _SHIMS = """
 @barrier = internal global [128 x i8] zeroinitializer, align 64
 @slots = internal global [1024 x i32] zeroinitializer
+@strays = internal global i64 0
+define internal void @claim(ptr %address, i64 %alignment) {
+  %number = ptrtoint ptr %address to i64
+  %rest = urem i64 %number, %alignment
+  atomicrmw or ptr @strays, i64 %rest monotonic
+  ret void
+}
+define i64 @misaligned() {
+  %bits = load i64, ptr @strays
+  ret i64 %bits
+}
 declare i32 @pthread_barrier_init(ptr, ptr, i32)
 declare i32 @pthread_barrier_wait(ptr)
 define void @start(i32 %threads) {
@@ -46,6 +57,8 @@ define internal i32 @exchange(i32 %tid, i32 %all, i32 %value, i32 %distance, i32
 _REWRITES = (
     (r"declare .*@llvm\.nvvm.*", ""),
     (r' addrspace\(\d\)| noalias| readonly| "nvvm\.\w+"="\d+"', ""),
+    # A GPU faults where an access is less aligned than it claims; a CPU would not notice.
+    (r".*\b(?:load|store) .*, (ptr \S+), align (\d+)", r"  call void @claim(\1, i64 \2)\n\g<0>"),
     (r"nvptx64-nvidia-cuda", host_target().triple),
     (r"ptx_kernel void (@\w+)\(", r"void \1(i32 %tid, i32 %ctaid, "),
     (r"call i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)", r"add i32 %\1, 0"),
@@ -60,7 +73,12 @@ class OnThreads:
         for pattern, replacement in _REWRITES:
             text = re.sub(pattern, replacement, text)
         self.function = Program(function, TARGET, "kernel").compiled("")
-        symbols = ["start", "wait", *(launch.entry for launch in self.function.launches)]
+        symbols = [
+            "start",
+            "wait",
+            "misaligned",
+            *(launch.entry for launch in self.function.launches),
+        ]
         self.library = Library([backend.object_code(text + _SHIMS, host_target())], symbols)
 
     def __call__(self, arrays, sizes):
@@ -74,6 +92,7 @@ class OnThreads:
         for launch, blocks in self.function.plan(sizes):
             self._launch(launch, blocks, [*addresses[:-2], *sizes, *addresses[-2:]])
         assert all(guarded.intact() for guarded in held)
+        assert not ctypes.CFUNCTYPE(ctypes.c_int64)(self.library["misaligned"])(), "misaligned"
         if error := abi.status_error(held[-1].array):
             raise error
         for array, guarded in zip(given, held, strict=False):

@@ -14,6 +14,7 @@ from loopwright.compute_dag.evaluate import evaluate, size_of
 from loopwright.loop_state import Choice, Variant
 from loopwright.loop_state.gpu_plan import plan_launches
 from loopwright.lowering.gpu.emulator import Emulator
+from loopwright.lowering.gpu.expressions import ThreadExpressions
 from loopwright.lowering.gpu.math import why_not_on_gpu
 from loopwright.scheduler import features
 from loopwright.scheduler.space import Space
@@ -175,6 +176,14 @@ def test_the_default_product_moves_only_vectors_from_device_memory():
     assert accesses and all(".v4." in access for access in accesses)
     assert ptx.count("fma.rn.f32") == 8 * 8 * 8 and ".local" not in ptx
     assert ".minnctapersm 2" in ptx
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs pthread barriers")
+def test_a_false_claim_of_alignment_is_caught(monkeypatch):
+    monkeypatch.setattr(ThreadExpressions, "_grain", lambda *_: 0)
+    run = GpuRunner(default_schedule(elementwise(7, lambda x: x * 2)), OnThreads)
+    with pytest.raises(AssertionError, match="misaligned"):
+        run(numbers(7))
 
 
 def test_a_row_is_loaded_once():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from functools import cache
 from typing import Any
 
@@ -21,8 +20,6 @@ from loopwright.lowering.llvm.scopes import ScopedText
 from loopwright.lowering.llvm.text import ModuleText, Value, i32, i64
 from loopwright.lowering.storage import flatten_buffers
 from loopwright.target import Target, cuda
-
-_lock = threading.Lock()  # a target machine compiles one module at a time
 
 
 def compile_gpu(function: ir.Function, target: Target, symbol: str = "kernel") -> abi.GpuFunction:
@@ -168,17 +165,8 @@ def _machine(target: Target) -> Any:
 
 def _assemble(text: str, target: Target) -> str:
     machine = _machine(target)
-    with _lock, llvm.create_context() as context:
-        try:
-            module = llvm.parse_assembly(
-                f'target datalayout = "{machine.target_data}"\n{text}', context
-            )
-            module.verify()
-        except RuntimeError as error:
-            raise InternalError(f"generated LLVM IR is malformed: {error}") from None
-        with module:
-            backend.simplify(module, machine)
-            ptx = str(machine.emit_assembly(module))
+    with backend.parsed(text, machine) as module:
+        ptx = str(machine.emit_assembly(module))
     if ".extern .func" in ptx:
         raise InternalError("the PTX calls a function that it does not define")
     return ptx

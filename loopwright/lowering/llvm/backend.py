@@ -18,12 +18,14 @@ _lock = threading.Lock()  # a target machine compiles one module at a time
 
 def object_code(text: str, target: Target, optimize: bool = True) -> bytes:
     """Without `optimize`, code is generated several times sooner: right for straight-line glue."""
-    with _prepared(text, target, optimize) as (module, machine):
+    machine = _machine(target, optimize)
+    with parsed(text, machine, optimize) as module:
         return bytes(machine.emit_object(module))
 
 
 def assembly(text: str, target: Target) -> str:
-    with _prepared(text, target, optimize=True) as (module, machine):
+    machine = _machine(target, optimize=True)
+    with parsed(text, machine) as module:
         return str(machine.emit_assembly(module))
 
 
@@ -47,8 +49,7 @@ def _machine(target: Target, optimize: bool) -> Any:
 
 
 @contextmanager
-def _prepared(text: str, target: Target, optimize: bool) -> Iterator[tuple[Any, Any]]:
-    machine = _machine(target, optimize)
+def parsed(text: str, machine: Any, optimize: bool = True) -> Iterator[Any]:
     # A context of its own frees the module's types and constants; the module must close first.
     with _lock, llvm.create_context() as context:
         try:
@@ -61,7 +62,7 @@ def _prepared(text: str, target: Target, optimize: bool) -> Iterator[tuple[Any, 
         with module:
             if optimize:
                 simplify(module, machine)
-            yield module, machine
+            yield module
 
 
 def simplify(module: Any, machine: Any) -> None:

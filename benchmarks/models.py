@@ -12,6 +12,7 @@ MiniLM and Piper are downloaded if DIR lacks them; export_models.py makes the ot
 """
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -123,10 +124,13 @@ def startup(subject, args, folder):
         f"import loopwright as lw; "
         f"lw.compile({str(subject.file)!r}, records={records!r}, threads={args.threads})"
     )
-    cache = {"LOOPWRIGHT_CACHE": str(folder / f"cache-{subject.name}")}
-    for what, bar in (("with an empty cache", 15), ("again", 3)):
+    cache = folder / f"cache-{subject.name}"
+    environment = os.environ | {"LOOPWRIGHT_CACHE": str(cache)}
+    for what, bar in (("with an empty cache", 15), ("again", 3), ("from object code alone", 3)):
+        if what.endswith("alone"):  # as when the weights have changed
+            shutil.rmtree(cache / "models")
         start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", script], env=os.environ | cache, check=True)
+        subprocess.run([sys.executable, "-c", script], env=environment, check=True)
         took = time.perf_counter() - start
         yield check(
             subject, f"a new process compiles, {what}", f"{took:.1f} s", f"{bar} s", took < bar

@@ -52,10 +52,7 @@ def compile_program(
     if build and not gpu:
         table.build_ahead(_kernel_calls(unit), build)
     functions = [FunctionCompiler(unit, function).run() for function in unit.functions]
-    states = tuple(
-        program.State(s.name, s.type.dtype, table.constant(s).number, unit.where.states.get(s, 0))
-        for s in unit.states
-    )
+    states = tuple(_state(state, unit) for state in unit.states)
     table.cache.prune()
     return Program(
         target,
@@ -70,6 +67,11 @@ def compile_program(
         tuple(map(where.of, module.inputs)) if gpu else (),
         table.target if gpu and any(entry.device == HOST for entry in table.entries) else None,
     )
+
+
+def _state(state: ir.State, unit: Unit) -> program.State:
+    initial, device = unit.table.constant(state).number, unit.where.states.get(state, HOST)
+    return program.State(state.name, state.type.dtype, initial, device)
 
 
 def _kernel_calls(unit: Unit) -> Iterator[tuple[ir.Kernel, int]]:

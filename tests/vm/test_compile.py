@@ -196,3 +196,19 @@ def test_sample_inputs_show_sizes_and_counts_that_depend_on_data():
     assert found.dims == [{"n": 8}]
     with pytest.raises(lw.InputError, match="inputs="):
         model_tasks(sum_over_given_axes())
+
+
+@pytest.mark.slow
+def test_an_operator_too_deep_to_lower_is_refused_by_name():
+    def mixed_many_times(x):
+        for _ in range(300):
+            k = lw.reduce_axis(2)
+            x = lw.compute((2,), lambda i, x=x, k=k: lw.sum(x[(i + k) % 2] * 0.5, axis=k))
+        return x
+
+    deep = lw.register_op(mixed_many_times)
+    try:
+        with pytest.raises(lw.UnsupportedError, match=r"300 stages.* too deep"):
+            lw.compile(g.trace(lambda x: deep(x), TensorType((2,))), records=False)
+    finally:
+        g.unregister("mixed_many_times")

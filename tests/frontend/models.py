@@ -13,10 +13,6 @@ def parse(text, opset=18):
     return onnx.parser.parse_model(header + text)
 
 
-def floats(*shape):
-    return np.random.default_rng(shape).standard_normal(shape).astype("float32")
-
-
 def ints(value):
     return np.array(value, "int64")
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from tests.frontend.models import assert_agrees, floats, ints, parse
+from tests.frontend.models import assert_agrees, ints, parse
+from tests.graph.running import floats
 
 pytestmark = pytest.mark.parametrize("executor", ["vm", "debug"])
 

@@ -12,8 +12,8 @@ from loopwright.frontend import NeedsValues, import_model, schemas, table
 from loopwright.graph import ir
 from loopwright.graph.dead_code import remove_dead_code
 from tests.frontend.models import assert_agrees, ints, parse
-from tests.graph.running import floats
 from tests.graph.reference import Reference
+from tests.graph.running import floats
 
 
 def result_shape(module):

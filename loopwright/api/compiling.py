@@ -119,7 +119,7 @@ def _compile_onnx(model: Any, options: Options, evidence: Evidence | None = None
 
     source = OnnxSource(model)
     try:
-        module = source.general_module(evidence and evidence.saw_data)
+        module = source.general_module(evidence.saw_data if evidence else None)
     except NeedsValues as need:
         # Specialising fixes sizes, so the names in `dims` may be gone by then.
         later = replace(options, dims=None)

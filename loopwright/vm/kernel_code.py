@@ -76,7 +76,7 @@ class Job:
 def _job_from_notes(key: str, notes: Mapping[str, str], target: Target) -> Job:
     dag = ComputeDAG.from_json(notes["dag"])
     variants = [
-        Variant(Schedule.from_json(dag, schedule), decode_expr(when))
+        Variant(Schedule.from_json(dag, schedule), index.as_index(decode_expr(when)))
         for schedule, when in json.loads(notes["variants"])
     ]
     return Job(key, Choice(tuple(variants), "given"), notes, target)

@@ -97,8 +97,8 @@ def _booster(trees: bytes) -> Booster:
 def relative_speeds(costs: Sequence[float]) -> np.ndarray:
     """Against the best twentieth, since the very best timing is a lucky one. A failure gets 0."""
     timed = [cost for cost in costs if cost < math.inf]
-    good = np.quantile(timed, 0.05) if timed else 0.0
-    return np.minimum(good / np.array(costs), 1.1)
+    good = float(np.quantile(timed, 0.05)) if timed else 0.0
+    return np.array([min(good / cost, 1.1) for cost in costs])
 
 
 def train(

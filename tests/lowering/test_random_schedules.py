@@ -30,7 +30,8 @@ def check(seed, make):
     case = Case(seed)
     schedule = make(case.dag, seed)
     replayed = lw.Schedule.from_json(case.dag, schedule.to_json())
-    assert (nest := str(replayed)) == str(schedule)
+    nest = str(replayed)
+    assert nest == str(schedule)
     runner = Runner(replayed)
     for _ in range(3 if case.dims else 1):
         arrays = case.sample()

@@ -4,12 +4,13 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 
 import pytest
 
 import loopwright as lw
 from loopwright.scheduler.lock import machine_lock
-from loopwright.scheduler.measure.process import Failure, Worker, next_result
+from loopwright.scheduler.measure.process import MAX_CALLS, Failure, Worker, next_result
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,11 @@ def test_a_crash_or_a_hang_costs_one_call(call):
     assert "Abort" in crash.message
     assert call(time.sleep, 600, limit=0.2) == Failure("timeout", "it did not finish within 0.2 s")
     assert call(os.getpid) not in (first, os.getpid())
+
+
+def test_a_process_is_replaced_before_its_leaks_add_up(call):
+    served = Counter(call(os.getpid) for _ in range(2 * MAX_CALLS))
+    assert max(served.values()) == MAX_CALLS
 
 
 class GaveUp(Exception):

@@ -18,6 +18,7 @@ from loopwright.errors import InternalError, ResourceError
 
 _POLL_SECONDS = 0.05
 _START_SECONDS = 60.0
+MAX_CALLS = 400  # LLVM keeps some 25 KB of every compile, so a process is replaced after so many
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,7 @@ class Worker:
         self._errors: IO[bytes]
         self._ready = False
         self._limit = self._started = 0.0
+        self._calls = 0
         self.busy = False
         self.seconds = 0.0  # that the last call took
 
@@ -61,7 +63,7 @@ class Worker:
             except OSError as error:
                 raise ResourceError(f"cannot start a measuring process: {error}") from None
             self._connection = Connection(ours.detach())
-        self._ready = False
+        self._ready, self._calls = False, 0
 
     def stop(self) -> None:
         if self._process is not None:
@@ -73,9 +75,11 @@ class Worker:
 
     def submit(self, function: Callable[..., Any], args: Sequence[Any], limit: float) -> None:
         """The limit, in seconds, does not count the time that the process takes to start."""
-        if self.busy or (self._process is not None and self._process.poll() is not None):
+        died = self._process is not None and self._process.poll() is not None
+        if self.busy or died or self._calls >= MAX_CALLS:
             self.stop()
         self.start()
+        self._calls += 1
         self.busy, self._limit, self._started = True, limit, time.monotonic()
         try:
             self._connection.send((function, args))

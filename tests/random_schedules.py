@@ -78,6 +78,13 @@ def special(s, stage, random):
     return s.dot_product(stage, s.loops(stage)[-1], random.choice([2, 4]))
 
 
+def vectorize(s, stage, random):
+    loop, definition = s.loops(stage)[-1], s._stage(stage).definition
+    # Dozens of gathers, each under its own tests, take LLVM minutes.
+    across = not definition.axes or loop.partition(".")[0] != definition.axes[-1].name
+    return s if len(definition.loads) > 16 and (across or "@" in loop) else s.vectorize(stage, loop)
+
+
 def unroll(s, stage, random):
     loops = s.loops(stage)
     loop = random.choice(loops[-3:])
@@ -95,7 +102,7 @@ REWRITES = (
 )
 LOOP_STEPS = (split, split, fuse, reorder, reorder, store_as)
 MARKS = (
-    lambda s, stage, random: s.vectorize(stage, s.loops(stage)[-1]),
+    vectorize,
     lambda s, stage, random: s.parallel(stage, random.choice(s.loops(stage)[:2])),
     *(unroll, prefetch),
 )

@@ -12,11 +12,13 @@ from loopwright.compute_dag.rewrite import rebuild, replace_loads, substitute
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.bounds import BoundLoop, BoundStage, infer_bounds
 from loopwright.loop_state.definition import Definition
-from loopwright.loop_state.stage import Site
+from loopwright.loop_state.stage import Site, enclosing
 from loopwright.lowering.ir import Allocate, Block, Buffer, Store
 from loopwright.lowering.prefetch import prefetches
 from loopwright.lowering.tiles import Nest, guarded, plain_nest, reduction_nest
 from loopwright.target import Target
+
+_NESTED = 16  # stages whose allocations may all lie inside each other
 
 
 def storage_shape(own: BoundStage) -> tuple[Extent, ...]:
@@ -46,11 +48,32 @@ class NestBuilder:
     def compute(self, names: Iterable[str], around: tuple[BoundLoop, ...], rest: Block) -> Block:
         """These stages in order, then `rest`, inside the allocations that they need."""
         listed = list(names)
-        block = (*(stmt for name in listed for stmt in self._stage(name, around)), *rest)
-        for name in reversed(listed):
+        if len(listed) <= _NESTED:
+            block = tuple(stmt for name in listed for stmt in self._stage(name, around))
+            return self._allocate(listed, block + rest)
+        # Only the stages that the second half reads live through both, so a long chain nests
+        # its allocations to the logarithm of its length, and reuses their memory.
+        first, second = listed[: len(listed) // 2], listed[len(listed) // 2 :]
+        inside = set(first)
+        lasting = [name for name in first if not self._read_only_within(name, inside)]
+        held = [name for name in lasting if name not in self.external]
+        self.external.update(held)
+        block = self.compute(first, around, ()) + self.compute(second, around, rest)
+        self.external.difference_update(held)
+        return self._allocate(held, block)
+
+    def _allocate(self, names: list[str], block: Block) -> Block:
+        for name in reversed(names):
             if name not in self.external:
                 block = (Allocate(self.buffers[name], block),)
         return block
+
+    def _read_only_within(self, name: str, hosts: set[str]) -> bool:
+        stages = self.schedule._stages
+        return all(
+            reader.name in hosts or any(site.stage in hosts for site in enclosing(stages, reader))
+            for reader in self.schedule._readers(name)
+        )
 
     def _stage(self, name: str, around: tuple[BoundLoop, ...]) -> Block:
         own = self.bound[name]

@@ -19,8 +19,8 @@ from loopwright.target import Target, host_target
 
 Built: TypeAlias = tuple[Any, list[bytes]]  # facts as JSON values, and the code of each function
 
-# Lowering nests an allocation for each stored stage. Fusion stays far below this number, so only a
-# user's operator can reach Python's limit that way.
+# Lowering nests an allocation for each stage that is live. Fusion stays far below this number, so
+# only a user's operator can reach Python's limit that way.
 _MANY_STAGES = 100
 
 

@@ -141,3 +141,15 @@ def test_where_guards_an_index_that_is_data():
     np.testing.assert_array_equal(
         apply([pick], np.array([2, 2**50, -4, 1, 3]))[0], [20, -1, -1, 10, -1]
     )
+
+
+def test_a_chain_of_hundreds_of_stored_stages_compiles_and_reuses_memory():
+    x = lw.placeholder((600,), "int32")
+    stages, want = [x], [np.arange(600, dtype="int32")]
+    for step in range(300):
+        last, far = stages[-1], stages[max(step - 3, 0)]
+        stages.append(lw.compute((600,), lambda i, a=last, b=far: a[599 - i] * 3 + b[i]))
+        want.append(want[-1][::-1] * 3 + want[max(step - 3, 0)])
+    runner = Runner(lw.Schedule(lw.ComputeDAG([x, stages[-1]])))
+    np.testing.assert_array_equal(runner(want[0])[0], want[-1])
+    assert runner.function.workspace_bytes(()) < 64 * want[0].nbytes

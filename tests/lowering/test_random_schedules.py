@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.lowering import nests
 from tests.execution import Runner
 from tests.random_dags import Case
 from tests.random_schedules import random_schedule
@@ -52,3 +53,10 @@ def test_random_schedules_match_numpy(first, make):
 @pytest.mark.parametrize("seed", [194, 5377], ids=["a view that is read twice", "a deep proof"])
 def test_rare_cases_of_the_long_mode(seed):
     check(seed, by_rules)
+
+
+@pytest.mark.parametrize("make", [by_steps, by_rules])
+def test_stages_keep_their_memory_for_as_long_as_they_are_read(make, monkeypatch):
+    monkeypatch.setattr(nests, "_NESTED", 1)  # as if every kernel were a very long chain
+    for seed in range(10):
+        check(seed, make)

@@ -201,10 +201,10 @@ def test_sample_inputs_show_sizes_and_counts_that_depend_on_data():
 @pytest.mark.slow
 def test_an_operator_too_deep_to_lower_is_refused_by_name():
     def mixed_many_times(x):
-        for _ in range(300):
-            k = lw.reduce_axis(2)
-            x = lw.compute((2,), lambda i, x=x, k=k: lw.sum(x[(i + k) % 2] * 0.5, axis=k))
-        return x
+        stages, k = [x], lw.reduce_axis(2)
+        for _ in range(299):
+            stages.append(lw.compute((2,), lambda i: lw.sum(stages[-1][(i + k) % 2], axis=k)))
+        return lw.compute((2,), lambda i: sum(stage[i] + stage[1 - i] for stage in stages))
 
     deep = lw.register_op(mixed_many_times)
     try:

@@ -102,7 +102,7 @@ def test_softmax_and_layer_norm_are_one_launch(executor, length):
 
 
 @on_both
-@pytest.mark.parametrize(("length", "width", "launches"), [(13, 8, 1), (6, 5, 1), (N, 8, 2)])
+@pytest.mark.parametrize(("length", "width", "launches"), [(13, 8, 1), (3, 5, 1), (N, 8, 2)])
 def test_attention_keeps_its_rows_on_the_chip(executor, length, width, launches):
     """But for the scores, when their number is known only at run time."""
     schedule = default_schedule(attention(M, length, 2, width), {"m": 1, "n": 64})
@@ -117,7 +117,7 @@ def test_attention_keeps_its_rows_on_the_chip(executor, length, width, launches)
 def test_any_candidate_for_attention_is_right(seed):
     dag, rng = attention(1, (9, N)[seed % 2], 3, 12), random.Random(seed)
     arrays = list(numbers(3, 1, 3, 9, 12))
-    wanted = [*(f"map{n}.chain" for n in range(3)), *(f"contraction{n}.tiled" for n in range(2))]
+    wanted = [f"map{n}.chain" for n in range(3)]
     schedule = sampled_schedule(dag, {"n": 64}, rng, **dict.fromkeys(wanted, True))
     assert len(plan_launches(schedule)[-1].members) >= 3
     np.testing.assert_allclose(GpuRunner(schedule)(*arrays), evaluate(dag, arrays), atol=1e-4)

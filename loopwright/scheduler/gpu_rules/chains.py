@@ -23,11 +23,10 @@ from loopwright.scheduler.gpu_rules.common import (
     sweep,
     widest_vector,
 )
-from loopwright.scheduler.gpu_rules.contractions import is_contraction
 from loopwright.scheduler.rules.draft import Draft, long_axes
 from loopwright.target.cuda import WARP
 
-_ROW_BYTES = 8192  # of one stage's share of a row
+_ROW_BYTES = 16384  # of shared memory, for all the stages' shares of a row
 _LITTLE = 1 << 23  # products in a stage that takes about as long as a few launches
 _EACH = 32  # products of a row that one thread is given
 _CROWD = 256  # the most threads for a row, by default
@@ -42,9 +41,11 @@ def chain_rows(draft: Draft) -> None:
         if host in constants or draft.definition(host).reduction or not draft.is_free(host):
             continue
         members = _members(draft, host, rows := _row_axes(draft, host))
-        products = [draft.definition(name) for name in members if is_contraction(draft, name)]
-        if products:
-            work = max(map(draft.points, products))
+        # With one result for each row, as in a softmax, nothing needs shared memory.
+        stages = [draft.definition(name) for name in members]
+        wide = [d for d in stages if d.reduction and {*long_axes(d.axes)} - {*members[d.name]}]
+        if wide:
+            work = max(map(draft.points, wide))
             per_row = work // points(draft, rows)
             default = work <= _LITTLE and per_row <= _EACH * _CROWD * 4
             if draft.about(host).switch("chain", "sketch", default, promising=True):
@@ -65,16 +66,17 @@ def _row_axes(draft: Draft, host: str) -> list[Axis]:
 def _members(draft: Draft, host: str, rows: list[Axis]) -> _Members:
     """The host first, and each reader before what it reads."""
     members: dict[str, Mapping[Expr, Axis]] = {host: {axis: axis for axis in rows}}
+    room: float = _ROW_BYTES
     for name in reversed(draft.schedule.stages) if rows else ():
         if name == host or name in draft.constants() or draft.is_output(name):
             continue
         selecting = _selecting(draft, name, members) if draft.is_free(name) else {}
         definition = draft.definition(name)
-        kept = math.prod(a.extent.hi for a in definition.axes if a not in selecting)
-        fits = 0 < kept * ITEM_BYTES[definition.dtype] <= _ROW_BYTES
-        fixed = not any(a.extent.vars for a in definition.axes if a not in selecting)
-        if fits and fixed and len(selecting) == len(rows) and {*selecting.values()} == {*rows}:
-            members[name] = selecting
+        kept = [axis.extent for axis in definition.axes if axis not in selecting]
+        nbytes = math.prod(extent.hi for extent in kept) * ITEM_BYTES[definition.dtype]
+        fits = 0 < nbytes <= room and not any(extent.vars for extent in kept)
+        if fits and len(selecting) == len(rows) and {*selecting.values()} == {*rows}:
+            members[name], room = selecting, room - nbytes
     return members
 
 

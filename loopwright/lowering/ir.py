@@ -97,6 +97,7 @@ class Allocate:
     offset: Extent | None = None
     in_registers: bool = False  # a register tile: whole vectors, at indices that unrolling fixes
     shared: bool = False  # on a GPU: one for the block, rather than one for each thread
+    spare_lanes: bool = False  # in registers: lanes that a vector loop leaves out are never used
 
 
 @dataclass(frozen=True, slots=True)

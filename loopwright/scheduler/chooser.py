@@ -16,7 +16,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.loop_state.choice import Choice, Variant
 from loopwright.records import Record, Records, Store, open_records
 from loopwright.scheduler.borrowing import adapt, nearest_records
-from loopwright.scheduler.sizes import Dims, Sizes, expand_dims
+from loopwright.scheduler.sizes import DEFAULT_SIZE, Dims, Sizes, expand_dims
 from loopwright.target import Target
 from loopwright.target.cuda import CudaTarget
 
@@ -78,6 +78,7 @@ class ScheduleChooser:
             if self._dims:
                 anchors = self._serving(dag, anchors, wanted, largest)
             return Choice(variants_for(dag, anchors), "tuned")
+        largest = largest if self._dims else _roomy(dag, largest)
         space = self._space(dag, largest)
         near = nearest_records(
             dag, largest, self._target, self._threads, self._all_bests, count=1, close_only=True
@@ -194,6 +195,18 @@ def _work_expr(dag: ComputeDAG) -> Expr | int:
 
 def _work(dag: ComputeDAG, sizes: Sizes) -> int:
     return size_of(_work_expr(dag), sizes)
+
+
+def _roomy(dag: ComputeDAG, sizes: Sizes) -> Sizes:
+    """Default sizes, raised where strides leave next to nothing of one, as of a sound's length."""
+    extents = {axis.extent for tensor in dag.computed for axis in tensor.axes}
+    roomy = dict(sizes)
+    for dim in dag.dims:
+        own = [extent for extent in extents if extent.vars == {dim} and extent.hi == math.inf]
+        if own and sizes[dim.name] >= DEFAULT_SIZE and min(size_of(e, sizes) for e in own) < 4:
+            while roomy[dim.name] < 1 << 20 and min(size_of(e, roomy) for e in own) < DEFAULT_SIZE:
+                roomy[dim.name] *= 2
+    return roomy
 
 
 def _names(dag: ComputeDAG) -> list[str]:

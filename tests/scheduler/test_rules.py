@@ -166,11 +166,19 @@ def test_a_users_rule_joins_the_search(monkeypatch):
     check(dag, 6, np.matmul)
 
 
+def swept(dag, subject):
+    schedule = space.Space(dag, AVX2, 2, {}).realize({f"{subject}.sweep": True}).schedule
+    assert f"{subject}.swept" in schedule.origin
+    return schedule
+
+
 @pytest.mark.parametrize("rows", [1, 3])
 def test_a_large_operand_that_is_read_once_is_swept_a_few_rows_at_a_time(rows):
+    large = named_workload("matmul", {"m": rows, "n": 4096, "k": 4096})
+    assert default(large).origin["contraction0.sweep"]
     dag = named_workload("matmul", {"m": rows, "n": 523, "k": 301})
-    assert default(dag).origin["contraction0.sweep"]
-    check(dag, 4, np.matmul)
+    a, b = arrays_for(dag)
+    np.testing.assert_allclose(Runner(swept(dag, "contraction0"))(a, b)[0], a @ b, atol=1e-4)
 
 
 def test_rows_that_may_be_many_are_never_swept():
@@ -181,8 +189,8 @@ def test_rows_that_may_be_many_are_never_swept():
 def test_column_maxima_are_swept():
     x, k = lw.placeholder((301, 523)), lw.reduce_axis(301)
     dag = lw.ComputeDAG([x, lw.compute((523,), lambda j: lw.max(x[k, j], k))])
-    assert default(dag).origin["reduction0.sweep"]
-    check(dag, 4, lambda a: a.max(0))
+    (a,) = arrays_for(dag)
+    np.testing.assert_array_equal(Runner(swept(dag, "reduction0"))(a)[0], a.max(0))
 
 
 def test_a_row_of_winograd_tiles_is_not_estimated_to_reach_into_the_next():

@@ -48,7 +48,7 @@ class Expressions:
         self.memory = Memory(self.math)
         self.variables: dict[Expr, Known] = {}
         self.pointers: dict[Buffer, Value] = {}
-        self.registers: set[Buffer] = set()
+        self.registers: dict[Buffer, bool] = {}  # and whether their spare lanes may be overwritten
         # The unrolled loops, with their extents, whose iterations all make the same accesses.
         self.steady: dict[Var, int] = {}
         self.lane: Var | None = None
@@ -366,8 +366,9 @@ class Expressions:
             return
         value, stride = self.math.widen(value, self.lanes), self._stride(offset)
         if buffer in self.registers and predicate != Predicate(self.lanes):
-            mask = self.memory.mask_of(predicate, self.lanes)
-            value = self.text.select(mask, value, self._load(buffer, offset))
+            if not self.registers[buffer]:
+                mask = self.memory.mask_of(predicate, self.lanes)
+                value = self.text.select(mask, value, self._load(buffer, offset))
             predicate = Predicate(self.lanes)
         if stride is index.ONE:
             self.memory.store(buffer, self._first_address(buffer, offset), value, predicate)

@@ -172,7 +172,7 @@ class _Statements:
             pointer = text.offset(self.workspace, exprs.value(index.as_index(stmt.offset)), "i8")
         exprs.pointers[buffer] = pointer
         if stmt.in_registers:
-            exprs.registers.add(buffer)
+            exprs.registers[buffer] = stmt.spare_lanes
         text.wrote(buffer)
         self.block(stmt.body)
         del exprs.pointers[buffer]

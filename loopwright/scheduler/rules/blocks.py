@@ -12,11 +12,10 @@ from loopwright.loop_state.stage import Site
 from loopwright.scheduler.rules.decisions import Decide
 from loopwright.scheduler.rules.draft import Draft, ceil_div, is_dynamic, long_axes, stored_axes
 from loopwright.scheduler.rules.fusion import Chain
-from loopwright.scheduler.rules.register_tiles import Tile
+from loopwright.scheduler.rules.register_tiles import Tile, sweeps
 
 GRAIN = 1 << 14  # operations that make a task worth handing out
 _TASKS_PER_THREAD = 6  # enough for stealing to even out a thread that runs late
-_DISTANT = 1024  # bytes between the rows of an operand
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)
 
 Blocks = dict[Axis, int]  # the size of a block along each axis; slowest-changing axis first
@@ -110,30 +109,6 @@ def chain_blocks(draft: Draft, host: str, chain: Chain) -> Blocks:
     contiguous = bool(across) and last is stored_axes(draft, host)[-1]
     units = {last: 4 * draft.lanes(draft.definition(host))} if contiguous else {}
     return fill_blocks(draft, host, chain.rows, units, rows) | across
-
-
-def sweeps(draft: Draft, name: str, tile: Tile) -> bool:
-    """Whether to reduce a few rows of a large operand at a time, across a wide block.
-
-    A tile that walked down all its distant rows would take a sliver of each page, which no
-    prefetcher follows. Packing would cure that too, but not for an operand that is read once.
-    """
-    definition, vector = draft.definition(name), tile.vector
-    reducing, item = long_axes(definition.reduce_axes), ITEM_BYTES[definition.dtype]
-    if vector is None or vector.reduces or len(reducing) != 1 or item < 4:
-        return False
-    if draft.size(reducing[0].extent) < 64 or draft.size(vector.extent) < 4 * tile.width:
-        return False
-    packed = draft.constants() if draft.reuses(name) else set()
-    slivers = any(
-        draft.stride(load, vector) == 1
-        and draft.stride(load, reducing[0]) * item >= _DISTANT
-        and draft.elements(load.source.name) * item > draft.target.l2_bytes
-        and all(a in load.vars or a.extent.hi <= tile.extent(a) for a in definition.axes)
-        for load in definition.loads
-        if load.source.name not in packed
-    )
-    return slivers and draft.about(name).switch("sweep", "sketch", True, promising=True)
 
 
 def reduction_blocks(draft: Draft, name: str, tile: Tile) -> Blocks:

@@ -24,6 +24,7 @@ from loopwright.scheduler.rules.reductions import tile_reduction
 from loopwright.scheduler.rules.register_tiles import Tile, choose_tile
 
 _CHAIN_ROWS = (4, 6, 8, 12, 16, 24, 36, 48, 96)
+_REREAD = 5  # times L2: weights that every block may read again, to keep its intermediates local
 _CONFLICTING = 256  # bytes; rows a multiple of this apart use only some sets of the L1 cache
 
 
@@ -87,7 +88,7 @@ class _Placer:
             draft.elements(source) for source in definition.reads if source in constants
         )
         cache = draft.target.l2_bytes
-        return 0 < weights <= 1.25 * cache and item * draft.elements(name) > cache
+        return 0 < weights <= _REREAD * cache and item * draft.elements(name) > cache
 
     def _site_of(self, name: str) -> Site | None:
         stage = self.draft.stage(name)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from loopwright.compute_dag import Axis, Load
 from loopwright.compute_dag.dtypes import ITEM_BYTES
 from loopwright.loop_state.stage import Site
-from loopwright.scheduler.rules.blocks import Loops, sweeps
+from loopwright.scheduler.rules.blocks import Loops
 from loopwright.scheduler.rules.draft import Draft, ceil_div, is_dynamic, long_axes
 from loopwright.scheduler.rules.inlining import make_innermost
 from loopwright.scheduler.rules.maps import schedule_pack
-from loopwright.scheduler.rules.register_tiles import Tile, packable
+from loopwright.scheduler.rules.register_tiles import Tile, packable, sweeps
 
 _SHORT = 7  # a reduce loop that is unrolled whole
 _UNROLLED_SUMS = 120  # multiply-adds in a loop body
@@ -278,7 +278,9 @@ def _pack_input(
     if axis is tile.vector:
         span = max((draft.stride(load, a) * extents[a] for a in nest.order), default=0)
         crowded = span * ITEM_BYTES[load.dtype] > draft.target.l1_bytes and passes >= 4
-        if draft.stride(load, axis) > 1 or crowded or passes >= (4 if is_dynamic(axis) else 8):
+        ragged = is_dynamic(axis) or draft.size(axis.extent) % draft.lanes(definition) != 0
+        worthwhile = ragged and passes >= (4 if is_dynamic(axis) else 8)
+        if draft.stride(load, axis) > 1 or crowded or worthwhile:
             # In a task, it is packed again for each block of the rows that share it.
             once = all(extents[a] >= draft.size(a.extent) for a in sharing)
             if once and "panel" in nest.sites and crowded and draft.stride(load, axis) == 1:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from loopwright.compute_dag import Axis, Load
+from loopwright.compute_dag.dtypes import ITEM_BYTES
 from loopwright.compute_dag.evaluate import guarded_nodes
 from loopwright.compute_dag.expr import is_op
 from loopwright.loop_state.definition import Definition
@@ -24,6 +25,8 @@ _ACROSS = 5.0  # cycles to reduce a vector to one value
 _FROM_L2 = 1.5  # cycles to load a vector that no other row has brought into L1
 _MAX_BODY = 96  # vector operations
 _KEPT = 10
+_DISTANT = 1024  # bytes between the rows of an operand
+_IN_MEMORY = 24  # times L2: a larger operand is unlikely to wait in the last cache
 
 
 class Tile(NamedTuple):
@@ -54,7 +57,36 @@ def choose_tile(draft: Draft, name: str, extents: Mapping[Axis, int], written: A
     tiles = ranked[decide("axes", "sketch", ranked, next(iter(ranked)), promising=close[:3])]
     lanes = draft.lanes(definition)
     named = {f"{t.rows}x{ceil_div(t.width, lanes)}": t for _, t in tiles}
-    return named[decide("registers", "tile", named, next(iter(named)), promising=list(named)[:3])]
+    default = next(iter(named))
+    if sweeps(draft, name, usual := named[default]):  # a cache line of each row at a time
+        default = f"{usual.rows}x2"
+        named[default] = usual._replace(width=2 * lanes)
+    return named[decide("registers", "tile", named, default, promising=list(named)[:3])]
+
+
+def sweeps(draft: Draft, name: str, tile: Tile) -> bool:
+    """Whether to reduce a few rows of a large operand at a time, across a wide block.
+
+    A tile that walked down all its distant rows would take a sliver of each page, which no
+    prefetcher follows. Packing would cure that too, but not for an operand that is read once.
+    """
+    definition, vector = draft.definition(name), tile.vector
+    reducing, item = long_axes(definition.reduce_axes), ITEM_BYTES[definition.dtype]
+    if vector is None or vector.reduces or len(reducing) != 1 or item < 4:
+        return False
+    if draft.size(reducing[0].extent) < 64 or draft.size(vector.extent) < 4 * tile.width:
+        return False
+    packed = draft.constants() if draft.reuses(name) else set()
+    sizes = [
+        draft.elements(load.source.name) * item
+        for load in definition.loads
+        if load.source.name not in packed
+        and draft.stride(load, vector) == 1
+        and draft.stride(load, reducing[0]) * item >= _DISTANT
+        and all(a in load.vars or a.extent.hi <= tile.extent(a) for a in definition.axes)
+    ]
+    caches = max(sizes, default=0) / draft.target.l2_bytes
+    return caches > 1 and draft.about(name).switch("sweep", "sketch", caches > _IN_MEMORY, True)
 
 
 def _rank(

@@ -124,3 +124,14 @@ def test_a_neighbour_that_kept_its_default_lends_ours(store):
     options = {"latency_seconds": 1, "status": "checked"}
     store.add([Record.of(runs(choose(store, theirs)), target=TARGET.name, threads=2, **options)])
     assert (choose(store, dag).source, runs(choose(store, dag))) == ("borrowed", before)
+
+
+def test_a_default_is_not_aimed_at_the_one_row_that_strides_leave_of_a_default_size(store):
+    samples = lw.dim("samples")
+    x, w = lw.placeholder((samples, 64)), lw.placeholder((64, 64), constant=True)
+    k = lw.reduce_axis(64)
+    y = lw.compute((samples // 100, 64), lambda i, j: lw.sum(x[100 * i, k] * w[k, j], k))
+    dag = lw.ComputeDAG([x, w, y])
+    (variant,) = ScheduleChooser(store, TARGET, 2)(dag).variants
+    assert variant.schedule == Space(dag, TARGET, 2, {"samples": 1 << 14}).realize({}).schedule
+    assert variant.schedule != Space(dag, TARGET, 2, {"samples": 128}).realize({}).schedule

@@ -10,6 +10,7 @@ import loopwright as lw
 from loopwright.compute_dag.evaluate import evaluate_expr
 from loopwright.records import Record, open_records
 from loopwright.scheduler.chooser import ScheduleChooser
+from loopwright.scheduler.space import Space
 from loopwright.target import resolve_target
 from tests.scheduler.simulation import TARGET, borrowed_from
 from tests.scheduler.workloads import attention, dense

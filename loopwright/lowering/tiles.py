@@ -219,7 +219,8 @@ class _RegisterTile:
             *_loops(self.nest, self.places, summing, (update,)),
             *_loops(_bare(self.nest), self.spatial, extents, (self.commit(result),)),
         )
-        return (Allocate(self.sums, body, in_registers=True, spare_lanes=self.vector in self.spatial),)
+        spare = self.vector in self.spatial
+        return (Allocate(self.sums, body, in_registers=True, spare_lanes=spare),)
 
     def _clear(self, extents: Extents) -> Block:
         nothing = scalar.identity_of(str(self.definition.reduction), self.sums.dtype)

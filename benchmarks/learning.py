@@ -1,6 +1,6 @@
 """Does the learning earn its place? The full search, search without the model, and random picks.
 
-    python benchmarks/learning.py                       # one workload, three seeds; about 3 minutes
+    python benchmarks/learning.py                       # three workloads and seeds; 4 minutes
     python benchmarks/learning.py dense conv matmul --trials 200 --seeds 5
 
 Each run's best schedule after so many trials is timed again, with all the others interleaved, and
@@ -13,7 +13,7 @@ import statistics
 from report import Report, choose, note, parser_for
 
 import loopwright as lw
-from loopwright.api.workloads import attention, conv2d, dense, matmul
+from loopwright.api.workloads import attention, conv2d, dense, depthwise_conv2d, matmul
 from loopwright.records import open_records
 from loopwright.scheduler.space import Space
 from loopwright.scheduler.task import Task
@@ -25,6 +25,8 @@ WORKLOADS = {
     "matmul": lambda: matmul(127, 1021, 769),
     "dense": lambda: dense(128, 3072, 768, "gelu"),
     "conv": lambda: conv2d(64, 64, 56, 56, padding=1, activation="relu"),
+    "strided": lambda: conv2d(64, 128, 56, 56, stride=2, padding=1, activation="relu"),
+    "depthwise": lambda: depthwise_conv2d(144, 28, 28, kernel=5, stride=2, padding=2),
     "attention": lambda: attention(12, 128, 64),
 }
 STRATEGIES = {"full": "full search", "no_model": "without the model", "random": "random sampling"}
@@ -73,8 +75,13 @@ def compare(report, name, args):
 def main():
     parser = parser_for(__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", default=["conv"], help=", ".join(WORKLOADS))
-    add("--trials", type=int, default=104, help="in each run")
+    add(
+        "workloads",
+        nargs="*",
+        default=["matmul", "strided", "depthwise"],
+        help=", ".join(WORKLOADS),
+    )
+    add("--trials", type=int, default=40, help="in each run")
     add("--seeds", type=int, default=3)
     add("--threads", type=int, default=min(2, default_threads()))
     args = parser.parse_args()

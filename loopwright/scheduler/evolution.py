@@ -31,6 +31,9 @@ Strategy: TypeAlias = Literal["full", "no_model", "random"]  # the last two are 
 
 _SEEDS = 7  # borrowed and constructed schedules, for each size
 _BORROWED = 3
+_BY_RULE = (
+    2  # constructed seeds that keep their place: other sketches, of which a model knows least
+)
 _POOL_PER_PICK = 8  # scoring them all takes about a fifth as long as measuring the pick
 _CONTENDER = 1.3  # another sketch whose best is within this of the leader is still bred from
 _CROSSOVER_ODDS = 0.15
@@ -51,6 +54,7 @@ class Explorer:
         strategy: Strategy = "full",
     ) -> None:
         self._peers, self._hurried = peers, False
+        self._model: CostModel | None = None
         self._ledger, self._rng, self._strategy = ledger, rng, strategy
         self._openers = self._first_schedules(initial)
         self._seeds = self._later_seeds(recorded) if strategy != "random" else iter(())
@@ -64,12 +68,12 @@ class Explorer:
     ) -> list[Schedule]:
         """Up to `count` new schedules; none if the space is exhausted."""
         self._picked, self._hurried = {}, hurried
+        self._model = model = model if self._strategy == "full" else None
         self._batches += 1
         self._take(self._openers, count)
         self._take(self._seeds, count)
         standing = self._ledger.standings[-self._batches % len(self._ledger.standings)]
         if len(self._picked) < count and self._strategy != "random":
-            model = model if self._strategy == "full" else None
             for source, share in ((self._from_peers, 8), (self._combined, 4), (self._hints, 2)):
                 room = len(self._picked) + max(count // share, 1)
                 self._take(source(standing), min(room, count))
@@ -115,10 +119,15 @@ class Explorer:
                 close_only=False,
                 hurried=self._hurried,
             )
-            borrowed = adapt(standing.space, near)
-            lists.append([*borrowed, *standing.space.constructed()[1:]][:_SEEDS])
+            borrowed = [candidate.schedule for candidate in adapt(standing.space, near)]
+            made = [candidate.schedule for candidate in standing.space.constructed()[1:]]
+            likely = self._likeliest(standing, made[_BY_RULE:])
+            lists.append([*borrowed, *made[:_BY_RULE], *likely][:_SEEDS])
         for row in itertools.zip_longest(*lists):
-            yield from (candidate.schedule for candidate in row if candidate is not None)
+            yield from (schedule for schedule in row if schedule is not None)
+
+    def _likeliest(self, standing: Standing, pool: list[Schedule]) -> list[Schedule]:
+        return pool if self._model is None else _varied(_scores(standing, pool, self._model))
 
     def _from_peers(self, standing: Standing) -> Iterator[Schedule]:
         """What this run has found for the model's other kernels of the same structure."""
@@ -147,10 +156,15 @@ class Explorer:
             for name, decision in leader.decisions.items()
             for rank, option in enumerate(decision.promising)
         ]
+        keys: dict[Schedule, object] = {}
         for *_, name, option in sorted(hints, key=lambda hint: hint[:2]):
             if (key := (standing, sketch_of(leader), name, option)) not in self._hinted:
-                self._hinted.add(key)
-                yield from _realized(standing.space, [changes | {name: option}])
+                made = next(_realized(standing.space, [changes | {name: option}]), None)
+                if made is None or not self._is_new(made) or keys.setdefault(made, key) is not key:
+                    self._hinted.add(key)
+        for schedule in self._likeliest(standing, list(keys)):
+            self._hinted.add(keys[schedule])
+            yield schedule
 
     def _leader(self, standing: Standing) -> Candidate | None:
         leader = standing.leader

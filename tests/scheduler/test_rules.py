@@ -200,3 +200,9 @@ def test_a_row_of_winograd_tiles_is_not_estimated_to_reach_into_the_next():
     schedule = space.Space(dag, AVX2, 2, {}).realize(values).schedule
     outputs = resolve(schedule, {})["conv.outputs"]
     assert (outputs.runs, outputs.region) == (14, (14, 4, 4, 32))
+
+
+def test_rows_that_share_their_cache_sets_are_streamed_a_few_at_a_time():
+    dag = named_workload("matmul", {"m": 100, "n": 1, "k": 1024})
+    assert int(default(dag).origin["contraction0.registers"].partition("x")[0]) <= 6
+    check(dag, 2, np.matmul)

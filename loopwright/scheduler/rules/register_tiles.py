@@ -162,6 +162,10 @@ class _Model:
     def _most_rows(self) -> int:
         """Every number of rows that a last tile can have is compiled, so rows must earn it."""
         assert self.row is not None
+        if self.shares_panels and self.vector.reduces:
+            apart = [self.draft.stride(x, self.row) * ITEM_BYTES[x.dtype] for x in self.loads]
+            if any(distance and distance % _DISTANT == 0 for distance in apart):
+                return 6  # each row is a stream, and they all compete for the same sets of L1
         if self.shares_panels:
             return 14 if not is_dynamic(self.row) or self.draft.target.vector_registers > 16 else 8
         return 1 if self.vector.reduces or is_dynamic(self.row) else 4

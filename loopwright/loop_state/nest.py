@@ -30,9 +30,9 @@ class Dimension(NamedTuple):
     """How one index of an access moves."""
 
     extent: int
-    rates: tuple[tuple[int, float], ...]  # (axis, elements moved by one step along it)
+    # (axis, elements moved by one step along it on average, the steps from one move to the next)
+    rates: tuple[tuple[int, float, int], ...]
     spread: int  # between the constant offsets of several reads
-    jumps: tuple[tuple[int, float, int], ...]  # (axis, elements, the steps between two jumps)
 
 
 class Access(NamedTuple):
@@ -43,10 +43,10 @@ class Access(NamedTuple):
     def box(self, tile: Tile) -> list[int]:
         """How much of each axis of the source a tile touches."""
         box = []
-        for extent, _, spread, jumps in self.dimensions:
+        for extent, rates, spread in self.dimensions:
             reach = 1.0 + spread
-            for axis, jump, period in jumps:
-                reach += jump * ((tile[axis] - 1) // period)
+            for axis, rate, period in rates:
+                reach += rate * period * ((tile[axis] - 1) // period)
             box.append(extent if reach > extent else int(reach))
         return box
 
@@ -162,9 +162,7 @@ def _work(definition: Definition, shapes: tuple[tuple[Extent, ...], ...], frozen
     sizes = dict(frozen)
     places = {axis: place for place, axis in enumerate(definition.all_axes.values())}
     extents = tuple(max(size_of(axis.extent, sizes), 0) for axis in places)
-    written = [
-        Dimension(extents[i], ((i, 1.0),), 0, ((i, 1.0, 1),)) for i in range(len(definition.axes))
-    ]
+    written = [Dimension(extents[i], ((i, 1.0, 1),), 0) for i in range(len(definition.axes))]
     reads = []
     for (source, loads), shape in zip(definition.reads.items(), shapes, strict=True):
         dimensions = tuple(
@@ -190,17 +188,12 @@ def _dimension(
     for position in positions:
         for axis, rate in rates_of(position, sizes).items():
             rates[axis] = max(rates.get(axis, 0), rate)
-    periods = {axis: _period(positions, axis) for axis in rates}
     offsets = [
         p.constant if isinstance(p, Sum) else p.value if isinstance(p, Const) else 0
         for p in positions
     ]
-    return Dimension(
-        extent,
-        tuple((places[axis], rate) for axis, rate in rates.items()),
-        max(offsets) - min(offsets),
-        tuple((places[a], rate * periods[a], periods[a]) for a, rate in rates.items()),
-    )
+    moves = tuple((places[axis], rate, _period(positions, axis)) for axis, rate in rates.items())
+    return Dimension(extent, moves, max(offsets) - min(offsets))
 
 
 def _period(positions: list[Expr], axis: Axis) -> int:

@@ -31,9 +31,7 @@ Strategy: TypeAlias = Literal["full", "no_model", "random"]  # the last two are 
 
 _SEEDS = 7  # borrowed and constructed schedules, for each size
 _BORROWED = 3
-_BY_RULE = (
-    2  # constructed seeds that keep their place: other sketches, of which a model knows least
-)
+_BY_RULE = 2  # constructed seeds that keep their place: a model knows least of other sketches
 _POOL_PER_PICK = 8  # scoring them all takes about a fifth as long as measuring the pick
 _CONTENDER = 1.3  # another sketch whose best is within this of the leader is still bred from
 _CROSSOVER_ODDS = 0.15
@@ -68,7 +66,7 @@ class Explorer:
     ) -> list[Schedule]:
         """Up to `count` new schedules; none if the space is exhausted."""
         self._picked, self._hurried = {}, hurried
-        self._model = model = model if self._strategy == "full" else None
+        self._model = model if self._strategy == "full" else None
         self._batches += 1
         self._take(self._openers, count)
         self._take(self._seeds, count)
@@ -78,11 +76,11 @@ class Explorer:
                 room = len(self._picked) + max(count // share, 1)
                 self._take(source(standing), min(room, count))
             if closing or (self._ledger.stale > _STALL and self._rng.random() < 0.5):
-                self._take(self._descend(standing, count, model), count)
+                self._take(self._descend(standing, count), count)
             elif count > 3 and self._rng.random() < 0.5:  # what the model would never choose
                 self._take(self._scrambled(standing, 4), len(self._picked) + 1)
             if len(self._picked) < count:
-                self._take(self._evolve(standing, count - len(self._picked), model), count)
+                self._take(self._evolve(standing, count - len(self._picked)), count)
         for other in (standing, *self._ledger.standings):
             self._take(self._remaining(other, count), count)
         return list(self._picked)
@@ -151,13 +149,8 @@ class Explorer:
         if (leader := self._leader(standing)) is None:
             return
         changes = departures(leader.values, standing.defaults)
-        hints = [
-            (decision.kind != "sketch", rank, name, option)
-            for name, decision in leader.decisions.items()
-            for rank, option in enumerate(decision.promising)
-        ]
         keys: dict[Schedule, object] = {}
-        for *_, name, option in sorted(hints, key=lambda hint: hint[:2]):
+        for name, option in leader.hints():
             if (key := (standing, sketch_of(leader), name, option)) not in self._hinted:
                 made = next(_realized(standing.space, [changes | {name: option}]), None)
                 if made is None or not self._is_new(made) or keys.setdefault(made, key) is not key:
@@ -181,9 +174,9 @@ class Explorer:
         schedules = [trial.schedule for trial in ranked]
         return list(dict.fromkeys([*schedules[:3], *list(heads.values())[:3], *schedules]))
 
-    def _evolve(self, standing: Standing, count: int, model: CostModel | None) -> list[Schedule]:
+    def _evolve(self, standing: Standing, count: int) -> list[Schedule]:
         """Two generations, the second bred from those of the first that the model likes."""
-        ranked = self._parents(standing)
+        ranked, model = self._parents(standing), self._model
         if model is None:
             return self._breed(standing, ranked, count)
         first = self._breed(standing, ranked, count * _POOL_PER_PICK * 5 // 8)
@@ -218,17 +211,14 @@ class Explorer:
                 break
         return list(children)
 
-    def _descend(self, standing: Standing, count: int, model: CostModel | None) -> list[Schedule]:
+    def _descend(self, standing: Standing, count: int) -> list[Schedule]:
         """The untried schedules that are one step along one decision from the leader."""
         leader = self._leader(standing)
         steps = list(neighbours(leader, adjacent_only=True)) if leader else []
         self._rng.shuffle(steps)
         fresh = filter(self._is_new, _realized(standing.space, steps))
-        if model is None:
-            return list(itertools.islice(fresh, count))
-        return _varied(
-            _scores(standing, list(itertools.islice(fresh, count * _POOL_PER_PICK)), model)
-        )
+        pool = count if self._model is None else count * _POOL_PER_PICK
+        return self._likeliest(standing, list(itertools.islice(fresh, pool)))
 
     def _scrambled(self, standing: Standing, count: int) -> Iterator[Schedule]:
         """The leader with some decisions drawn afresh. Drawing all gives far slower schedules."""

@@ -177,8 +177,10 @@ class _Stage:
         )
         step, moved = access.item_bytes, 0.0
         for axis in reversed(order):
-            extent, rates, *_ = access.dimensions[axis]
-            moved += step * sum([rate for along, rate in rates if along == loop.axis and rate >= 1])
+            extent, rates, _ = access.dimensions[axis]
+            moved += step * sum(
+                [rate for along, rate, _ in rates if along == loop.axis and rate >= 1]
+            )
             step *= source.region[axis] if source else extent
         return moved
 

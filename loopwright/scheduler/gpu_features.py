@@ -146,8 +146,8 @@ class _Launch:
             return 0
         axis = stage.loops[places[-1]].axis
         step, moved = 1.0, 0.0
-        for extent, rates, *_ in reversed(access.dimensions):
-            moved += step * sum(rate for along, rate in rates if along == axis)
+        for extent, rates, _ in reversed(access.dimensions):
+            moved += step * sum(rate for along, rate, _ in rates if along == axis)
             step *= extent
         vectors = [x.extent for x in stage.loops if x.kind is LoopKind.VECTOR and x.axis == axis]
         return moved * math.prod(vectors)

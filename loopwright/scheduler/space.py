@@ -52,6 +52,15 @@ class Candidate:
     def values(self) -> dict[str, Value]:
         return {name: decision.value for name, decision in self.decisions.items()}
 
+    def hints(self) -> list[tuple[str, Value]]:
+        """The single changes that the rules think promising: other sketches first, then by rank."""
+        ranked = [
+            (decision.kind != "sketch", rank, name, option)
+            for name, decision in self.decisions.items()
+            for rank, option in enumerate(decision.promising)
+        ]
+        return [hint[2:] for hint in sorted(ranked, key=lambda hint: hint[:2])]
+
 
 class Space:
     """Defaults aim at `sizes`, but every schedule is right for every size."""
@@ -103,12 +112,7 @@ class Space:
         """The default, then what the rules themselves think may beat it, most promising first."""
         default = self.realize({})
         found, seen = [default], {default.schedule}
-        hints = [
-            (decision.kind != "sketch", rank, name, option)
-            for name, decision in default.decisions.items()
-            for rank, option in enumerate(decision.promising)
-        ]
-        for _, _, name, option in sorted(hints, key=lambda hint: hint[:2]):
+        for name, option in default.hints():
             self._add({name: option}, found, seen)
         return found
 

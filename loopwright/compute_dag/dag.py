@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from loopwright.compute_dag import index, scalar, serialize
+from loopwright.compute_dag import identity, index, scalar, serialize
 from loopwright.compute_dag.dtypes import FLOATS, INDEX
 from loopwright.compute_dag.evaluate import evaluate_expr, size_of
 from loopwright.compute_dag.expr import Const, Dim, Expr, Extent, Op, Reduce
@@ -61,14 +61,7 @@ class ComputeDAG:
     @cached_property
     def dims(self) -> tuple[Dim, ...]:
         """The run-time sizes, in an order that does not depend on their names."""
-        places: list[Extent] = [extent for t in self.tensors for extent in t.shape]
-        places += [axis.extent for t in self.computed for axis in t.reduce_axes]
-        places += [*self.bodies.values(), *self.requires]
-        exprs = [e for e in places if isinstance(e, Expr)]
-        found = {e: None for e in exprs if isinstance(e, Dim)}
-        for e in exprs:
-            found.update({node: None for node in e.walk() if isinstance(node, Dim)})
-        return tuple(found)
+        return identity.ordered_dims(self)
 
     @cached_property
     def flops(self) -> Extent:
@@ -88,7 +81,7 @@ class ComputeDAG:
     @cached_property
     def workload_key(self) -> str:
         """A URL-safe hash of structure, shapes, dtypes and which inputs are constant."""
-        return serialize.workload_key(self)
+        return identity.workload_key(self)
 
     def to_json(self) -> str:
         return json.dumps(serialize.encode_dag(self), separators=(",", ":"))

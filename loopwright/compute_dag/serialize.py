@@ -1,4 +1,4 @@
-"""The JSON form of expressions and DAGs, and the workload key that is derived from it.
+"""The JSON form of expressions and DAGs.
 
 An expression is a list of nodes, each of which names its operands by their earlier position:
   ["const", dtype, value]   ["dim", name]   ["axis", place]   ["load", tensor, [indices]]
@@ -8,7 +8,6 @@ Decoding goes through the same checks as building a DAG by hand.
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -43,7 +42,7 @@ def distinct(names: Iterable[str]) -> list[str]:
     return list(taken)
 
 
-def _encode_node(
+def encode_node(
     node: Expr, args: list[Any], axes: Sequence[Axis], tensors: Mapping[Tensor, int]
 ) -> list[Any]:
     if isinstance(node, Const):
@@ -74,7 +73,7 @@ def encode_expr(
     nodes: list[Any] = []
     for node in e.walk():
         places[node] = len(nodes)
-        nodes.append(_encode_node(node, [places[a] for a in node.args], axes, tensors or {}))
+        nodes.append(encode_node(node, [places[a] for a in node.args], axes, tensors or {}))
     return nodes
 
 
@@ -122,7 +121,7 @@ def _decode_node(
     raise ValueError(f"unknown node {str(item)[:80]}")
 
 
-def _describe(
+def describe(
     dag: ComputeDAG, encode: Callable[[Extent, Sequence[Axis]], Any], named: bool
 ) -> dict[str, Any]:
     tensors = []
@@ -159,38 +158,7 @@ def encode_dag(dag: ComputeDAG) -> dict[str, Any]:
             e = substitute(e, dict(zip(axes, steady, strict=True)))
         return encode_expr(e, steady, places)
 
-    return {"format": FORMAT, **_describe(dag, encode, named=True), "stray_reads": dag.stray_reads}
-
-
-def workload_key(dag: ComputeDAG) -> str:
-    places = {tensor: place for place, tensor in enumerate(dag.tensors)}
-    dims = {d: place for place, d in enumerate(dag.dims)}
-
-    def fingerprint(e: Extent, axes: Sequence[Axis]) -> Any:
-        if not isinstance(e, Expr):
-            return e
-        hashes: dict[Expr, str] = {}
-        for node in e.walk():
-            args = [hashes[arg] for arg in node.args]
-            if isinstance(node, Dim):
-                item: list[Any] = ["dim", dims[node]]
-            elif isinstance(node, Sum):  # the order of terms depends on names
-                item = ["sum", sorted(zip(args, node.coefficients, strict=True)), node.constant]
-            elif isinstance(node, Op) and node.op in ("min", "max", "product"):
-                nested = [a for a in node.args if isinstance(a, Op) and a.op == node.op]
-                if node.dtype == dtypes.INDEX and nested:
-                    args = [hashes[leaf] for leaf in index.operands_of(node.op, node)]
-                item = [node.op, node.dtype, sorted(args)]
-            else:
-                item = _encode_node(node, args, axes, places)
-            hashes[node] = _hash(item)
-        return hashes[e]
-
-    return _hash(_describe(dag, fingerprint, named=False))
-
-
-def _hash(data: Any) -> str:
-    return hashlib.sha256(json.dumps(data, separators=(",", ":")).encode()).hexdigest()[:24]
+    return {"format": FORMAT, **describe(dag, encode, named=True), "stray_reads": dag.stray_reads}
 
 
 def decode_dag(text: str | bytes | Mapping[str, Any]) -> tuple[list[Tensor], dict[str, Any]]:

@@ -11,7 +11,7 @@ from loopwright import lowering
 from loopwright.compute_dag import ComputeDAG, Dim, index
 from loopwright.compute_dag.rewrite import substitute_extent
 from loopwright.compute_dag.serialize import decode_expr, encode_expr
-from loopwright.errors import UnsupportedError
+from loopwright.errors import InternalError, UnsupportedError
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.choice import Choice, Variant
 from loopwright.lowering.native import NativeFunction, compile_function, llvm_text
@@ -70,11 +70,14 @@ class Job:
         return llvm_text(lowering.lower(self.choice, self.target).main, self.target, self.symbol)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _job_from_notes, (self.key, self.notes, self.target)
+        workload = self.choice.variants[0].schedule.dag.workload_key
+        return _job_from_notes, (self.key, workload, self.notes, self.target)
 
 
-def _job_from_notes(key: str, notes: Mapping[str, str], target: Target) -> Job:
+def _job_from_notes(key: str, workload: str, notes: Mapping[str, str], target: Target) -> Job:
     dag = ComputeDAG.from_json(notes["dag"])
+    if dag.workload_key != workload:  # its code could take the sizes in another order
+        raise InternalError(f"the workload {workload} was read back as {dag.workload_key}")
     variants = [
         Variant(Schedule.from_json(dag, schedule), index.as_index(decode_expr(when)))
         for schedule, when in json.loads(notes["variants"])

@@ -98,8 +98,9 @@ class KernelTable:
         if (identity := (dag.workload_key, device)) not in self._jobs:
             choice = self.choose(dag)
             notes = notes_of(dag, choice)
-            # The DAG's names are part of the key, since the code's error messages show them.
-            self._jobs[identity] = Job(self._key(device, notes), choice, notes, self.target)
+            # The workload key fixes the order of the size arguments; error messages show the names.
+            key = self._key(device, dag.workload_key, notes)
+            self._jobs[identity] = Job(key, choice, notes, self.target)
         return self._jobs[identity]
 
     def _add_kernel(self, kernel: ir.Kernel, device: int) -> Compiled:

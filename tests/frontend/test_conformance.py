@@ -47,7 +47,7 @@ def check(names):
 
 
 def test_a_seeded_sample():
-    check(random.Random(0).sample(list(all_cases()), SAMPLE))
+    check(random.Random(0).sample(list(all_cases()), SAMPLE) * 2)  # the second time from the cache
 
 
 @pytest.mark.slow

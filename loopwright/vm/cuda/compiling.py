@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import logging
 
 from loopwright import lowering
 from loopwright.compute_dag.evaluate import size_of
-from loopwright.compute_dag.serialize import encode_expr
 from loopwright.graph import ir
 from loopwright.graph.gpu_placement import place_on_gpu
 from loopwright.loop_state.choice import Chooser
@@ -17,6 +15,7 @@ from loopwright.lowering.native import compile_function
 from loopwright.target import host_target
 from loopwright.target.cuda import CudaTarget
 from loopwright.vm.bytecode import HOST
+from loopwright.vm.kernel_code import notes_of
 from loopwright.vm.kernel_table import Compiled, KernelTable
 from loopwright.vm.object_cache import ObjectCache
 from loopwright.vm.program import KernelEntry
@@ -52,8 +51,7 @@ class _GpuTable(KernelTable):
         if device == HOST:
             return super()._add_kernel(kernel, device)
         dag, choice = kernel.dag, self._choose_for_gpu(kernel.dag)
-        variants = [(v.schedule.to_json(), encode_expr(v.when)) for v in choice.variants]
-        notes = {"dag": dag.to_json(), "variants": json.dumps(variants)}
+        notes = notes_of(dag, choice)
         lowered = lowering.lower(choice, self._gpu)
         code = ptx.compile_gpu(lowered.main, self._gpu, f"lw_{len(self.entries)}")
         entry = KernelEntry(kernel.name, code, dag.workload_key, choice.source, device, notes)

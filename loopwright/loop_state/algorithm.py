@@ -163,6 +163,18 @@ def factored(stage: Stage, loop: str, name: str) -> tuple[Definition, Definition
     return partial, Definition(old.name, old.axes, total, (over,), old.reduction)
 
 
+def slides(position: Expr) -> bool:
+    """Whether different points share a value of this index, as in a window that overlaps."""
+    terms = sorted(index.terms_of(position)[0].items(), key=lambda pair: abs(pair[1]))
+    reach = 0.0
+    for term, coefficient in terms:
+        if isinstance(term, Axis):
+            if abs(coefficient) <= reach:
+                return True
+            reach += abs(coefficient) * term.hi
+    return False
+
+
 def factors_of(definition: Definition) -> tuple[Expr, Expr] | None:
     """The two sides of a sum of products."""
     term = definition.term

@@ -12,7 +12,7 @@ from loopwright.compute_dag import Axis, Expr, Extent, Load, Op, index, scalar
 from loopwright.compute_dag.expr import is_op
 from loopwright.compute_dag.rewrite import substitute
 from loopwright.errors import ScheduleError
-from loopwright.loop_state.algorithm import factors_of, safely
+from loopwright.loop_state.algorithm import factors_of, safely, slides
 from loopwright.loop_state.definition import Definition, named_axes, without_unit_axes
 
 # operation -> the types of the values packed in its two operands
@@ -56,14 +56,14 @@ def as_words(
     word = Axis(axis.name, index.ceildiv(axis.extent, width), reduces=True)
     stages, reads = [], []
     for load, name, shape in zip(operands, names, shapes, strict=True):
-        used = [a for a in definition.all_axes.values() if a in load.vars]
-        used.sort(key=lambda a: next(i for i, e in enumerate(load.args) if a in e.vars))
+        whole, indices = _without_windows(load, shape, axis)
+        valid = safely(definition, whole, shape)
+        used = [a for a in (*definition.all_axes.values(), *indices) if a in whole.vars]
+        used.sort(key=lambda a: next(i for i, e in enumerate(whole.args) if a in e.vars))
         axes, _ = named_axes([(a.name, (word if a is axis else a).extent) for a in used])
-        values = dict(zip(used, axes, strict=True))
-        valid = safely(definition, load, shape)
-        term = _word(load, values, axis, width, valid)
+        term = _word(whole, dict(zip(used, axes, strict=True)), axis, width, valid)
         stages.append(Definition(name, axes, without_unit_axes(term, axes), role="words"))
-        reads.append(stages[-1].at(*(word if a is axis else a for a in used)))
+        reads.append(stages[-1].at(*(word if a is axis else indices.get(a, a) for a in used)))
     if width == 4 and dtypes == ("int8", "uint8"):
         reads, dtypes = reads[::-1], dtypes[::-1]
     op = "dot_i16" if width == 2 else next(op for op, pair in DOTS.items() if pair == dtypes)
@@ -74,6 +74,19 @@ def as_words(
         stages[1],
         Definition(definition.name, definition.axes, term, reduce_axes, "sum"),
     )
+
+
+def _without_windows(
+    load: Load, shape: tuple[Extent, ...], axis: Axis
+) -> tuple[Load, dict[Axis, Expr]]:
+    """The load with an axis over each dimension that a window slides along, and the indices that
+    those axes stand for. Words are then made once, and not for every position of the window."""
+    args, indices = list(load.args), {}
+    for place, at in enumerate(load.args):
+        if slides(at) and axis not in at.vars and not at.reads:
+            args[place] = own = Axis(f"p{place}", shape[place], serial=-1)
+            indices[own] = at
+    return Load(load.source, tuple(args)), indices
 
 
 def _word(load: Load, values: dict[Axis, Axis], axis: Axis, width: int, valid: Expr) -> Expr:

@@ -7,21 +7,26 @@
 
 Each transform is one expression that selects on its position in the tile. With those two loops
 unrolled the selections vanish, and the passes along rows are shared between outputs.
+
+For 8-bit integers, U and V hold two channels in each word, and M takes integer dot products.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from loopwright.compute_dag import Axis, Const, Expr, Load, Op, index, scalar
+from loopwright.compute_dag.dtypes import FLOATS, INTEGER_RANGE, ITEM_BYTES
 from loopwright.compute_dag.rewrite import substitute
 from loopwright.errors import ScheduleError
+from loopwright.loop_state import winograd_transforms as transforms
 from loopwright.loop_state.algorithm import factors_of
 from loopwright.loop_state.definition import Definition, named_axes, without_unit_axes
-
-Transform = Callable[[Sequence[Expr]], list[Expr]]
+from loopwright.loop_state.dot_product import narrow_operands
+from loopwright.loop_state.winograd_transforms import Transform
 
 
 class Convolution(NamedTuple):
@@ -36,8 +41,9 @@ class Convolution(NamedTuple):
 @lru_cache(256)
 def match_convolution(definition: Definition) -> Convolution | None:
     """Recognise a 3x3 window that slides by one, from the access pattern alone."""
-    sides = factors_of(definition)
-    if sides is None or definition.dtype not in ("float32", "float64"):
+    floats = definition.dtype in ("float32", "float64")
+    sides = factors_of(definition) if floats else narrow_operands(definition)
+    if sides is None or not (floats or all(ITEM_BYTES[side.dtype] == 1 for side in sides)):
         return None
     if not all(axis.extent.lo > 0 for axis in definition.reduce_axes):
         return None
@@ -47,7 +53,8 @@ def match_convolution(definition: Definition) -> Convolution | None:
         windows = [w for e in image.args if (w := _window(e, image, filters)) is not None]
         if len(windows) >= 2 and not any(e.reads for e in image.args + filters.args):
             (row, tap_row), (column, tap_column) = windows[-2:]
-            return Convolution(image, filters, (row, column), (tap_row, tap_column))
+            found = Convolution(image, filters, (row, column), (tap_row, tap_column))
+            return found if floats or _paired_axis(definition, found) is not None else None
     return None
 
 
@@ -62,57 +69,34 @@ def _window(position: Expr, image: Load, filters: Load) -> tuple[Axis, Axis] | N
     return (slide, tap) if alone and fits and slide not in filters.vars else None
 
 
-def _fma(a: Expr, factor: float, b: Expr) -> Expr:
-    return Op("fma", (a, Const(factor, a.dtype), b), a.dtype)
+def _paired_axis(definition: Definition, found: Convolution) -> Axis | None:
+    """The channels that 8-bit operands take two at a time."""
+    shared = found.image.vars & found.filters.vars
+    channels = [a for a in definition.reduce_axes if a in shared and a not in set(found.taps)]
+    return max(channels, key=lambda axis: axis.extent.lo, default=None)
 
 
-def _filter_2(g: Sequence[Expr]) -> list[Expr]:
-    ends = g[0] + g[2]
-    return [g[0], (ends + g[1]) / 2, (ends - g[1]) / 2, g[2]]
+def tiles_of(definition: Definition) -> tuple[int, ...]:
+    """The tiles that it can take. For integers, those that are exact whatever the values."""
+    if (found := match_convolution(definition)) is None:
+        return ()
+    if definition.dtype in FLOATS:
+        return transforms.TILES
+    terms = math.prod(axis.extent.hi for axis in definition.reduce_axes)
+    largest = math.prod(max(map(abs, INTEGER_RANGE[x.dtype])) for x in (found.image, found.filters))
+    return tuple(m for m in transforms.TILES if terms * largest < transforms.exact_below(m))
 
 
-def _input_2(d: Sequence[Expr]) -> list[Expr]:
-    return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+def _in_pairs(load: Load, axis: Axis, half: Axis) -> Expr:
+    """low + high * 2^16, of a channel from each half. Transforms are linear, so they treat both."""
+    later = half + half.extent
+    high = scalar.where(later < axis.extent, substitute(load, {axis: later}), 0)
+    return substitute(load, {axis: half}).astype("int32") + (high.astype("int32") << 16)
 
 
-def _output_2(m: Sequence[Expr]) -> list[Expr]:
-    return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
-
-
-# F(4, 3) interpolates at 0, 1, -1, 2, -2 and infinity.
-def _filter_4(g: Sequence[Expr]) -> list[Expr]:
-    near, far = g[0] + g[2], _fma(g[2], 4, g[0])
-    rising, falling = _fma(g[1], 2, far), _fma(g[1], -2, far)
-    return [g[0] / 4, (near + g[1]) / -6, (near - g[1]) / -6, rising / 24, falling / 24, g[2]]
-
-
-def _input_4(d: Sequence[Expr]) -> list[Expr]:
-    even, odd = _fma(d[2], -4, d[4]), _fma(d[1], -4, d[3])
-    even_step, odd_step = d[4] - d[2], d[3] - d[1]
-    return [
-        _fma(d[0], 4, _fma(d[2], -5, d[4])),
-        even + odd,
-        even - odd,
-        _fma(odd_step, 2, even_step),
-        _fma(odd_step, -2, even_step),
-        _fma(d[1], 4, _fma(d[3], -5, d[5])),
-    ]
-
-
-def _output_4(m: Sequence[Expr]) -> list[Expr]:
-    near_sum, near_gap, far_sum, far_gap = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    return [
-        m[0] + near_sum + far_sum,
-        _fma(far_gap, 2, near_gap),
-        _fma(far_sum, 4, near_sum),
-        _fma(far_gap, 8, near_gap) + m[5],
-    ]
-
-
-_TRANSFORMS: dict[int, tuple[Transform, Transform, Transform]] = {
-    2: (_filter_2, _input_2, _output_2),
-    4: (_filter_4, _input_4, _output_4),
-}
+def _as_word(pair: Expr) -> Expr:
+    """Two int16 side by side: a negative low half returns what it borrowed from the high one."""
+    return pair + ((pair & 0x8000) << 1)
 
 
 def _both_ways(
@@ -146,21 +130,44 @@ def _stage(
     return Definition(name, own, term, reduced, "sum" if reduced else None, f"winograd_{role}")
 
 
+def _checked(definition: Definition, m: int) -> Convolution:
+    if (found := match_convolution(definition)) is None:
+        raise ScheduleError(
+            f"{definition.name} is not a float 3x3 convolution with stride 1, "
+            "nor one of 8-bit integers that sums over channels"
+        )
+    if m not in transforms.TILES:
+        raise ScheduleError(f"Winograd's output tile is 2 or 4, not {m}")
+    if m not in tiles_of(definition):
+        raise ScheduleError(f"{definition.name} has too many channels for F({m}, 3) to be exact")
+    return found
+
+
+def _operands(definition: Definition, found: Convolution) -> tuple[list[Axis], Expr, Expr]:
+    """The axes that the products are summed over, and the image and the filters along them."""
+    channels = [a for a in definition.reduce_axes if a not in set(found.taps)]
+    if definition.dtype in FLOATS:
+        return channels, found.image, found.filters
+    paired = _paired_axis(definition, found)
+    assert paired is not None
+    half = Axis(paired.name, index.ceildiv(paired.extent, 2), reduces=True)
+    image, filters = (_in_pairs(load, paired, half) for load in (found.image, found.filters))
+    return [half if axis is paired else axis for axis in channels], image, filters
+
+
 @lru_cache(256)
 def transformed(definition: Definition, m: int, names: tuple[str, ...]) -> tuple[Definition, ...]:
     """U, V, M and Y under these names, then the convolution itself as a view of Y."""
-    found = match_convolution(definition)
-    if found is None:
-        raise ScheduleError(f"{definition.name} is not a float 3x3 convolution with stride 1")
-    if m not in _TRANSFORMS:
-        raise ScheduleError(f"Winograd's output tile is 2 or 4, not {m}")
-    on_filters, on_inputs, on_outputs = _TRANSFORMS[m]
-    image, filters, positions, taps = found
+    image, filters, positions, taps = found = _checked(definition, m)
     others = [a for a in definition.axes if a not in set(positions)]
     batch = [a for a in others if a not in filters.vars]
     groups = [a for a in others if a in filters.vars and a in image.vars]
     features = [a for a in others if a in filters.vars and a not in image.vars]
-    channels = [a for a in definition.reduce_axes if a not in set(taps)]
+    channels, pixels, weights = _operands(definition, found)
+    floats = definition.dtype in FLOATS
+    on_filters, on_inputs, on_outputs = (
+        transforms.for_floats(m) if floats else transforms.for_integers(m)
+    )
     grid = [*(a.extent for a in batch), *(index.ceildiv(p.extent, m) for p in positions)]
     tile = Axis("tile", index.product(grid), serial=-1)
     a, b = Axis("a", m + 2, serial=-1), Axis("b", m + 2, serial=-1)
@@ -173,21 +180,26 @@ def transformed(definition: Definition, m: int, names: tuple[str, ...]) -> tuple
         # The window's index is a plain sum, so the whole offset can stand for its first part.
         places = (*outer, *at, index.ZERO, index.ZERO)
         values = dict(zip((*batch, *positions, *taps), places, strict=True))
-        return scalar.where(scalar.all_of(inside), substitute(image, values), 0)
+        return scalar.where(scalar.all_of(inside), substitute(pixels, values), 0)
 
     def tap(r: int, c: int) -> Expr:
-        return substitute(filters, dict(zip(taps, (r, c), strict=True)))
+        return substitute(weights, dict(zip(taps, (r, c), strict=True)))
+
+    def operand(transform: Transform, size: int, element: Callable[[int, int], Expr]) -> Expr:
+        value = _both_ways(transform, size, element, a, b)
+        return value if floats else _as_word(value)
 
     u_axes, v_axes = [a, b, *groups, *channels, *features], [tile, a, b, *groups, *channels]
-    u = _stage(names[0], "filters", u_axes, _both_ways(on_filters, 3, tap, a, b))
-    v = _stage(names[1], "inputs", v_axes, _both_ways(on_inputs, m + 2, pixel, a, b))
+    u = _stage(names[0], "filters", u_axes, operand(on_filters, 3, tap))
+    v = _stage(names[1], "inputs", v_axes, operand(on_inputs, m + 2, pixel))
     kept = [*groups, *features]
-    products = _stage(
-        names[2], "products", [tile, a, b, *kept], v.at(*v_axes) * u.at(*u_axes), channels
-    )
+    sides = v.at(*v_axes), u.at(*u_axes)
+    term = sides[0] * sides[1] if floats else Op("dot_i16", sides, "int32")
+    products = _stage(names[2], "products", [tile, a, b, *kept], term, channels)
     entry = _both_ways(
         on_outputs, m + 2, lambda r, c: products.at(tile, Const(r), Const(c), *kept), y, x
     )
+    entry = entry if floats else transforms.unscaled(m, entry)
     tiles = _stage(names[3], "outputs", [tile, y, x, *kept], entry)
     which = index.flat_offset([*batch, *(p // m for p in positions)], grid)
     view = without_unit_axes(tiles.at(which, *(p % m for p in positions), *kept), definition.axes)

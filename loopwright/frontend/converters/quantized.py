@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from loopwright.compute_dag import index
 from loopwright.errors import ShapeError
 from loopwright.frontend.converters.sliding import geometry, taps_of
@@ -13,7 +15,7 @@ from loopwright.graph import ir, ops
 from loopwright.graph.builder import constant, require
 from loopwright.graph.ops import quantization
 from loopwright.graph.ops.layers import along
-from loopwright.graph.ops.quantization import centered, integer_matmul
+from loopwright.graph.ops.quantization import centered, integer_conv, integer_matmul
 from loopwright.graph.values import view
 
 
@@ -111,13 +113,8 @@ def _convolved(
 ) -> ir.Node:
     zero = None if zero is None else view(zero, ())
     weight_zero = None if weight_zero is None else _per_channel(weight_zero, weight, 0)
-    sums: ir.Node = ops.conv(
-        centered(node[0], zero),
-        centered(weight, weight_zero),
-        groups=node.attr("group"),
-        **geometry(node, taps_of(node, weight)),
-    )
-    return sums
+    convolve = partial(ops.conv, groups=node.attr("group"), **geometry(node, taps_of(node, weight)))
+    return integer_conv(convolve, node[0], weight, zero, weight_zero)
 
 
 @converter("ConvInteger")

@@ -38,10 +38,12 @@ def conv(
     groups: int = 1,
     channels_last: bool = False,
     rectify: float | None = None,
+    fill: int = 0,
 ) -> Tensor:
     """Correlate `x` with `weight[outputs, channels / groups, *taps]`; integers sum in int32.
 
-    With `rectify`, `x` first goes through a ReLU that has this slope below zero.
+    With `rectify`, `x` first goes through a ReLU that has this slope below zero. `fill` is
+    the value of the padding, which for a quantised image is its zero point.
     """
     layout = Layout(channels_last)
     batch, channels, space = layout.split(x.shape)
@@ -56,7 +58,7 @@ def conv(
     reach = [window.reach(count) for window, count in zip(sliding, counts, strict=True)]
     before = [window.before for window in sliding]
     change = None if rectify is None else partial(_rectified, slope=rectify)
-    source = padded(x, layout, before, reach, Const(0, x.dtype), change)
+    source = padded(x, layout, before, reach, Const(fill, x.dtype), change)
     per_group = index.as_extent(outputs // groups)
 
     def total(n: Expr, group: Extent, member: Extent, positions: Sequence[Expr]) -> Expr:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from loopwright.compute_dag import Expr, Extent, Tensor, cast, compute, where
 from loopwright.compute_dag import functions as fn
 from loopwright.compute_dag.dtypes import FLOATS, INTEGER_RANGE
 from loopwright.errors import InputError
 from loopwright.graph.broadcasting import elementwise
-from loopwright.graph.builder import array_of
+from loopwright.graph.builder import array_of, constant
 from loopwright.graph.ir import Node
 from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.axes import replaced
@@ -103,6 +105,32 @@ def integer_matmul(
     for correction in corrections:
         result = result - correction
     return result
+
+
+def integer_conv(
+    convolve: Callable[..., Node],
+    x: Node,
+    weight: Node,
+    zero: Node | None,
+    weight_zero: Node | None,
+    channels_last: bool = False,
+) -> Node:
+    """convolve(x - zero, weight - weight_zero) in int32; `convolve` takes `fill=` as `conv` does.
+
+    Where the weights and the zero points are constant, both operands keep their 8 bits, which
+    integer dot instructions and Winograd need. The zero point is then corrected for afterwards.
+    """
+    weight = centered(weight, weight_zero)
+    if (filters := array_of(weight)) is None:
+        return convolve(centered(x, zero), weight)
+    if weight.dtype == "int16" and (filters == filters.astype("int8")).all():
+        weight = weight.astype("int8")
+    if (offset := array_of(_unless_zero(zero))) is None:
+        return convolve(centered(x, zero), weight)
+    totals = filters.sum(tuple(range(1, filters.ndim)), "int32") * offset.astype("int32")
+    trailing = 0 if channels_last else x.ndim - 2
+    sums: Node = convolve(x, weight, fill=offset.item())
+    return sums - constant(totals.reshape(-1, *[1] * trailing))
 
 
 def centered(x: Node, zero: Node | None) -> Node:

@@ -10,7 +10,7 @@ from loopwright.graph.builder import array_of, constant
 from loopwright.graph.ir import Node
 from loopwright.graph.operator import is_apply
 from loopwright.graph.ops.numerics import is_one
-from loopwright.graph.ops.quantization import centered, integer_matmul
+from loopwright.graph.ops.quantization import integer_conv, integer_matmul
 from loopwright.graph.rewrites.matching import Matcher, applied, reapply
 from loopwright.graph.values import view
 
@@ -22,6 +22,8 @@ class UseIntegerProducts(Matcher):
         if is_apply(old, "dequantize"):
             return self._folded(old)
         if not is_apply(old, "matmul", "conv") or old.dtype != "float32":
+            return None
+        if old.attrs.get("fill") or old.attrs.get("rectify") is not None:
             return None
         x, weight = (_narrow_source(arg) for arg in old.args)
         if x is None or weight is None or min(x.ndim, weight.ndim) < 2:
@@ -42,8 +44,12 @@ class UseIntegerProducts(Matcher):
         b, b_scale, b_zero = map(self.new, weight.args)
         a_scale, a_zero = view(a_scale, ()), view(a_zero, ())
         trailing = 0 if old.attrs.get("channels_last", True) else old.ndim - 2
+
+        def convolve(*operands: Node, fill: int = 0) -> Node:
+            return reapply(old, operands, fill=fill)
+
         if is_apply(old, "conv"):
-            sums = reapply(old, [centered(a, a_zero), centered(b, b_zero)])
+            sums = integer_conv(convolve, a, b, a_zero, b_zero, old.attrs["channels_last"])
         else:
             b_zero = view(b_zero, (b_zero.tensor_type.size,))
             sums = integer_matmul(a, b, a_zero, b_zero, transpose_b=old.attrs["transpose_b"])

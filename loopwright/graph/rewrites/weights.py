@@ -96,6 +96,8 @@ class FoldIntoWeights(Matcher):
         pad = applied(self.new(conv.args[0]), "pad")
         if pad is None or pad.attrs["mode"] != "constant" or number(pad.args[1]) != 0:
             return None
+        if conv.attrs["fill"]:
+            return None
         layout = Layout(conv.attrs["channels_last"])
         sides = [layout.split(pad.attrs[side]) for side in ("before", "after")]
         added = [width for _, _, space in sides for width in space]

@@ -329,4 +329,7 @@ class Arithmetic:
         if op == "dot_u8_i8":
             return self.call(a.type, f"llvm.x86.avx512.vpdpbusd.{bits}", total, left, right)
         name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
-        return self.text.binary("add", total, self.call(a.type, f"llvm.x86.{name}", left, right))
+        total = self.text.binary("add", total, self.call(a.type, f"llvm.x86.{name}", left, right))
+        # Empty assembly hides the sum. LLVM would regroup an unrolled loop's integer additions into
+        # trees, whose partial sums push the register tile onto the stack.
+        return self.text.pure(a.type, f'call {a.type} asm "", "=v,0"({total}) nounwind readnone')

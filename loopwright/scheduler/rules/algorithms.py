@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from loopwright.compute_dag.dtypes import ITEM_BYTES
+from loopwright.compute_dag.dtypes import FLOATS, ITEM_BYTES
+from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.dot_product import narrow_operands
-from loopwright.loop_state.winograd import Convolution, match_convolution
+from loopwright.loop_state.winograd import Convolution, match_convolution, tiles_of
 from loopwright.lowering.math import has_dot_product
 from loopwright.scheduler.rules.draft import Draft, ceil_div, long_axes
 
@@ -19,20 +20,26 @@ def choose_algorithms(draft: Draft) -> None:
         definition = draft.definition(name)
         if definition.reduction is None or not draft.is_free(name) or draft.stage(name).layout:
             continue
-        if draft.allows_winograd and (convolution := match_convolution(definition)) is not None:
-            _winograd(draft, name, convolution)
-        elif narrow_operands(definition) is not None:
+        if draft.allows_winograd and _winograd(draft, name):
+            continue
+        if narrow_operands(definition) is not None:
             _dot_product(draft, name)
-        else:
+        elif not (draft.allows_winograd and tiles_of(definition)):
             _rfactor(draft, name)
 
 
-def _winograd(draft: Draft, name: str, convolution: Convolution) -> None:
-    cycles = {tile: _winograd_cycles(draft, name, convolution, tile) for tile in (0, 2, 4)}
+def _winograd(draft: Draft, name: str) -> bool:
+    definition = draft.definition(name)
+    convolution, options = match_convolution(definition), (0, *tiles_of(definition))
+    usable = definition.dtype in FLOATS or has_dot_product("dot_i16", draft.target)
+    if convolution is None or not options[1:] or not usable:
+        return False
+    cycles = {tile: _winograd_cycles(draft, name, convolution, tile) for tile in options}
     ranked = sorted(cycles, key=cycles.__getitem__)
     close = [tile for tile in ranked if cycles[tile] < 2 * cycles[ranked[0]]]
-    if tile := draft.about(name)("winograd", "sketch", (0, 2, 4), ranked[0], promising=close):
+    if tile := draft.about(name)("winograd", "sketch", options, ranked[0], promising=close):
         draft.schedule = draft.schedule.winograd(name, tile)
+    return bool(tile)
 
 
 def _winograd_cycles(draft: Draft, name: str, convolution: Convolution, tile: int) -> float:
@@ -45,7 +52,8 @@ def _winograd_cycles(draft: Draft, name: str, convolution: Convolution, tile: in
     tiles = math.prod(ceil_div(draft.size(axis.extent), side) for axis in positions)
     points = (tile + 2) ** 2 if tile else 9
     weights = points * math.prod(n for a, n in sizes.items() if a in filters.vars)
-    operations = float(points * tiles * math.prod(sizes.values()))
+    together = 1 if definition.dtype in FLOATS else 2 if tile else _widths(draft, definition)[0]
+    operations = points * tiles * math.prod(sizes.values()) / together
     if tile:
         inputs = math.prod(n for a, n in sizes.items() if a in image.vars)
         outputs = math.prod(n for a, n in sizes.items() if not a.reduces)
@@ -54,8 +62,16 @@ def _winograd_cycles(draft: Draft, name: str, convolution: Convolution, tile: in
         operations = operations * 1.1 + 14 * points * tiles * (inputs * wasted_lanes + outputs)
         if filters.source.name not in draft.constants():
             operations += 40 * weights
-    streaming = weights * ITEM_BYTES[definition.dtype] / _MEMORY_BYTES_PER_CYCLE
+    streaming = weights * ITEM_BYTES[definition.dtype] / together / _MEMORY_BYTES_PER_CYCLE
     return operations / (2 * draft.lanes(definition) * draft.threads) + streaming
+
+
+def _widths(draft: Draft, definition: Definition) -> list[int]:
+    """How many of these narrow integers the target can multiply and add at once; widest first."""
+    kinds = sorted((x.dtype for x in narrow_operands(definition) or ()), reverse=True)
+    four = "int16" not in kinds and "dot_" + "_".join(f"{kind[0]}8" for kind in kinds)
+    widths = [4] * bool(four and has_dot_product(four, draft.target))
+    return widths + [2] * has_dot_product("dot_i16", draft.target)
 
 
 def _dot_product(draft: Draft, name: str) -> None:
@@ -69,12 +85,9 @@ def _dot_product(draft: Draft, name: str) -> None:
     if not alone or not draft.reuses(name):
         return
     axis = max(alone, key=lambda a: draft.size(a.extent))
-    kinds = sorted((x.dtype for x in operands), reverse=True)
-    four = "int16" not in kinds and "dot_" + "_".join(f"{kind[0]}8" for kind in kinds)
-    widths = [4] * bool(four and has_dot_product(four, draft.target))
-    widths += [2] * has_dot_product("dot_i16", draft.target)
+    widths = _widths(draft, definition)
     default = widths[0] if widths and (plain or draft.size(axis.extent) >= 8) else 0
-    options = [0, 2, *[4] * bool(four)]
+    options = [0, 2, *[4] * all(x.dtype != "int16" for x in operands)]
     if width := draft.about(name)("dot_product", "sketch", options, default, promising=widths):
         draft.schedule = draft.schedule.dot_product(name, axis.name, width)
 

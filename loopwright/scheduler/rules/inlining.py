@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from loopwright.compute_dag import Axis, Expr, Load, index
 from loopwright.compute_dag.expr import is_op
+from loopwright.loop_state.algorithm import slides
 from loopwright.loop_state.definition import Definition
 from loopwright.scheduler.rules.draft import Draft, long_axes, table_axes
 
@@ -78,18 +79,6 @@ def _read_once(definition: Definition, readers: list[Definition]) -> bool:
         return False
     axes = long_axes(tuple(readers[0].all_axes.values()))
     return all(axis in loads[0].vars for axis in axes) and not any(map(slides, loads[0].args))
-
-
-def slides(position: Expr) -> bool:
-    """Whether different points share a value of this index, as in a window that overlaps."""
-    terms = sorted(index.terms_of(position)[0].items(), key=lambda pair: abs(pair[1]))
-    reach = 0.0
-    for term, coefficient in terms:
-        if isinstance(term, Axis):
-            if abs(coefficient) <= reach:
-                return True
-            reach += abs(coefficient) * term.hi
-    return False
 
 
 def _view_of(term: Expr) -> Load | None:

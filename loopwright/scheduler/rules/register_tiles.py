@@ -14,10 +14,11 @@ from loopwright.compute_dag import Axis, Load
 from loopwright.compute_dag.dtypes import ITEM_BYTES
 from loopwright.compute_dag.evaluate import guarded_nodes
 from loopwright.compute_dag.expr import is_op
+from loopwright.loop_state.algorithm import slides
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.legality import MAX_TILE_WIDTH
 from loopwright.scheduler.rules.draft import TYPICAL_SIZE, Draft, ceil_div, is_dynamic, long_axes
-from loopwright.scheduler.rules.inlining import movable_dimension, slides
+from loopwright.scheduler.rules.inlining import movable_dimension
 
 _LATENCY = 4.0
 _GATHER = 0.7  # cycles for each element that is moved on its own

@@ -12,16 +12,20 @@ from onnx import AttributeProto
 from loopwright.compute_dag import Extent
 from loopwright.errors import InputError, ShapeError, UnsupportedError
 from loopwright.frontend import schemas
+from loopwright.frontend.extensions import MICROSOFT
 from loopwright.frontend.source import domain_of
-from loopwright.frontend.tensors import read_sparse, read_tensor
+from loopwright.frontend.tensors import is_four_bit, read_four_bit, read_sparse, read_tensor
 from loopwright.graph import ir
-from loopwright.graph.builder import array_of, shape_now
+from loopwright.graph.builder import array_of, constant, shape_now
 from loopwright.graph.ops.axes import integer_list, normalize_axis
 from loopwright.graph.types import Shape, Type, dims_in
 from loopwright.graph.values import view
 
 if TYPE_CHECKING:
     from loopwright.frontend.frame import Frame
+
+#: To these, a 4-bit integer means what its value in 8 bits does. Others would wrap or saturate.
+_DEQUANTIZERS = (("", "DequantizeLinear"), (MICROSOFT, "GatherBlockQuantized"))
 
 
 class Node:
@@ -33,13 +37,19 @@ class Node:
         self.opset = frame.opsets.get(self.domain, 1)
         self.schema = schemas.find_schema(self.domain, self.op_type, self.opset)
         self.outputs = tuple(proto.output)
-        self.inputs = [frame.value(name) if name else None for name in proto.input]
+        self.inputs = [self._input(name) if name else None for name in proto.input]
         self.attributes: dict[str, AttributeProto] = {}
         for attribute in proto.attribute:
             if not attribute.ref_attr_name:
                 self.attributes[attribute.name] = attribute
             elif attribute.ref_attr_name in frame.attributes:
                 self.attributes[attribute.name] = frame.attributes[attribute.ref_attr_name]
+
+    def _input(self, name: str) -> ir.Node | None:
+        stored = self.frame.names[name]
+        if is_four_bit(stored) and (self.domain, self.op_type) in _DEQUANTIZERS:
+            return constant(read_four_bit(stored, self.frame.model.folder))
+        return self.frame.value(name)
 
     def __getitem__(self, place: int) -> ir.Node:
         if (value := self.optional(place)) is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import onnx
@@ -18,6 +18,7 @@ DTYPES: dict[int, str] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in dtypes.ALL
 }
 
+_FOUR_BIT = (TensorProto.INT4, TensorProto.UINT4)
 _MAX_DENSE_BYTES = 2**32  # a few bytes of a sparse tensor can ask for any amount of memory
 
 
@@ -62,6 +63,27 @@ def read_tensor(tensor: TensorProto, folder: Folder | None) -> np.ndarray:
         raise InputError(f"{what} does not hold {dtype}{list(shape)}: {error}") from None
     # Kernels take a bool to be the byte 0 or 1, which raw data need not respect.
     return np.asarray(array.view(np.uint8) != 0) if dtype.kind == "b" else array
+
+
+def unpacked(array: np.ndarray, bits: int) -> np.ndarray:
+    """The `bits`-bit fields of the bytes along the last axis, each byte's lowest first."""
+    fields = [(array >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    return np.stack(fields, -1).reshape(*array.shape[:-1], array.shape[-1] * len(fields))
+
+
+def is_four_bit(tensor: object) -> TypeGuard[TensorProto]:
+    return isinstance(tensor, TensorProto) and tensor.data_type in _FOUR_BIT
+
+
+def read_four_bit(tensor: TensorProto, folder: Folder | None) -> np.ndarray:
+    """An int4 or uint4 tensor, with a byte for each element."""
+    if any(size < 0 for size in tensor.dims):
+        raise InputError(f"tensor {tensor.name!r} has the negative shape {tuple(tensor.dims)}")
+    count, stored = math.prod(tensor.dims), TensorProto()
+    stored.CopyFrom(tensor)
+    stored.data_type, stored.dims[:] = TensorProto.UINT8, [min((count + 1) // 2, 2**62)]
+    array = unpacked(read_tensor(stored, folder), 4)[:count].reshape(tuple(tensor.dims))
+    return array if tensor.data_type == TensorProto.UINT4 else (array << 4).view(np.int8) >> 4
 
 
 def read_sparse(sparse: onnx.SparseTensorProto, folder: Folder | None) -> np.ndarray:

@@ -4,13 +4,26 @@ import numpy as np
 import onnx.parser
 
 import loopwright as lw
+from loopwright.frontend.extensions import MICROSOFT
 from tests.onnx_cases import assert_same
-from tests.peer import session_of
+from tests.peer import model_of, session_of
 
 
 def parse(text, opset=18):
     header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
     return onnx.parser.parse_model(header + text)
+
+
+def extended(body, inputs, outputs="y", **constants):
+    """A model in which `ms.` stands for onnxruntime's domain."""
+    model = model_of("y = Identity(x)", inputs, outputs, **constants)
+    parsed = onnx.parser.parse_graph(f"g () => () {{ {body.replace('ms.', f'{MICROSOFT}.')} }}")
+    model.graph.ClearField("node")
+    model.graph.node.extend(parsed.node)
+    for output in model.graph.output:
+        output.ClearField("type")
+    model.opset_import.add(domain=MICROSOFT, version=1)
+    return model
 
 
 def ints(value):

@@ -1,29 +1,18 @@
 """The operators that onnxruntime's tools write give what onnxruntime gives for them."""
 
 import numpy as np
-import onnx
 import pytest
 
 import loopwright as lw
-from loopwright.frontend.extensions import MICROSOFT, SIGNATURES
+from loopwright.frontend.extensions import SIGNATURES
 from loopwright.frontend.registry import find_converter
-from tests.peer import assert_agrees, feeds_for, model_of, session_of, values
+from tests.frontend.models import extended
+from tests.peer import assert_agrees, feeds_for, session_of, values
 
 slow = pytest.mark.slow
 X = "float[n, t, 8] x"
 ROWS = {"g": values((8,)), "b": values((8,), seed=1), "c": values((8,), seed=2)}
 PACKED = {"w": values((8, 24)) / 3, "b": values((24,))}
-
-
-def extended(body, inputs, outputs="y", **constants):
-    model = model_of("y = Identity(x)", inputs, outputs, **constants)
-    parsed = onnx.parser.parse_graph(f"g () => () {{ {body.replace('ms.', f'{MICROSOFT}.')} }}")
-    model.graph.ClearField("node")
-    model.graph.node.extend(parsed.node)
-    for output in model.graph.output:
-        output.ClearField("type")
-    model.opset_import.add(domain=MICROSOFT, version=1)
-    return model
 
 
 def test_every_signature_has_a_converter():
@@ -126,9 +115,14 @@ def test_quantised_results_differ_by_at_most_a_tie():
         ("Attention<num_heads = 2>(x, w, b, x)", lw.InputError, "mask_index"),
         ("MultiHeadAttention<num_heads = 2>(x)", lw.UnsupportedError, "packed"),
         ("BiasGelu(x)", lw.InputError, "bias"),
-        ("GroupQueryAttention(x)", lw.UnsupportedError, "GroupQueryAttention"),
+        ("SparseAttention(x)", lw.UnsupportedError, "SparseAttention"),
+        (
+            'MultiHeadAttention<num_heads = 2>(x, x, x, "", "", "", "", "", one)',
+            lw.UnsupportedError,
+            "past_sequence_length",
+        ),
     ],
 )
 def test_other_forms_are_refused_by_name(call, error, message):
     with pytest.raises(error, match=message):
-        lw.compile(extended(f"y = ms.{call}", X, **PACKED), records=False)
+        lw.compile(extended(f"y = ms.{call}", X, one=np.int32(1), **PACKED), records=False)

@@ -93,6 +93,26 @@ def attention(
     )
 
 
+@operator(Pattern.INJECTIVE)
+def extend_cache(past: Tensor, new: Tensor, starts: Tensor, *, length: Extent) -> Tensor:
+    """For each sequence b: the first starts[b] rows of `past`, then those of `new`, then zeros.
+
+    The caches are [batch, heads, length, depth].
+    """
+    (batch, heads, count, depth), stored = new.shape, past.shape[2]
+    message = "a cache of shape {} cannot take rows of shape {}"
+    for axis in (0, 1, 3):
+        require(past.shape[axis] == new.shape[axis], message, past.shape, new.shape)
+    require(starts.shape[0] == batch, "each of {} sequences needs one length", batch)
+
+    def element(b: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
+        row = j - cast(starts[b], "int64")
+        fresh = where((row >= 0) & (row < count), new[b, h, row, d], cast(0, new.dtype))
+        return where((row < 0) & (j < stored), past[b, h, j, d], fresh)
+
+    return compute((batch, heads, length, depth), element, "cache")
+
+
 def _with_heads(batch: Sequence[Extent], change: Callable[[Extent], Extent]) -> tuple[Extent, ...]:
     return (*batch[:-1], *map(change, batch[-1:]))
 

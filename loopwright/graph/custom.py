@@ -131,7 +131,9 @@ def _as_routine(function: Decorated, name: str, dtype: Any) -> Decorated:
         converted = [convert(arg) for arg in args]
         out = loop_ir.Buffer("out", dtype or (buffers[0].dtype if buffers else "float32"), shape)
         keywords = {**attrs, "out": out}
-        return script.function(function, [*buffers, out], *converted, keywords=keywords, name=name)
+        return script.function(
+            function, [*buffers, out], *converted, keywords=keywords, inputs=buffers, name=name
+        )
 
     parameters = [
         p.replace(name="shape") if p.name == "out" else p for p in signature.parameters.values()

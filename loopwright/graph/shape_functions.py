@@ -79,7 +79,7 @@ class ShapeFunction:
             arguments = (self.function, args, out, call.returned.append)
             name = f"shape_of_{call.op.name}"
             return script.function(
-                _store, [*buffers, out], *arguments, keywords=keywords, name=name
+                _store, [*buffers, out], *arguments, keywords=keywords, inputs=buffers, name=name
             )
 
         return Operator("shape_function", shape_function, Pattern.OPAQUE, fold=False)

@@ -17,15 +17,14 @@ Arithmetic on Python's own numbers is done in int64 and float64.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from loopwright.compute_dag import Dim, Expr
-from loopwright.errors import InputError
 from loopwright.lowering import ir
 from loopwright.lowering.script.builder import Builder, Hints, Retry
 from loopwright.lowering.script.statements import Interpreter
-from loopwright.lowering.script.values import Array, empty, leaves, parallel, zeros
+from loopwright.lowering.script.values import Array, empty, parallel, zeros
 
 __all__ = ["Array", "empty", "function", "parallel", "zeros"]
 
@@ -35,16 +34,14 @@ def function(
     buffers: Sequence[ir.Buffer],
     *args: Any,
     keywords: Mapping[str, Any] | None = None,
-    result: ir.Buffer | None = None,
-    dims: Iterable[Dim] | None = None,
+    inputs: Sequence[ir.Buffer] = (),
     checked: bool = True,
     name: str | None = None,
 ) -> ir.Function:
     """The function over `buffers` that runs `fn(*args, **keywords)`.
 
-    Each of the buffers among the arguments, in tuples and lists too, arrives as an `Array`. The
-    numbers that `fn` returns are stored, flattened, in `result`, which is one of the buffers.
-    Without `dims`, the function takes those that it uses, in order of appearance.
+    Each of the buffers among the arguments, in tuples and lists too, arrives as an `Array`; writing
+    to one of `inputs` is refused. The function takes the dims that it uses, in order of appearance.
     Unless `checked` is false, an index out of range fails the call.
     """
     title = name or getattr(fn, "__name__", "script")
@@ -56,25 +53,14 @@ def function(
 
     hints = Hints()
     while True:
-        builder = Builder(hints, checked)
+        builder = Builder(hints, checked, inputs)
         named = {key: convert(value) for key, value in (keywords or {}).items()}
         try:
             with builder.owning_block() as body:
-                returned = Interpreter(builder).run(fn, convert(args), named)
-                if result is not None:
-                    _store_result(builder, title, returned, Array(result, result.shape))
+                Interpreter(builder).run(fn, convert(args), named)
         except Retry:
             continue
-        taken = tuple(dims) if dims is not None else _dims_of(buffers, tuple(body))
-        return ir.Function(title, tuple(buffers), taken, tuple(body))
-
-
-def _store_result(builder: Builder, title: str, returned: Any, result: Array) -> None:
-    numbers = leaves(returned)
-    if len(numbers) != result.size:
-        raise InputError(f"{title} must return {result.size} sizes, not {returned!r}")
-    for place, number in enumerate(numbers):
-        builder.store(result.buffer, result.element(place).args, number)
+        return ir.Function(title, tuple(buffers), _dims_of(buffers, tuple(body)), tuple(body))
 
 
 def _dims_of(buffers: Sequence[ir.Buffer], body: ir.Block) -> tuple[Dim, ...]:

@@ -8,11 +8,11 @@ from typing import Any
 from loopwright.compute_dag import Expr, scalar
 from loopwright.errors import InputError
 from loopwright.lowering.script.builder import Variable
-from loopwright.lowering.script.expressions import Evaluator
-from loopwright.lowering.script.values import Array
+from loopwright.lowering.script.calls import Caller
+from loopwright.lowering.script.values import Array, unified
 
 
-class Assigner(Evaluator):
+class Assigner(Caller):
     def bind(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             if isinstance(variable := self.frame.names.get(target.id), Variable):
@@ -23,7 +23,8 @@ class Assigner(Evaluator):
             self._unpack(target.elts, list(self.builder.hold(tuple(self.items(value)))))
         elif isinstance(target, ast.Subscript):
             value = self.builder.hold(value)
-            self._set_item(self.evaluate(target.value), self.evaluate(target.slice), value)
+            base, key = self.in_order([target.value, target.slice])
+            self._set_item(base, key, value)
         else:
             raise InputError(f"`{ast.unparse(target)}` cannot be assigned to")
 
@@ -42,13 +43,16 @@ class Assigner(Evaluator):
             part = self.builder.locate(base, key)
             if part.ndim:
                 raise InputError(f"{base!r} is assigned one element at a time")
+            self.aliases.require_unsliced(base, self.named_lists())
             self.builder.store(part.buffer, part.element().args, value)
-        elif not isinstance(base, list):
+            return
+        if not isinstance(base, list):
             raise InputError(f"only arrays and lists have items to assign, not {base!r}")
-        elif isinstance(key, Expr):
+        self.aliases.require_changeable(base, self.named_lists())
+        if isinstance(key, Expr):
             position = self.builder.position(key, len(base), "a list")
             base[:] = [
-                self.builder.hold(scalar.where(position == place, value, old))
+                self.builder.hold(scalar.where(position == place, *unified(value, old)))
                 for place, old in enumerate(base)
             ]
         else:
@@ -66,14 +70,17 @@ class Assigner(Evaluator):
 
     def _do_AugAssign(self, node: ast.AugAssign) -> None:
         if isinstance(node.target, ast.Subscript):
-            base = self.evaluate(node.target.value)
+            base = self.builder.hold(self.evaluate(node.target.value))
             key = self.builder.hold(self.evaluate(node.target.slice))
             old = self.builder.hold(self.subscript(base, key))
             new = self.operate(node.op, old, self.evaluate(node.value))
             self._set_item(base, key, self.builder.hold(new))
             return
         old, operand = self.in_order([node.target, node.value])
-        if isinstance(old, list) and isinstance(node.op, ast.Add):
-            old += self.builder.hold(tuple(self.items(operand)))
-        else:
+        if not isinstance(old, list):
             self.bind(node.target, self.operate(node.op, old, operand))
+            return
+        self.aliases.require_changeable(old, self.named_lists())
+        if isinstance(node.op, ast.Add):
+            operand = list(self.builder.hold(tuple(self.items(operand))))
+        old[:] = self.operate(node.op, old, operand)

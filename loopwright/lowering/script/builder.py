@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loopwright.compute_dag import Const, Dim, Expr, Var, dtypes, index, scalar
 from loopwright.compute_dag.dtypes import FLOATS, INDEX
 from loopwright.errors import InputError, ShapeError
 from loopwright.lowering import abi, ir
-from loopwright.lowering.script.values import Array, as_scalar, settle
+from loopwright.lowering.script.values import Array, Range, as_scalar, settle
 
 
 class Retry(Exception):
@@ -51,8 +51,8 @@ class Scope:
 
 
 class Builder:
-    def __init__(self, hints: Hints, checked: bool) -> None:
-        self.hints, self.checked = hints, checked
+    def __init__(self, hints: Hints, checked: bool, inputs: Sequence[ir.Buffer]) -> None:
+        self.hints, self.checked, self._inputs = hints, checked, inputs
         self.block: list[ir.Stmt] = []
         self.scopes: list[Scope] = []
         self._owned: list[ir.Buffer] = []  # allocated at the top of the function or parallel loop
@@ -88,17 +88,27 @@ class Builder:
         return Var(f"{name}.{next(self._serials)}")
 
     def store(self, buffer: ir.Buffer, indices: tuple[Expr, ...], value: Any) -> None:
+        if buffer in self._inputs:
+            raise InputError(f"{buffer.name} is an input, so it cannot be written")
         self.emit(ir.Store(buffer, indices, scalar.cast(as_scalar(value), buffer.dtype)))
 
     def hold(self, value: Any, name: str = "t") -> Any:
         """The value as it is now, whatever is stored later."""
         if type(value) is tuple:
             return tuple(self.hold(item, name) for item in value)
-        if not isinstance(value, Expr) or all(n.source in self._stable for n in value.loads()):
+        if isinstance(value, Array) and self._may_change(value.offset):
+            return replace(value, offset=self.hold(value.offset, name))
+        if isinstance(value, Range):
+            start, count, step = self.hold((value.start, value.count, value.step), name)
+            return Range(start, count, step, value.parallel)
+        if not self._may_change(value):
             return value
         buffer = self.allocate(name, value.dtype)
         self.store(buffer, (), value)
         return self.finished(buffer)
+
+    def _may_change(self, value: Any) -> bool:
+        return isinstance(value, Expr) and any(n.source not in self._stable for n in value.loads())
 
     def finished(self, buffer: ir.Buffer) -> Expr:
         """The value of a scalar that has had its last assignment."""

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import ast
 import builtins
-import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import FunctionType, MethodType
 from typing import Any
 
 from loopwright.compute_dag import Expr, scalar
 from loopwright.errors import InputError
 from loopwright.lowering.script import source, values
 from loopwright.lowering.script.builder import Builder, NeedsUnrolling, Scope, Variable
+from loopwright.lowering.script.lists import Aliases, Slice, Snapshot, Walk
 from loopwright.lowering.script.values import Array, Range, as_scalar, is_dynamic, is_scalar, settle
 
 MAX_UNROLL = 256
@@ -67,7 +66,7 @@ class Frame:
     scope: Scope = field(default_factory=Scope)
     loops: list[Any] = field(default_factory=list)
     result: Any = None
-    lists_at_return: list[tuple[list[Any], list[Any]]] | None = None  # set by a run-time return
+    lists_at_return: Snapshot | None = None  # set by a run-time return
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,11 +81,20 @@ class Evaluator(ABC):
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.frames: list[Frame] = []
+        self.aliases = Aliases()
 
     @property
     def frame(self) -> Frame:
         return self.frames[-1]
 
+    def named_lists(self, frames: list[Frame] | None = None) -> list[list[Any]]:
+        """The lists that the script can still reach."""
+        held = [[*frame.names.values()] for frame in (self.frames if frames is None else frames)]
+        found = (part for names in held for value in names for part in values.parts(value))
+        return list({id(part): part for part in found if isinstance(part, list)}.values())
+
+    @abstractmethod
+    def call(self, fn: Any, args: tuple[Any, ...], named: dict[str, Any], site: Any) -> Any: ...
     @abstractmethod
     def inline(self, fn: Any, args: tuple[Any, ...], named: dict[str, Any], site: Any) -> Any: ...
     @abstractmethod
@@ -121,12 +129,15 @@ class Evaluator(ABC):
 
     def items(self, value: Any) -> list[Any]:
         """The elements of something whose length is known while compiling."""
-        if not isinstance(value, Array | Range):
-            return list(value)
-        count = value.count if isinstance(value, Range) else value.shape[0]
-        if not isinstance(count, int) or count > MAX_UNROLL:
-            raise NeedsUnrolling(f"this needs a short, fixed number of items, not {count}")
-        return [self.item(value, i) for i in range(count)]
+        return list(self.walk(value))
+
+    def walk(self, value: Any) -> Iterable[Any]:
+        """As `items`, but each is read when its turn comes, so a loop sees what it has written."""
+        if isinstance(value, Slice):
+            return (self.item(value.array, place) for place in value.positions)
+        if isinstance(value, Array | Range):
+            return (self.item(value, place) for place in _positions(value))
+        return value.again() if isinstance(value, Walk) else value  # type: ignore[no-any-return]
 
     def item(self, value: Array | Range, position: Any) -> Any:
         if isinstance(value, Range):
@@ -134,9 +145,13 @@ class Evaluator(ABC):
         return self.builder.hold(self.subscript(value, position))
 
     def subscript(self, base: Any, key: Any) -> Any:
+        if isinstance(key, slice) and isinstance(base, Array | Slice):
+            made = Slice()
+            made.array = self.builder.hold(base) if isinstance(base, Array) else base.array
+            made.positions = (_positions(base) if isinstance(base, Array) else base.positions)[key]
+            made += self.walk(made)
+            return made
         if isinstance(base, Array):
-            if isinstance(key, slice):
-                return self.items(base)[key]
             part = self.builder.locate(base, key)
             return part if part.ndim else part.element()
         if not isinstance(key, Expr):
@@ -146,7 +161,7 @@ class Evaluator(ABC):
         position = self.builder.position(key, len(base), "a sequence")
         result = as_scalar(base[-1])
         for place in range(len(base) - 1):
-            result = scalar.where(position == place, base[place], result)
+            result = scalar.where(position == place, *values.unified(base[place], result))
         return result
 
     def operate(self, op: ast.AST, a: Any, b: Any) -> Any:
@@ -156,6 +171,8 @@ class Evaluator(ABC):
         if isinstance(op, ast.Eq | ast.NotEq) and is_dynamic((a, b)) and not is_scalar(a):
             same = self._equal(a, b)
             return same if isinstance(op, ast.Eq) else self._negate(same)
+        if not isinstance(op, ast.Is | ast.IsNot):
+            _require_plain(op, a, b)
         if is_scalar(a) and is_scalar(b):
             a, b = values.widened((a, b), divides=isinstance(op, ast.Div))
             if isinstance(op, ast.Add | ast.Sub) and is_dynamic((a, b)):  # True + True is 2
@@ -177,51 +194,6 @@ class Evaluator(ABC):
 
     def _negate(self, test: Any) -> Any:
         return ~test if isinstance(test, Expr) else not test
-
-    def call(self, fn: Any, args: tuple[Any, ...], named: dict[str, Any], site: Any) -> Any:
-        if isinstance(fn, functools.partial):
-            return self.call(fn.func, (*fn.args, *args), {**fn.keywords, **named}, site)
-        if fn is range:
-            return values.make_range(*args)
-        if fn is values.parallel:
-            return Range(0, args[0], 1, parallel=True)
-        if fn is values.empty or fn is values.zeros:
-            return self.builder.new_array(*args, **named, cleared=fn is values.zeros)
-        if fn is reversed and isinstance(span := args[0], Range):
-            return Range(self.item(span, span.count - 1), span.count, -span.step)
-        if isinstance(fn, Local):
-            return self.inline(fn, args, named, site)
-        if isinstance(fn, MethodType) and not isinstance(fn.__self__, Array | Expr):
-            return self.call(fn.__func__, (fn.__self__, *args), named, site)
-        if isinstance(fn, FunctionType) and not source.is_library(fn):
-            seen = (args, tuple(named.values()), tuple(source.closure_of(fn).values()))
-            varies = site is None or is_dynamic(seen) or any(isinstance(a, Local) for a in args)
-            return self.inline(fn, args, named, site) if varies else fn(*args, **named)
-        return self._call_python(fn, args, named)
-
-    def _call_python(self, fn: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        if fn in (*values.STRUCTURAL_FUNCTIONS, min, max, all, any) and fn is not isinstance:
-            args = tuple(self.items(a) if isinstance(a, Array | Range) else a for a in args)
-        if is_dynamic(args) and fn in values.DYNAMIC_FUNCTIONS:
-            return values.DYNAMIC_FUNCTIONS[fn](*args, **named)
-        if isinstance(owner := getattr(fn, "__self__", None), list | tuple):
-            if fn.__name__ in ("index", "count", "remove") and is_dynamic((owner, args)):
-                raise NeedsUnrolling(f"{fn.__name__}() needs values that are known when compiling")
-            args = self.builder.hold(args)
-        elif isinstance(owner, Array):
-            view = fn(*self.builder.hold(args), **named)
-            message = ["cannot reshape ", owner.shape, " to ", view.shape]
-            self.builder.check(view.size == owner.size, message)
-            return view
-        elif isinstance(owner, dict | set) and fn.__name__ not in (
-            "get",
-            "items",
-            "values",
-            "keys",
-        ):
-            raise InputError("a dict or set cannot be changed in a compiled function")
-        result = fn(*args, **named)
-        return list(result) if isinstance(result, Iterator) else result
 
     def _Constant(self, node: ast.Constant) -> Any:
         return node.value
@@ -254,7 +226,7 @@ class Evaluator(ABC):
         return slice(*bounds)
 
     def _Subscript(self, node: ast.Subscript) -> Any:
-        return self.subscript(self.evaluate(node.value), self.evaluate(node.slice))
+        return self.subscript(*self.in_order([node.value, node.slice]))
 
     def _BinOp(self, node: ast.BinOp) -> Any:
         return self.operate(node.op, *self.in_order([node.left, node.right]))
@@ -265,9 +237,16 @@ class Evaluator(ABC):
         return OPERATORS[type(node.op)](self.evaluate(node.operand))
 
     def _Compare(self, node: ast.Compare) -> Any:
-        found = self.in_order([node.left, *node.comparators])
-        tests = list(map(self.operate, node.ops, found, found[1:]))
-        return tests[0] if len(tests) == 1 else scalar.all_of(tests)
+        def rest(left: Any, position: int) -> Any:
+            right = self.builder.hold(self.evaluate(node.comparators[position]))
+            test = self.operate(node.ops[position], left, right)
+            if position == len(node.ops) - 1:
+                return test
+            return self.choose(self.truth(test), lambda: rest(right, position + 1), lambda: False)
+
+        if len(node.ops) == 1:
+            return self.operate(node.ops[0], *self.in_order([node.left, *node.comparators]))
+        return rest(self.builder.hold(self.evaluate(node.left)), 0)
 
     def _BoolOp(self, node: ast.BoolOp) -> Any:
         def rest(position: int) -> Any:
@@ -307,7 +286,7 @@ class Evaluator(ABC):
             if not clauses:
                 found.append(self.builder.hold(self.evaluate(node.elt)))
                 return
-            for item in self.items(self.evaluate(clauses[0].iter)):
+            for item in self.walk(self.builder.hold(self.evaluate(clauses[0].iter))):
                 self.bind(clauses[0].target, item)
                 if all(self._known(test) for test in clauses[0].ifs):
                     expand(clauses[1:])
@@ -330,6 +309,21 @@ class Evaluator(ABC):
         if isinstance(node, ast.JoinedStr):
             return [piece for part in node.values for piece in self.pieces(part)]
         return [self.evaluate(node.value if isinstance(node, ast.FormattedValue) else node)]
+
+
+def _positions(value: Array | Range) -> range:
+    count = value.count if isinstance(value, Range) else value.shape[0]
+    if not isinstance(count, int) or count > MAX_UNROLL:
+        raise NeedsUnrolling(f"this needs a short, fixed number of items, not {count}")
+    return range(count)
+
+
+def _require_plain(op: ast.AST, a: Any, b: Any) -> None:
+    """Refuses what Python would do to a sequence with another meaning than the script's."""
+    if isinstance(a, Slice) or isinstance(b, Slice):
+        raise InputError("a slice of an array has no arithmetic; loop over it, or use list()")
+    if isinstance(op, ast.cmpop) and isinstance(a, tuple | list) and is_dynamic((a, b)):
+        raise NeedsUnrolling("sequences of run-time values have no order; compare their items")
 
 
 def _is_condition(value: Any) -> bool:

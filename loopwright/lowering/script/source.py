@@ -3,19 +3,46 @@
 from __future__ import annotations
 
 import ast
+import dis
 import linecache
 import sys
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any, TypeAlias
 
+from loopwright.errors import InputError
+
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
+
+_TESTS_EQUALITY = {("COMPARE_OP", "=="), ("COMPARE_OP", "!=")}
 
 
 def definition_of(fn: FunctionType) -> Definition | None:
     """None where the source is gone, as for a function made by `exec`."""
     code = fn.__code__
-    text = "".join(linecache.getlines(code.co_filename, fn.__globals__))
+    linecache.lazycache(code.co_filename, fn.__globals__)  # a module may come from a zip file
+    return _definition(code, code.co_filename)
+
+
+def require_straight(fn: FunctionType) -> None:
+    """Python refuses to branch on a run-time value, except that it takes `a == b` to ask whether
+    they are the same expression."""
+    pending = [fn.__code__]
+    while pending:
+        code = pending.pop()
+        pending += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+        for step in dis.get_instructions(code):
+            if step.opname == "CONTAINS_OP" or (step.opname, step.argval) in _TESTS_EQUALITY:
+                raise InputError(
+                    f"the source of {fn.__name__} is not in a file, so it cannot use ==, != or in"
+                )
+
+
+@lru_cache(maxsize=1024)
+def _definition(code: CodeType, file: str) -> Definition | None:
+    """Kept by its code, since the file may be edited, and its module perhaps reloaded."""
+    linecache.checkcache(file)
+    text = "".join(linecache.getlines(file))
     found = _definitions(text).get((code.co_name, code.co_firstlineno), [])
     if len(found) > 1:  # lambdas that share a line
         found = [node for node in found if _encloses(node, code)]
@@ -28,7 +55,8 @@ def is_library(fn: FunctionType) -> bool:
     module = fn.__module__ or ""
     package = module.partition(".")[0]
     known = package in sys.stdlib_module_names and package != "__main__"
-    return known or package == "numpy" or module.startswith("loopwright.compute_dag")
+    is_exported = module == "loopwright"  # the form of a function that checks its keywords
+    return known or is_exported or package == "numpy" or module.startswith("loopwright.compute_dag")
 
 
 def closure_of(fn: FunctionType) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 import inspect
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from loopwright.compute_dag import Expr, scalar
@@ -26,7 +26,8 @@ from loopwright.lowering.script.builder import (
     run_once,
 )
 from loopwright.lowering.script.expressions import MAX_UNROLL, Frame, Local, Unavailable
-from loopwright.lowering.script.values import Array, Range, as_scalar, is_scalar, parts, widened
+from loopwright.lowering.script.lists import Snapshot, require_unchanged, snapshot
+from loopwright.lowering.script.values import Array, Range, as_scalar, is_scalar, unified
 
 MAX_CALL_DEPTH = 24
 _MISTAKES = (LoopwrightError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -34,7 +35,6 @@ _MISTAKES = (LoopwrightError, ArithmeticError, AttributeError, LookupError, Type
 #: How a statement ended: None, "break", "continue" or "return" while compiling, or "left" for a
 #: jump or failure that happens at run time.
 Exit: TypeAlias = str | None
-Lists: TypeAlias = list[tuple[list[Any], list[Any]]]  # each list, and a copy of its contents
 
 
 @dataclass(slots=True)
@@ -43,6 +43,7 @@ class _Loop:
     depth: int
     leave: tuple[Scope, str] | None = None  # None while unrolling with no run-time jumps
     skip: tuple[Scope, str] | None = None
+    lists: Snapshot = field(default_factory=list)  # as this iteration found them
 
 
 @dataclass(slots=True)
@@ -50,7 +51,7 @@ class _Branch:
     block: list[ir.Stmt]
     value: Any
     names: dict[str, Any]
-    lists: Lists
+    lists: Snapshot
 
 
 class Interpreter(Assigner):
@@ -60,6 +61,7 @@ class Interpreter(Assigner):
     def inline(self, fn: Any, args: tuple[Any, ...], named: dict[str, Any], site: Any) -> Any:
         node = fn.node if isinstance(fn, Local) else source.definition_of(fn)
         if node is None:  # without its source, it can still be traced if it never branches
+            source.require_straight(fn)
             return fn(*args, **named)
         title = getattr(node, "name", "lambda")
         if len(self.frames) > MAX_CALL_DEPTH:
@@ -81,13 +83,17 @@ class Interpreter(Assigner):
         self.frames.pop()
         if frame.lists_at_return is None:
             return frame.result
-        _require_unchanged(frame.lists_at_return)
+        require_unchanged(frame.lists_at_return)
         return self._finish(frame.result)
 
     def _arguments(
         self, fn: Any, title: str, args: tuple[Any, ...], named: dict[str, Any]
     ) -> dict[str, Any]:
-        signature = _plain_signature(fn.node) if isinstance(fn, Local) else inspect.signature(fn)
+        signature = (
+            _plain_signature(fn.node)
+            if isinstance(fn, Local)
+            else inspect.signature(fn, follow_wrapped=False)
+        )
         try:
             bound = signature.bind(*args, **named)
         except TypeError as error:
@@ -153,16 +159,18 @@ class Interpreter(Assigner):
             frame.result = value
             return "return"
         if frame.lists_at_return is None:
-            frame.lists_at_return = _lists(self.frames[:-1])
+            frame.lists_at_return = snapshot(self.named_lists(self.frames[:-1]))
             frame.result = self._variables(value, (*frame.path, "result"))
         else:
+            require_unchanged(frame.lists_at_return)
             self._assign_all(frame.result, value)
         self.builder.jump(frame.scope, "break")
         return "left"
 
     def _variables(self, value: Any, place: tuple[Hashable, ...]) -> Any:
         if isinstance(value, tuple | list):
-            return type(value)(self._variables(v, (*place, i)) for i, v in enumerate(value))
+            items = (self._variables(v, (*place, i)) for i, v in enumerate(value))
+            return self.aliases.copy(items, value)
         return self.builder.variable("result", place, value) if is_scalar(value) else value
 
     def _assign_all(self, result: Any, value: Any) -> None:
@@ -170,6 +178,8 @@ class Interpreter(Assigner):
         if sequences and len(result) == len(value):
             for pair in zip(result, value, strict=True):
                 self._assign_all(*pair)
+            if isinstance(result, list) and isinstance(value, list):
+                self.aliases.join(result, value)
         elif isinstance(result, Variable) and is_scalar(value):
             self.builder.assign(result, value)
         elif result is not value:
@@ -177,7 +187,7 @@ class Interpreter(Assigner):
 
     def _finish(self, value: Any) -> Any:
         if isinstance(value, tuple | list):
-            return type(value)(map(self._finish, value))
+            return self.aliases.copy(map(self._finish, value), value)
         return self.builder.finished(value.buffer) if isinstance(value, Variable) else value
 
     def _do_If(self, node: ast.If) -> Exit:
@@ -203,7 +213,7 @@ class Interpreter(Assigner):
         a, b = self._branch(yes), self._branch(no)
         self._join(a, b)
         if not a.block and not b.block and is_scalar(a.value) and is_scalar(b.value):
-            return scalar.where(test, *_unified(a.value, b.value))
+            return scalar.where(test, *unified(a.value, b.value))
         value = self._merge(a, b, a.value, b.value)
         if isinstance(value, Unavailable):
             raise NeedsUnrolling(f"the result {value.reason}")
@@ -213,12 +223,12 @@ class Interpreter(Assigner):
     def _branch(self, body: Callable[[], Any]) -> _Branch:
         """Runs one side of a run-time choice, and undoes its effects on compile-time state."""
         frame = self.frame
-        before = _Branch([], None, dict(frame.names), _lists(self.frames))
+        before = _Branch([], None, dict(frame.names), snapshot(self.named_lists()))
         frame.depth += 1
         with self.builder.into([]) as block:
             value = body()
         frame.depth -= 1
-        after = _Branch(block, value, frame.names, [(kept, list(kept)) for kept, _ in before.lists])
+        after = _Branch(block, value, frame.names, snapshot(kept for kept, _ in before.lists))
         self._adopt(before)
         return after
 
@@ -246,17 +256,18 @@ class Interpreter(Assigner):
         if isinstance(right, Unavailable):
             return right
         if is_scalar(left) and is_scalar(right):
-            sides = _unified(left, right)
+            sides = unified(left, right)
             if sides[0] is sides[1]:
                 return left
             buffer = self.builder.allocate("chosen", sides[0].dtype)
             a.block.append(ir.Store(buffer, (), sides[0]))
             b.block.append(ir.Store(buffer, (), sides[1]))
             return self.builder.finished(buffer)
-        if type(left) is type(right) and isinstance(left, tuple | list) and len(left) == len(right):
+        alike = type(left) is type(right) or (isinstance(left, list) and isinstance(right, list))
+        if alike and isinstance(left, tuple | list) and len(left) == len(right):
             items = [self._merge(a, b, *pair) for pair in zip(left, right, strict=True)]
             if not any(isinstance(item, Unavailable) for item in items):
-                return type(left)(items)
+                return self.aliases.copy(items, left, right)
         return Unavailable("differs in more than its numbers between the two sides of an `if`")
 
     @contextmanager
@@ -270,17 +281,17 @@ class Interpreter(Assigner):
             if is_scalar(value := frame.names.get(name)) and name not in counters:
                 made[name] = self.builder.variable(name, (*frame.path, node, name), value)
             frame.names[name] = made.get(name, lost)
-        lists = _lists(self.frames)
+        lists = snapshot(self.named_lists())
         frame.depth += 1
         yield
         frame.depth -= 1
-        _require_unchanged(lists)
+        require_unchanged(lists)
         frame.names.update({name: self._finish(made.get(name, lost)) for name in names})
 
     def _iteration(self, node: ast.For | ast.While, loop: _Loop) -> Exit:
         if node.orelse:
             raise InputError("a loop's `else` cannot be compiled")
-        frame = self.frame
+        frame, loop.lists = self.frame, snapshot(self.named_lists())
         frame.loops.append(loop)
         ended = self.execute(node.body)
         frame.loops.pop()
@@ -299,12 +310,9 @@ class Interpreter(Assigner):
         return "left" if test is True and not scope.broken else None
 
     def _do_For(self, node: ast.For) -> Exit:
-        place, items = (*self.frame.path, node), self.evaluate(node.iter)
+        place, items = (*self.frame.path, node), self.builder.hold(self.evaluate(node.iter))
         if not isinstance(items, Array | Range) or place in self.builder.hints.unrolled:
-            return self._unroll(node, place, self.builder.hold(tuple(self.items(items))))
-        if isinstance(items, Range):
-            bounds = self.builder.hold((items.start, items.count, items.step))
-            items = Range(*bounds, parallel=items.parallel)  # type: ignore[misc]
+            return self._unroll(node, place, _bounded(self.walk(items), items))
         count = items.count if isinstance(items, Range) else items.shape[0]
         try:
             self._count(node, items, count)
@@ -332,7 +340,7 @@ class Interpreter(Assigner):
                 self._iteration(node, _Loop(node, 0, (scope, "break"), (scope, "continue")))
             builder.block += body
 
-    def _unroll(self, node: ast.For, place: Hashable, items: tuple[Any, ...]) -> Exit:
+    def _unroll(self, node: ast.For, place: Hashable, items: Iterable[Any]) -> Exit:
         if place in self.builder.hints.left_at_run_time:
             with self._repeating(node), self.builder.scope(run_once) as whole:
                 for item in items:
@@ -350,6 +358,7 @@ class Interpreter(Assigner):
     def _do_Break(self, node: ast.Break | ast.Continue) -> Exit:
         loop, leaving = self.frame.loops[-1], isinstance(node, ast.Break)
         if jump := loop.leave if leaving else loop.skip:
+            require_unchanged(loop.lists)
             jump[0].broken |= leaving
             self.builder.jump(*jump)
             return "left"
@@ -361,26 +370,17 @@ class Interpreter(Assigner):
     _do_Continue = _do_Break
 
 
+def _bounded(items: Iterable[Any], sequence: Any) -> Iterator[Any]:
+    """A list may grow while it is looped over, and the compile must end all the same."""
+    most = len(sequence) + MAX_UNROLL if isinstance(sequence, list) else None
+    for place, item in enumerate(items):
+        if place == most:
+            raise InputError("the list that this loop runs over keeps growing")
+        yield item
+
+
 def _is_variable(frame: Frame, name: str) -> bool:
     return isinstance(frame.names.get(name), Variable)
-
-
-def _unified(a: Any, b: Any) -> tuple[Expr, ...]:
-    typed = isinstance(a, Expr) or isinstance(b, Expr)
-    return scalar.unify(*(widened((a, b)) if typed else map(as_scalar, (a, b))))
-
-
-def _lists(frames: list[Frame]) -> Lists:
-    reachable = [part for frame in frames for v in frame.names.values() for part in parts(v)]
-    return list({id(v): (v, list(v)) for v in reachable if isinstance(v, list)}.values())
-
-
-def _require_unchanged(lists: Lists) -> None:
-    for kept, contents in lists:
-        if list(map(id, kept)) != list(map(id, contents)):
-            raise NeedsUnrolling(
-                "a list cannot change in a loop that is counted or left at run time; use zeros()"
-            )
 
 
 def _plain_signature(node: source.Definition) -> inspect.Signature:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -126,6 +127,12 @@ def widened(operands: tuple[Any, ...], divides: bool = False) -> tuple[Any, ...]
     return tuple(v.astype("float64") if isinstance(v, Expr) else v for v in operands)
 
 
+def unified(a: Any, b: Any) -> tuple[Expr, ...]:
+    """Two numbers in one dtype. Python's own floats lose no digits."""
+    typed = isinstance(a, Expr) or isinstance(b, Expr)
+    return scalar.unify(*(widened((a, b)) if typed else map(as_scalar, (a, b))))
+
+
 def is_dynamic(value: Any) -> bool:
     return any(isinstance(part, Expr | Array | Range) for part in parts(value))
 
@@ -138,15 +145,12 @@ def parts(value: Any) -> Iterator[Any]:
             yield from parts(item)
 
 
-def leaves(value: Any) -> list[Any]:
-    return [part for part in parts(value) if not isinstance(part, tuple | list)]
-
-
-def _extremum(op: str) -> Callable[..., Any]:
+def _extremum(fn: Callable[..., Any]) -> Callable[..., Any]:
     def apply(*operands: Any) -> Any:
         result, *rest = operands[0] if len(operands) == 1 else operands
         for operand in rest:
-            result = scalar.apply(op, *widened((result, operand)))
+            pair = result, operand
+            result = scalar.apply(fn.__name__, *widened(pair)) if is_dynamic(pair) else fn(pair)
         return result
 
     return apply
@@ -158,14 +162,14 @@ def _inexact(fn: Callable[..., Expr]) -> Callable[..., Expr]:
 
 #: What Python's functions mean for run-time values.
 DYNAMIC_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    min: _extremum("min"),
-    max: _extremum("max"),
+    min: _extremum(min),
+    max: _extremum(max),
     int: lambda x: scalar.cast(x, INDEX),
     float: lambda x: scalar.cast(x, "float64"),
     bool: lambda x: scalar.cast(x, "bool"),
     len: lambda x: x.shape[0] if isinstance(x, Array) else len(x),
     round: lambda x: scalar.cast(functions.rint(x), INDEX),
-    divmod: lambda a, b: (a // b, a % b),
+    divmod: lambda *pair: (operator.floordiv(*widened(pair)), operator.mod(*widened(pair))),
     all: lambda tests: scalar.all_of([scalar.cast(test, "bool") for test in tests]),
     any: lambda tests: ~scalar.all_of([~scalar.cast(test, "bool") for test in tests]),
     math.floor: lambda x: scalar.cast(functions.floor(x), INDEX),
@@ -178,6 +182,3 @@ DYNAMIC_FUNCTIONS: dict[Any, Callable[..., Any]] = {
         for name in ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh", "erf")
     },
 }
-
-#: Python's functions that only arrange or combine their arguments, so work on run-time scalars.
-STRUCTURAL_FUNCTIONS = (tuple, list, zip, enumerate, reversed, sum, abs, isinstance, math.prod)

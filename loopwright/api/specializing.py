@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, Never, NoReturn
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from loopwright.errors import InputError, InternalError, UnsupportedError
 from loopwright.frontend import Declaration, NeedsValues, import_model, signature
 from loopwright.frontend.source import folder_of, read_model
 from loopwright.graph import ir
+from loopwright.keywords import checking_keywords, require_known
 from loopwright.runtime.arrays import as_array
 from loopwright.vm.boundary import in_order
 from loopwright.vm.model import KernelTiming, Model
@@ -77,6 +78,7 @@ def import_for(model: Any, sample: Feeds | None) -> ir.Module:
         raise InputError(f"{need}, so tuning it needs sample inputs; pass inputs=") from None
 
 
+@checking_keywords
 class SpecializingModel(Model):
     """Holds a model for each of the most recent specialisations. What is asked about code, such as
     `kernels`, is answered for the one that ran last."""
@@ -103,7 +105,8 @@ class SpecializingModel(Model):
             self.kernels = model.kernels
         return model, arrays
 
-    def run(self, feeds: Feeds) -> list[Any]:
+    def run(self, feeds: Feeds = (), **unknown: Never) -> list[Any]:
+        require_known("Model.run", ["feeds"], unknown)
         model, arrays = self._version(feeds)
         return model.run(arrays)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from loopwright.compute_dag import Dim, Expr, Extent, dtypes, index, placeholder
 from loopwright.errors import InputError, ShapeError, suggest
+from loopwright.keywords import checking_keywords
 
 if TYPE_CHECKING:
     from loopwright.graph.ir import Node
@@ -22,6 +23,7 @@ ANY = Dim("?")
 Shape: TypeAlias = tuple[Extent, ...]
 
 
+@checking_keywords
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class TensorType:
     """`TensorType((3, "batch", Any), "float32")`: a fixed, a named and an unknown extent."""
@@ -59,6 +61,7 @@ class TupleType:
         return f"({', '.join(map(repr, self.fields))}{',' * (len(self.fields) == 1)})"
 
 
+@checking_keywords
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class FunctionType:
     parameters: tuple[Type, ...]
@@ -72,6 +75,7 @@ class FunctionType:
         return f"fn({', '.join(map(repr, self.parameters))}) -> {self.result}"
 
 
+@checking_keywords
 class DataType:
     """An algebraic data type, such as a list or a tree. `case` adds its constructors."""
 

@@ -8,6 +8,7 @@ from typing import Any
 from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.dtypes import as_dtype
 from loopwright.errors import ScheduleError, suggest
+from loopwright.keywords import checking_keywords
 from loopwright.loop_state import algorithm, dot_product, trace, winograd
 from loopwright.loop_state.gpu_steps import GpuSteps
 from loopwright.loop_state.legality import MAX_FACTOR, check_loops
@@ -16,6 +17,7 @@ from loopwright.loop_state.stage import Prefetching, Site, Stage
 from loopwright.loop_state.state import StageName
 
 
+@checking_keywords
 class Schedule(GpuSteps):
     """How a DAG's loops are arranged. `Schedule(dag)` is the plain nest; printing shows it.
 

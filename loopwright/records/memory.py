@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from loopwright.compute_dag import ComputeDAG
+from loopwright.keywords import checking_keywords
 from loopwright.records import lines
 from loopwright.records.record import Record, decode_dag
 from loopwright.records.store import (
@@ -19,6 +20,7 @@ from loopwright.records.store import (
 )
 
 
+@checking_keywords
 class MemoryStore(Store):
     location = "memory"
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 from loopwright import __version__
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, UnsupportedError, suggest
+from loopwright.keywords import checking_keywords
 from loopwright.target.host import MAX_THREADS
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ STATUSES: tuple[Status, ...] = get_args(Status)
 MAX_ERROR_LENGTH = 2000
 
 
+@checking_keywords
 @dataclass(frozen=True, kw_only=True)
 class Record:
     """A record holds its own DAG, so one line is enough to replay it anywhere."""

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, ResourceError
+from loopwright.keywords import checking_keywords
 from loopwright.records import database, lines, schema
 from loopwright.records.migrating import migrate, revision_of
 from loopwright.records.record import STATUSES, Record, decode_dag, is_label
@@ -37,6 +38,7 @@ _RECORDS = sa.select(records, dags.c.json).join_from(records, dags, records.c.da
 _BESTS = _RECORDS.join(bests, bests.c.id == records.c.id)
 
 
+@checking_keywords
 class SqlStore(Store):
     def __init__(self, where: str | Path, *, create: bool = False) -> None:
         self.url = database.resolve_url(where)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
 from loopwright.compute_dag import Dim
 from loopwright.errors import InputError
+from loopwright.keywords import require_known
 from loopwright.lowering.gpu import ptx
 from loopwright.runtime.cuda.arrays import DeviceArray, as_operand, on_device
 from loopwright.runtime.cuda.device import Block, Pointer, the_device
@@ -36,8 +37,12 @@ class GpuKernel(Kernel):
             self._loaded = LoadedGpuFunction(device, self._code), fixed
         return self._loaded
 
-    def __call__(self, *inputs: Any, dims: Mapping[str, int] | None = None) -> Any:
+    def __call__(
+        self, *inputs: Any, dims: Mapping[str, int] | None = None, **unknown: Never
+    ) -> Any:
         """The results stay on the GPU if any input is there, and are NumPy arrays otherwise."""
+        if unknown:
+            require_known("a kernel", ["dims"], unknown)
         function, fixed = self._loaded or self._load()
         if len(inputs) != len(self._parameters):
             raise InputError(self._wrong_count(len(inputs)))

@@ -17,8 +17,7 @@ from loopwright.loop_state.choice import Choice, Variant
 from loopwright.records import Record, Records, Store, open_records
 from loopwright.scheduler.borrowing import adapt, nearest_records
 from loopwright.scheduler.sizes import DEFAULT_SIZE, Dims, Sizes, expand_dims
-from loopwright.target import Target
-from loopwright.target.cuda import CudaTarget
+from loopwright.target import Target, threads_for
 
 if TYPE_CHECKING:
     from loopwright.loop_state import Schedule
@@ -59,8 +58,7 @@ class ScheduleChooser:
         *,
         winograd: bool = True,
     ) -> None:
-        threads = 1 if isinstance(target, CudaTarget) else threads  # they are the host's
-        self._store, self._target, self._threads = store, target, threads
+        self._store, self._target, self._threads = store, target, threads_for(target, threads)
         self._dims, self._winograd = dims, winograd
         self._bests: dict[str, list[Record]] = {}
 

@@ -24,7 +24,7 @@ from loopwright.scheduler.measure.measurer import Measurer, as_error
 from loopwright.scheduler.measure.process import Failure
 from loopwright.scheduler.referee import FINALISTS, Referee, heat_size
 from loopwright.scheduler.task import Progress, Stop, Task, TuneResult
-from loopwright.target import Target
+from loopwright.target import Target, threads_for
 from loopwright.target.cuda import CudaTarget
 
 log = logging.getLogger("loopwright")
@@ -61,8 +61,9 @@ class Tuner:
         pretrained: bool = True,
         measurer: Measurer | None = None,
     ) -> None:
+        threads = threads_for(target, threads)
         if isinstance(target, CudaTarget):  # the shipped model knows only CPUs
-            threads, pretrained = 1, False
+            pretrained = False
         self._store, self._setting = store, Setting(target, threads, winograd)
         self._measurer = measurer or Measurer(target, threads)
         self._model = CostModel(seed, pretrained=pretrained, call=self._measurer.call)

@@ -29,7 +29,7 @@ from loopwright.scheduler.sizes import expand_dims
 from loopwright.scheduler.task import Task
 from loopwright.service import uploads
 from loopwright.service.settings import Limits
-from loopwright.target import CudaTarget, resolve_target
+from loopwright.target import resolve_target, threads_for
 
 Json = dict[str, Any]
 
@@ -103,7 +103,7 @@ def plan_job(database: str, limits: Json, request: Json, model: Json | None, fol
     return {
         "title": title,
         "target": target.name,
-        "threads": 1 if isinstance(target, CudaTarget) else request["threads"],
+        "threads": threads_for(target, request["threads"]),
         "dims": combinations,
         "kernels": kernels,
         "tuning": tuning | {"format": 1, "tasks": [task.to_json() for task in tasks]},

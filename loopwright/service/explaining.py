@@ -11,7 +11,7 @@ from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import InputError, LoopwrightError, suggest
 from loopwright.records import Record, Store
 from loopwright.records.record import decode_dag
-from loopwright.target import CudaTarget, resolve_target, resolve_threads
+from loopwright.target import resolve_target, resolve_threads, threads_for
 
 Json = dict[str, Any]
 
@@ -133,7 +133,7 @@ def _borrow(
     names = [dim.name for dim in dag.dims]
     dims = dict(zip(names, sizes or map(default_size, names), strict=True))
     dag.bind_sizes({}, dims)
-    threads = 1 if isinstance(target, CudaTarget) else threads
+    threads = threads_for(target, threads)
     space = Space(dag, target, threads, dims)
     near = nearest_records(dag, dims, target, threads, store.bests(), count=4, close_only=False)
     for lender in near:

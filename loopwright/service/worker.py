@@ -29,7 +29,7 @@ from loopwright.service.queue import WORKFLOW
 from loopwright.service.rounds import Idle, Ledger, Round
 from loopwright.service.sandbox import Sandbox, SandboxDiedError, SandboxTimeoutError
 from loopwright.service.settings import Limits
-from loopwright.target import CudaTarget, Target, host_target, resolve_target, resolve_threads
+from loopwright.target import Target, host_target, resolve_target, resolve_threads, threads_for
 
 T = TypeVar("T")
 
@@ -227,11 +227,9 @@ def run_worker(
         from loopwright.api.tuning import require_hardware
 
         require_hardware(machine)
-    if isinstance(machine, CudaTarget):
-        threads = 1
     start_logging()
     with Database(records) as database:
-        worker = Worker(database, machine, threads, tuning=tuning)
+        worker = Worker(database, machine, threads_for(machine, threads), tuning=tuning)
         with on_termination(worker.stopping.set), reporting(database.store.location):
             worker.run()
 

@@ -3,9 +3,12 @@
 import ctypes
 from dataclasses import dataclass
 from functools import cache
+from typing import TypeVar
 
 from loopwright.errors import InputError, UnsupportedError, suggest
 from loopwright.target.description import KIB, Target
+
+_Threads = TypeVar("_Threads", int, int | None)
 
 TRIPLE = "nvptx64-nvidia-cuda"
 
@@ -55,6 +58,11 @@ class CudaTarget(Target):
     def capability(self) -> int:
         """90 for compute capability 9.0."""
         return int(self.cpu.removeprefix("sm_"))
+
+
+def threads_for(target: Target, threads: _Threads) -> _Threads | int:
+    """The thread count that schedules and records go by. A GPU's never depend on the host's."""
+    return 1 if isinstance(target, CudaTarget) else threads
 
 
 CUDA_TARGETS = {f"cuda:sm_{capability}": capability for capability in _DEVICES}

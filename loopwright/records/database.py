@@ -14,6 +14,8 @@ import sqlalchemy as sa
 from loopwright.errors import InputError, ResourceError, UnsupportedError
 
 BUSY_SECONDS = 600  # a writer may have to wait for the import of a million records
+# SQLite calls these only a "disk I/O error".
+_FAILED_WRITES = ("SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "SQLITE_IOERR_FSYNC")
 _WRITE_LOCK = 0x4C57_5245  # any number that other users of the database are unlikely to pick
 
 
@@ -125,6 +127,8 @@ def reporting(location: str) -> Iterator[None]:
             raise InputError(
                 f"{location} is damaged, or is not a records database: {cause}"
             ) from error
+        if getattr(error.orig, "sqlite_errorname", "") in _FAILED_WRITES:
+            cause += "; is the disk full?"
         refused = getattr(error.orig, "sqlstate", None) in ("42501", "25006")  # rights; read-only
         lost = error.connection_invalidated
         if refused or lost or isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError):

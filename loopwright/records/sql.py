@@ -1,7 +1,6 @@
 """Records in SQLite or PostgreSQL."""
 
 import itertools
-import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,9 +11,10 @@ from typing import Any, BinaryIO, TypeVar
 import sqlalchemy as sa
 
 from loopwright.compute_dag import ComputeDAG
-from loopwright.errors import InputError, ResourceError
+from loopwright.errors import InputError
 from loopwright.keywords import checking_keywords
 from loopwright.records import database, lines, schema
+from loopwright.records.files import prepare_file
 from loopwright.records.migrating import migrate, revision_of
 from loopwright.records.record import STATUSES, Record, decode_dag, is_label
 from loopwright.records.schema import RANK, SLOT, bests, dags, records, workloads
@@ -44,7 +44,7 @@ class SqlStore(Store):
         self.url = database.resolve_url(where)
         self.location = database.describe(self.url)
         if file := database.file_of(self.url):
-            create = _prepare_file(file, create)
+            create = prepare_file(file, create)
         self.engine = database.connect(self.url)
         # Closing folds SQLite's log into the file, so that copying the one file is a backup.
         weakref.finalize(self, self.engine.dispose)
@@ -201,23 +201,6 @@ class SqlStore(Store):
         with self._writing() as connection:
             done = connection.execute(records.delete().where(records.c.position.in_(surplus)))
             return done.rowcount
-
-
-def _prepare_file(file: Path, create: bool) -> bool:
-    """Check where the file goes; whether its tables may be made."""
-    try:
-        if file.is_dir():
-            raise InputError(f"{file} is a folder; name a file for the records")
-        if file.exists():
-            return create or file.stat().st_size == 0
-        if not create:
-            raise InputError(f"there are no records at {file}; tune with records= first")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        if not os.access(file.parent, os.W_OK):  # SQLite would only say that it cannot open it
-            raise ResourceError(f"cannot make the records at {file}: its folder is read-only")
-    except OSError as error:
-        raise ResourceError(f"cannot make the records at {file}: {error.strerror}") from error
-    return True
 
 
 def _batches(items: Iterable[T]) -> Iterator[list[T]]:

@@ -1,6 +1,7 @@
 """What is particular to databases: opening, migrations, other processes and outages."""
 
 import os
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -102,6 +103,54 @@ def test_a_killed_writer_leaves_whole_batches_only(location):
         assert [r.latency_seconds for r in store.find()] == [0.002]
         assert store.add([record(3)]) == 1
         assert store.best(KEY, AVX2).latency_seconds == 0.002
+
+
+FILLING = """
+import os, resource, sys
+import alembic.command, loopwright as lw
+from loopwright.records import open_store
+sys.dont_write_bytecode = True
+for room in (0, 100, 5000, 40_000, 1 << 20):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
+    try:
+        open_store(sys.argv[1] + "/records.db", create=True).close()
+    except lw.ResourceError as error:
+        print(error, end=" ")
+    print(os.listdir(sys.argv[1]))
+"""
+
+
+def test_a_full_disk_is_named_and_leaves_no_file(tmp_path):
+    output, _ = python(FILLING, tmp_path, stdout=subprocess.PIPE, text=True).communicate()
+    *failures, success = output.splitlines()
+    assert len(failures) == 4
+    for line in failures:
+        assert line.startswith(f"cannot use the records at {tmp_path}/records.db: ")
+        assert line.endswith("is the disk full? []")
+    assert success == "['records.db']"
+
+
+def test_a_file_that_another_opener_made_meanwhile_is_kept(tmp_path, monkeypatch):
+    file, link = tmp_path / "records.db", os.link
+
+    def overtaken(*paths):
+        monkeypatch.undo()
+        with open_store(file, create=True) as other:
+            other.add([record(1)])
+        link(*paths)
+
+    monkeypatch.setattr(os, "link", overtaken)
+    with open_store(file, create=True) as store:
+        assert store.count() == 1
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_the_log_of_a_deleted_file_does_not_reach_a_new_one(tmp_path):
+    with open_store(tmp_path / "old.db", create=True) as old:
+        old.add([record(1)])
+        shutil.copy(tmp_path / "old.db-wal", tmp_path / "new.db-wal")
+    with open_store(tmp_path / "new.db", create=True) as store:
+        assert store.count() == 0
 
 
 def test_a_store_outlives_a_restart_of_postgresql(postgres, postgres_url):

@@ -161,20 +161,20 @@ def prepare_constants(
     layouts = [
         (buffer.dtype, [size_of(e, {}) for e in buffer.shape]) for buffer in lowered.prepared
     ]
-    return run_preparation(_compile_for_host(lowered.prepare), constants, layouts)
+    return run_preparation(_load(_compile_for_host(lowered.prepare)), constants, layouts)
 
 
 def run_preparation(
-    prepare: NativeFunction,
+    prepare: LoadedFunction,
     constants: Sequence[np.ndarray],
     layouts: Sequence[tuple[str, Sequence[int]]],
 ) -> list[np.ndarray]:
-    """`prepare_constants` for code that is compiled already; a layout is a dtype and a shape."""
+    """`prepare_constants` for code that is loaded already; a layout is a dtype and a shape."""
     prepared = [buffers.empty(shape, dtype) for dtype, shape in layouts]
     for array in prepared:
         array.fill(0)  # padding is stored too, and equal models must give equal files
     sources = [np.require(array, requirements=["C", "A"]) for array in constants]
-    _load(prepare)([*sources, *prepared])
+    prepare([*sources, *prepared])
     return prepared
 
 

@@ -25,6 +25,7 @@ from loopwright.runtime.function import load_functions
 from loopwright.vm import bytecode as bc
 from loopwright.vm.boundary import unnest
 from loopwright.vm.debug_values import Record, Tensor, evaluate, to_object, to_python
+from loopwright.vm.profile import Profile
 from loopwright.vm.program import Program
 
 _POISON = 0xFF
@@ -58,7 +59,7 @@ class Frame:
 class DebugExecutor:
     def __init__(self, program: Program, threads: int, memory_limit: int | None = None) -> None:
         self.program, self.memory_limit = program, memory_limit
-        self.timings: list[list[Any]] | None = None
+        self.profile = Profile()
         #: While it is set, runs count their calls in it, by (kernel, sizes).
         self.calls: Counter[tuple[int, tuple[int, ...]]] | None = None
         natives = {
@@ -203,9 +204,9 @@ class DebugExecutor:
         arrays = [self._memory(frame, p, 0, device).memory if p else None for p in op.buffers]
         start = time.perf_counter()
         self._kernels[op.kernel](arrays, sizes)
-        if self.timings is not None:
-            self.timings[op.kernel][0] += 1
-            self.timings[op.kernel][1] += time.perf_counter() - start
+        if self.profile.timings is not None:
+            self.profile.timings[op.kernel][0] += 1
+            self.profile.timings[op.kernel][1] += time.perf_counter() - start
         if self.calls is not None:
             self.calls[op.kernel, sizes] += 1
 

@@ -16,8 +16,8 @@ from loopwright.graph import ir
 from loopwright.loop_state.choice import Chooser
 from loopwright.lowering import ir as loop_ir
 from loopwright.lowering.native import NativeFunction, compile_function, llvm_text
-from loopwright.runtime import buffers
 from loopwright.runtime.function import LoadedFunction
+from loopwright.runtime.kernel import run_preparation
 from loopwright.target import Target, host_target
 from loopwright.vm.bytecode import Constant
 from loopwright.vm.kernel_code import Built, Job, by_place, native_of, notes_of, workspaces_of
@@ -75,12 +75,8 @@ class KernelTable:
         if key not in self._constants:
             if kernel not in self._preparers:
                 self._preparers[kernel] = LoadedFunction(kernel.prepare, self.threads)
-            made = [buffers.empty(shape, dtype) for dtype, shape in kernel.prepared]
-            for array in made:
-                array.fill(0)  # so that padding does not make saved files differ
-            self._preparers[kernel](
-                [np.require(c.array, requirements=["C", "A"]) for c in sources] + made
-            )
+            arrays = [source.array for source in sources]
+            made = run_preparation(self._preparers[kernel], arrays, kernel.prepared)
             self._constants[key] = self._keep(made)
         return self._constants[key]
 

@@ -23,12 +23,12 @@ from loopwright.vm import executable
 from loopwright.vm.boundary import checked_inputs
 from loopwright.vm.executable import Executable
 from loopwright.vm.native.executor import NativeExecutor
+from loopwright.vm.profile import Profile
 from loopwright.vm.program import KernelEntry, Program
 
 
 class Executor(Protocol):
-    #: While it is set, runs add to each kernel's [calls, seconds], and may append (sizes, calls).
-    timings: list[list[Any]] | None
+    profile: Profile
 
     def run(self, values: list[Any]) -> list[Any]: ...
     def reset(self) -> None: ...
@@ -116,12 +116,12 @@ class Model:
             raise InputError(f"repeat must be a whole number, 1 or more, not {repeat!r}")
         executor, values = self.require_runnable(), checked_inputs(self.program, feeds)
         with self._lock:
-            executor.timings = timings = [[0, 0.0] for _ in self.program.kernels]
+            executor.profile.timings = timings = [[0, 0.0] for _ in self.program.kernels]
             try:
                 for _ in range(repeat):
                     executor.run(values)
             finally:
-                executor.timings = None
+                executor.profile.timings = None
         pairs = zip(self.program.kernels, timings, strict=True)
         return [_mean_timing(kernel, totals, repeat) for kernel, totals in pairs]
 

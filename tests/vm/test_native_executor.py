@@ -12,6 +12,7 @@ from loopwright.compute_dag.evaluate import evaluate_expr
 from loopwright.errors import InputError, ResourceError, ShapeError
 from loopwright.runtime.values import DataValue
 from loopwright.vm import bytecode as bc
+from loopwright.vm.debug import DebugExecutor
 from loopwright.vm.model import Model
 from loopwright.vm.native import layout as at
 from loopwright.vm.native.objects import word_at
@@ -249,6 +250,20 @@ def test_profile_counts_the_calls_of_one_run(model):
     assert timing.sizes == {(100,): 2, (2,): 1}
 
 
+@pytest.mark.parametrize("executor", [None, DebugExecutor])
+def test_profile_leaves_out_the_calls_of_other_threads(executor, monkeypatch):
+    model, x = Model([made.quadruple()], 1, executor=executor), np.arange(9)
+    run = model.require_runnable().run
+
+    def with_company(values):
+        with ThreadPoolExecutor(1) as other:
+            other.submit(run, values).result()
+        return run(values)
+
+    monkeypatch.setattr(model.require_runnable(), "run", with_company)
+    assert model.profile([x], repeat=2)[0].calls == 3
+
+
 def test_long_code_and_backward_jumps_span_pieces():
     body = [bc.Let(j, j + i) for _ in range(200)]
     code = [bc.Read(i, r0, "int64"), bc.Let(j, 0), bc.Label(0), *body, bc.Let(i, i - 1)]
@@ -285,3 +300,22 @@ def test_narrow_elements_are_read_and_written():
     outputs = {"y": TensorSpec("int16", (2,)), "z": TensorSpec("bool", (2,))}
     y, z = Model([program({"x": TensorSpec("int8", ())}, outputs, code)]).run({"x": -2})
     assert (y.tolist(), z.tolist()) == ([-2, 254], [True, False])
+
+
+def test_an_interruption_between_two_results_frees_each_once(monkeypatch):
+    code = [bc.Size(n, r0, 0), bc.Alloc(r1, "int64", (n,)), bc.Return((r1, r0))]
+    model = Model([program({"x": VECTOR}, dict.fromkeys("ab", VECTOR), code)])
+    executor, x = model.require_runnable(), np.zeros(5 << 20, np.int64)  # too large for the heap
+    export, begun = executor._bridge.export, []
+
+    def interrupted(*arguments):
+        if begun:
+            raise KeyboardInterrupt
+        begun.append(True)
+        return export(*arguments)
+
+    monkeypatch.setattr(executor, "_bridge", executor._bridge._replace(export=interrupted))
+    monkeypatch.setattr(executor, "takes_plain_arrays", False)
+    with pytest.raises(KeyboardInterrupt):
+        model.run([x])
+    assert held_bytes(model)[0] == 0

@@ -64,7 +64,7 @@ class GpuExecutor(GpuInterpreter):
             return [self._give(result, port.spec, stays, taken) for result, port in outputs]
 
     def _results(self, arguments: list[Any]) -> Sequence[Any]:
-        if not self._replays or self.timings is not None:
+        if not self._replays or self.profile.timings is not None:
             return self._interpret(arguments)
         inputs = _blocks_in(arguments)
         serials = [block.serial for block in inputs]

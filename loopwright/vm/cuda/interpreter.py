@@ -206,9 +206,9 @@ class GpuInterpreter(DebugExecutor):
         launch = partial(self._issue, partial(function.launch, grids), operands)
         if self.tape is not None:
             self.tape.checks |= function.function.checks
-        if self.timings is None:
+        if self.profile.timings is None:
             launch()
         else:
-            self.timings[op.kernel][0] += 1
-            self.timings[op.kernel][1] += self.device.driver.time(launch)
-            self.timings[op.kernel].append((grids.sizes, 1))
+            self.profile.timings[op.kernel][0] += 1
+            self.profile.timings[op.kernel][1] += self.device.driver.time(launch)
+            self.profile.timings[op.kernel].append((grids.sizes, 1))

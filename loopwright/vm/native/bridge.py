@@ -48,8 +48,7 @@ class Bridge(NamedTuple):
 @cache
 def bridge() -> Bridge:
     module = ModuleText(host_target())
-    code = Code(module, "lw_free_adopted", 1, "internal")
-    code.ret(code.call("free", _python(code, "PyCapsule_GetPointer", *code.parameters, 0)))
+    _emit_free_adopted(Code(module, "lw_free_adopted", 1, "internal"))
     _emit_export(Code(module, "lw_export", 3))
     _emit_run(Code(module, "lw_run", 2))
     objects = [backend.object_code(module.render(), module.target, optimize=False)]
@@ -80,6 +79,15 @@ def _numpy(code: Code, place: int, *arguments: Operand) -> Word:
     return code.call(code.word(address), *arguments)
 
 
+def _emit_free_adopted(code: Code) -> None:
+    """The session is the last to let go if an error or Ctrl-C drops the array before it is done."""
+    owner = _python(code, "PyCapsule_GetPointer", *code.parameters, 0)
+    owner[at.REFS] = count = owner[at.REFS] - 1
+    with code.when(count.equals(0)):
+        code.call("free", owner)
+    code.ret()
+
+
 def _emit_export(code: Code) -> None:
     """An array adopts memory that nothing else refers to and that it mostly fills."""
     session, tensor, port = code.parameters
@@ -105,8 +113,9 @@ def _emit_export(code: Code) -> None:
         with code.when(capsule.equals(0)):
             _python(code, "Py_DecRef", array)
             code.ret(0)
-        owner[at.REFS] = 2  # so the session lets go of it without freeing it
+        owner[at.REFS] = 2  # the session's and the array's
         session[at.USED_BYTES] = session[at.USED_BYTES] - owner[at.BYTES]
+        owner[at.BYTES] = 0
         _numpy(code, _SET_BASE_OBJECT, array, capsule)
         code.ret(array)
     array = new_array(0, 0)

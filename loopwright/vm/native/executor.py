@@ -17,6 +17,7 @@ from loopwright.runtime.library import Library
 from loopwright.vm.bytecode import Invoke
 from loopwright.vm.native import bridge, objects
 from loopwright.vm.native import layout as at
+from loopwright.vm.profile import Profile
 from loopwright.vm.program import Program, TensorSpec
 
 _ARITIES = dict.fromkeys(at.ENTRY_POINTS, 1) | {at.OPEN: 4, at.START: 2}
@@ -28,7 +29,7 @@ class NativeExecutor:
     def __init__(
         self, program: Program, host_code: Sequence[bytes], threads: int, memory_limit: int | None
     ) -> None:
-        self.timings: list[list[Any]] | None = None
+        self.profile = Profile()
         self._program, self._bridge = program, bridge.bridge()
         self._code = _Code(program, host_code, threads, memory_limit)
         ports = (*program.inputs, *program.outputs)
@@ -53,7 +54,7 @@ class NativeExecutor:
             self._idle.append(session)
 
     def run(self, values: list[Any]) -> list[Any]:
-        timings = self.timings
+        timings = self.profile.timings
         plain = self.takes_plain_arrays and timings is None
         if plain and (outputs := self.try_run(values)) is not None:
             return outputs

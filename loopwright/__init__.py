@@ -3,10 +3,12 @@
 Names load on first use, so that the command line starts quickly and `load` stays light.
 """
 
+import time
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
+_IMPORTED = time.time()  # source that is newer than this may not be what this process runs
 
 _HOMES = {
     "errors": "LoopwrightError InputError ShapeError ScheduleError UnsupportedError ResourceError",

@@ -12,6 +12,7 @@ import hashlib
 import json
 import os
 import tempfile
+import time
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -20,7 +21,7 @@ from typing import Any
 import llvmlite
 import platformdirs
 
-from loopwright import __version__
+from loopwright import _IMPORTED, __version__
 
 FORMAT = 1
 MAX_BYTES = 256 << 20
@@ -28,6 +29,7 @@ MAX_BYTES = 256 << 20
 _SUFFIX = ".lwobj"
 _DIGEST_BYTES = 32
 _CODE_GENERATOR = ("compute_dag", "loop_state", "lowering", "target", "vm")
+_PACKAGE = Path(__file__).parents[1]
 
 
 class ObjectCache:
@@ -41,7 +43,7 @@ class ObjectCache:
     def from_environment(shelf: str = "objects", max_bytes: int = MAX_BYTES) -> ObjectCache:
         """LOOPWRIGHT_CACHE names the folder, or is "off"; the default is the user's cache."""
         setting = os.environ.get("LOOPWRIGHT_CACHE", "").strip()
-        if setting == "off":
+        if setting == "off" or _was_replaced():
             return ObjectCache(None)
         home = Path(setting or platformdirs.user_cache_dir("loopwright"))
         return ObjectCache(home / shelf, max_bytes)
@@ -115,6 +117,18 @@ def _checksum(key: str, payload: bytes) -> bytes:
 
 
 @cache
+def _was_replaced() -> bool:
+    """Whether the source changed between the import and its digests, which are taken now."""
+    try:
+        compiler_digest()
+        source_digest(".")
+        now = time.time()  # a file from the future only shows that two clocks disagree
+        return any(_IMPORTED < path.stat().st_mtime <= now for path in _PACKAGE.rglob("*.py"))
+    except OSError:
+        return True
+
+
+@cache
 def compiler_digest() -> str:
     return f"{FORMAT} {__version__} {llvmlite.__version__} {source_digest(*_CODE_GENERATOR)}"
 
@@ -122,7 +136,7 @@ def compiler_digest() -> str:
 @cache
 def source_digest(*folders: str) -> str:
     """A hash of the Python files in these folders of the package."""
-    digest, package = hashlib.sha256(), Path(__file__).parents[1]
-    for path in sorted(path for folder in folders for path in (package / folder).rglob("*.py")):
+    digest = hashlib.sha256()
+    for path in sorted(path for folder in folders for path in (_PACKAGE / folder).rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -12,6 +12,7 @@ from loopwright.api import compiling, crew
 from loopwright.graph import custom
 from loopwright.records import Record, open_records
 from loopwright.target import host_target
+from loopwright.vm import object_cache
 from loopwright.vm.export import export_c
 from loopwright.vm.kernel_code import Job
 from tests import networks
@@ -53,6 +54,14 @@ def test_the_second_model_is_the_first_and_needs_neither_file(compiles, tmp_path
     for file in (tmp_path / "cache" / "models").iterdir():
         file.write_bytes(bytes(file.stat().st_size))
     assert_allclose(second.run([X])[0], expected, atol=1e-5)
+
+
+def test_a_process_whose_source_was_replaced_uses_no_cache(compiles, tmp_path, monkeypatch):
+    """It would file what the old compiler makes under the digest of the new one."""
+    monkeypatch.setattr(object_cache, "_IMPORTED", 0.0)
+    monkeypatch.setattr(object_cache, "_was_replaced", object_cache._was_replaced.__wrapped__)
+    check(path := tmp_path / "m.onnx", write(path))
+    assert not (tmp_path / "cache").exists()
 
 
 @pytest.mark.parametrize("external", [False, True])

@@ -20,7 +20,7 @@ from loopwright.service.tables import plans
 from loopwright.target import host_target
 
 TRIAL_SECONDS = 0.05
-CRASHES, KILLS_WORKER, IGNORES_STOP, IS_REFUSED, MEETS_BUG = range(1001, 1006)
+CRASHES, KILLS_WORKER, IGNORES_STOP, IS_REFUSED, MEETS_BUG, AWAITS_STOP = range(1001, 1007)
 
 
 def run_round(database, job, places, threads, seconds, trials):
@@ -35,6 +35,10 @@ def run_round(database, job, places, threads, seconds, trials):
         for place, task in tasks.items()
     }
     report = {"seconds": 0.0, "trials": 0, "kernels": list(kernels.values())}
+    if plan["seed"] == AWAITS_STOP:  # its one record shows that it was told, and not just killed
+        note(report | {"trials": 1})
+        STOP.wait()
+        _store_trial(store, tasks[places[0]], threads, f"job:{job}")
     started = time.monotonic()
     while not STOP.is_set() and report["seconds"] < seconds and report["trials"] != trials:
         time.sleep(TRIAL_SECONDS)

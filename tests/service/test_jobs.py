@@ -95,6 +95,18 @@ def test_cancelling_frees_the_worker_and_is_final(fleet, seed):
     assert cancel(fleet, after["id"])["state"] == "succeeded"
 
 
+def test_cancelling_stops_the_round_that_is_under_way(fleet):
+    job = running(fleet, seed=scripted.AWAITS_STOP)
+
+    def records():
+        return fleet.http.get("/v1/records", params={"origin": f"job:{job}"}).text.splitlines()
+
+    assert records() == []
+    cancel(fleet, job)
+    assert fleet.finished(fleet.submit(trials=1))["state"] == "succeeded"  # on the one worker
+    assert len(records()) == 1
+
+
 @pytest.mark.parametrize(
     ("seed", "told"),
     [

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from loopwright.compute_dag import ComputeDAG, scalar
-from loopwright.errors import InputError, ScheduleError
+from loopwright.errors import InputError, ScheduleError, UnsupportedError
 from loopwright.loop_state import Choice, Schedule, Variant
 from loopwright.lowering.ir import Block, Buffer, Function, exprs_of, walk
 from loopwright.lowering.nests import NestBuilder
 from loopwright.lowering.tiles import guarded
 from loopwright.target import CudaTarget, Target
+
+# Lowering nests an allocation for each stage that is live. Fusion stays far below this number, so
+# only a user's operator or DAG can reach Python's limit that way.
+_MANY_STAGES = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +27,20 @@ class Lowered:
     prepare: Function | None  # its buffers: the DAG's constant inputs, `prepared`
     prepared: tuple[Buffer, ...]  # packed or transformed constants
     unused: frozenset[int]  # the places of the inputs that `main` does not read
+
+
+@contextmanager
+def refusing_depth(dag: ComputeDAG) -> Iterator[None]:
+    """Around lowering the DAG and compiling the result."""
+    try:
+        yield
+    except RecursionError:
+        if len(stages := dag.computed) <= _MANY_STAGES:
+            raise
+        raise UnsupportedError(
+            f"a kernel of {len(stages)} stages, the last of them {stages[-1].name!r}, is too "
+            "deep to compile; divide its operator or DAG into several"
+        ) from None
 
 
 def lower(what: Schedule | Choice, target: Target) -> Lowered:

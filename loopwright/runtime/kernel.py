@@ -50,8 +50,9 @@ class Kernel:
     ) -> None:
         self.dag, self.choice, self.target, self.threads = dag, choice, target, threads
         given = _constant_arrays(dag, {} if constants is None else constants)
-        self._lowered = lowered = lowering.lower(choice, target)
-        self._dims = self._compile()
+        with lowering.refusing_depth(dag):
+            self._lowered = lowered = lowering.lower(choice, target)
+            self._dims = self._compile()
         self._constant_shapes = {tensor: array.shape for tensor, array in given.items()}
         self._parameters = [
             (place, tensor.dtype, f"input {dag.names[tensor]}")

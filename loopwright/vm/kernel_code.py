@@ -11,17 +11,13 @@ from loopwright import lowering
 from loopwright.compute_dag import ComputeDAG, Dim, index
 from loopwright.compute_dag.rewrite import substitute_extent
 from loopwright.compute_dag.serialize import decode_expr, encode_expr
-from loopwright.errors import InternalError, UnsupportedError
+from loopwright.errors import InternalError
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.choice import Choice, Variant
 from loopwright.lowering.native import NativeFunction, compile_function, llvm_text
 from loopwright.target import Target, host_target
 
 Built: TypeAlias = tuple[Any, list[bytes]]  # facts as JSON values, and the code of each function
-
-# Lowering nests an allocation for each stage that is live. Fusion stays far below this number, so
-# only a user's operator can reach Python's limit that way.
-_MANY_STAGES = 100
 
 
 def notes_of(dag: ComputeDAG, choice: Choice) -> dict[str, str]:
@@ -43,16 +39,8 @@ class Job:
         return f"lw_{self.key}"
 
     def build(self) -> Built:
-        try:
+        with lowering.refusing_depth(self.choice.variants[0].schedule.dag):
             return self._build()
-        except RecursionError:
-            stages = self.choice.variants[0].schedule.dag.computed
-            if len(stages) <= _MANY_STAGES:
-                raise
-            raise UnsupportedError(
-                f"a kernel of {len(stages)} stages, the last of them {stages[-1].name!r}, is too "
-                "deep to compile; divide its operator into several"
-            ) from None
 
     def _build(self) -> Built:
         lowered = lowering.lower(self.choice, self.target)

@@ -212,3 +212,7 @@ def test_an_operator_too_deep_to_lower_is_refused_by_name():
             lw.compile(g.trace(lambda x: deep(x), TensorType((2,))), records=False)
     finally:
         g.unregister("mixed_many_times")
+    x = lw.placeholder((2,))
+    dag = lw.ComputeDAG([x, mixed_many_times(x)])
+    with pytest.raises(lw.UnsupportedError, match=r"300 stages.* too deep"):
+        lw.build(dag, lw.Schedule(dag))

@@ -33,7 +33,7 @@ def _spans(versions: list[int]) -> str:
 
 def _extensions() -> str:
     names = (f"- {domain}{'.' * bool(domain)}{name}" for domain, name in sorted(SIGNATURES))
-    return "\n".join(["Its transformer optimiser and its quantiser write these.\n", *names])
+    return "\n".join(["Its optimiser, quantisers and model builder write these.\n", *names])
 
 
 def render() -> str:

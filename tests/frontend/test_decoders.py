@@ -5,7 +5,7 @@ import pytest
 
 import loopwright as lw
 from tests.frontend.models import extended
-from tests.peer import assert_agrees, feeds_for, values
+from tests.peer import assert_agrees, assert_close, feeds_for, session_of, values
 
 slow = pytest.mark.slow
 PAST = "float[n, 2, p, 16] keys, float[n, 2, p, 16] values"
@@ -79,6 +79,44 @@ def test_half_precision_and_partly_turned_heads_without_a_past():
     assert_agrees(model, step(model, *CALLS[0]), tolerance=2e-3)
 
 
+@slow
+def test_a_sliding_cache_keeps_the_rows_that_onnxruntime_keeps():
+    attributes = ", do_rotary = 1, sliding_window_cache = 1, local_window_size = 3"
+    model = grouped(attributes, "x, k, v, keys, values, last, total, cos, sin", SPLIT, **TABLES)
+    compiled, peer = lw.compile(model, records=False), session_of(model)
+    for tokens, room, lengths, kept in [
+        (2, 5, [2, 2], [2, 2]),
+        (7, 3, [7, 7], [3, 3]),
+        (1, 3, [9, 3, 4], [3, 3, 3]),
+        (1, 5, [5, 6, 7, 8, 9], [5, 3, 4, 5, 3]),
+        (6, 5, [11], [5]),
+    ]:
+        feeds = step(model, tokens, room, lengths)
+        (y, *got), (wanted, *theirs) = compiled.run(feeds), peer.run(None, feeds)
+        assert_close([y], [wanted])
+        unspecified = (np.arange(room) >= np.array(kept)[:, None])[:, None, :, None]
+        assert_close(*([np.where(unspecified, 0, x) for x in caches] for caches in (got, theirs)))
+    with pytest.raises(lw.ShapeError, match="cannot hold a window of 3"):
+        compiled.run(step(model, 1, 2, [2]))
+
+
+@slow
+def test_heads_are_normalised_before_they_are_turned():
+    """onnxruntime has no CPU kernel for these inputs, so it gets the norms as nodes."""
+    norms = {"g": values((16,)), "h": values((16,), seed=1), **TABLES}
+    attributes = ", do_rotary = 1, qk_norm_epsilon = 0.5, k_norm_epsilon = 0.1"
+    rest = "v, keys, values, last, total, cos, sin"
+    fused = grouped(attributes, f"x, k, {rest}" + ', ""' * 5 + ", g, h", SPLIT, **norms)
+    body = """xs = Reshape(x, heads) xn = SimplifiedLayerNormalization<epsilon = 0.5>(xs, g)
+        ks = Reshape(k, heads) kn = SimplifiedLayerNormalization<epsilon = 0.1>(ks, h)
+        a = Reshape(xn, flat) b = Reshape(kn, flat)"""
+    apart = extended(body, SPLIT, "a b", heads=[0, 0, -1, 16], flat=[0, 0, -1], **norms)
+    feeds = step(fused, *CALLS[2])
+    normed = dict(zip("xk", session_of(apart).run(None, feeds), strict=True))
+    plain = session_of(grouped(", do_rotary = 1", f"x, k, {rest}", SPLIT, **TABLES))
+    assert_close(lw.compile(fused, records=False).run(feeds), plain.run(None, feeds | normed))
+
+
 def test_rotary_embeddings():
     body = """y = ms.RotaryEmbedding(x, places, cos, sin)
         z = ms.RotaryEmbedding<interleaved = 1, num_heads = 3, rotary_embedding_dim = 16>(
@@ -98,10 +136,9 @@ def test_rotary_embeddings():
     [
         (", smooth_softmax = 1", "", lw.UnsupportedError, "smooth_softmax"),
         (", qk_output = 1", "", lw.UnsupportedError, "qk_output"),
-        (", sliding_window_cache = 1", "", lw.UnsupportedError, "sliding_window_cache"),
+        (", sliding_window_cache = 1", "", lw.InputError, "local_window_size"),
         (', k_quant_type = "PER_TENSOR"', "", lw.UnsupportedError, "k_quant_type"),
         ("", ', "", "", "", "", cos', lw.UnsupportedError, "head_sink"),
-        ("", ', ""' * 7 + ", cos, cos", lw.UnsupportedError, "q_norm_weight"),
         ("", ', ""' * 9 + ", last", lw.UnsupportedError, "query_seqlens"),
         (", local_window_size = 0", "", lw.InputError, "local_window_size"),
         (", do_rotary = 1", "", lw.InputError, "input 7"),

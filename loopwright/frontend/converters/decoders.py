@@ -26,8 +26,8 @@ from loopwright.graph.ops.attention import extend_cache
 from loopwright.graph.values import as_node, sizes_of, view
 
 _QUANTIZED_CACHE = ("k_quant_type", "v_quant_type", "kv_cache_bit_width", "k_scale", "v_scale")
-_HEAD_NORMS = ("q_norm_weight", "k_norm_weight", "q_norm_epsilon", "k_norm_epsilon")
-_OTHER_FORMS = ("head_sink", "query_seqlens", "sliding_window_cache", "qk_output")
+
+_Parts = list[tuple[ir.Node, ir.Node]]  # the past and the new rows, of the keys and of the values
 
 
 @converter("RotaryEmbedding", domain=MICROSOFT)
@@ -104,23 +104,54 @@ class _Step(NamedTuple):
 
 @converter("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(node: Node) -> list[ir.Node]:
-    refuse(node, *_QUANTIZED_CACHE, *_HEAD_NORMS, "qk_norm_epsilon", *_OTHER_FORMS)
+    refuse(node, *_QUANTIZED_CACHE, "head_sink", "query_seqlens", "qk_output")
     if node.attr("smooth_softmax") != -1:  # which also means none
         refuse(node, "smooth_softmax")
     query, key, value = _projections(node)
     pasts = _pasts(node, key)
-    step = _step(node, query, pasts[0].shape[2])
+    step = _step(node, query)
+    if node.optional(14) is not None or node.optional(15) is not None:
+        query, key = _normalized(node, query, 14, "q"), _normalized(node, key, 15, "k")
     if node.attr("do_rotary"):
         angles = _angles(node, 7, _rotary_positions(node, step))
         query, key = (_rotated(x, angles, node.attr("rotary_interleaved")) for x in (query, key))
+    over = _over_sliding_cache if node.attr("sliding_window_cache") else _over_whole_cache
+    return over(node, step, query, list(zip(pasts, (key, value), strict=True)))
+
+
+def _over_whole_cache(node: Node, step: _Step, query: ir.Node, parts: _Parts) -> list[ir.Node]:
+    stored = parts[0][0].shape[2]
+    message = "total_sequence_length is {}, too many for a past of {} and {} new tokens"
+    require(step.total <= stored + step.rows, message, step.total, stored, step.rows)
     # A past that is longer than the sequences is a buffer of fixed size, and stays one.
-    length = simplify(maximum(step.total, pasts[0].shape[2]))
-    key, value = (
-        extend_cache(past, new, step.starts, length=length)
-        for past, new in zip(pasts, (key, value), strict=True)
-    )
-    result = _attend(node, step, query, key[:, :, : step.total], value[:, :, : step.total])
-    return [joined_heads(result), key, value]
+    length = simplify(maximum(step.total, stored))
+    caches = [extend_cache(past, new, step.starts, length=length) for past, new in parts]
+    return [_attend(node, step, query, *(x[:, :, : step.total] for x in caches)), *caches]
+
+
+def _over_sliding_cache(node: Node, step: _Step, query: ir.Node, parts: _Parts) -> list[ir.Node]:
+    """The cache keeps its size, and holds only the latest tokens, oldest first."""
+    refuse(node, "attention_bias")
+    room, window = parts[0][0].shape[2], positive(node, "local_window_size")
+    require(room >= window, "a sliding cache of {} cannot hold a window of {}", room, window)
+
+    def resident(tokens: ir.Node) -> ir.Node:
+        """Whenever the cache is full, all but the next token's window is dropped."""
+        dropped = room - window + 1
+        excess: ir.Node = ops.maximum(tokens - room, 0)
+        return tokens - (excess + (dropped - 1)) // dropped * dropped
+
+    held = resident(step.starts)
+    inner = _Step(step.rows, room + step.rows, held, held + (step.ends - step.starts))
+    staged = [extend_cache(past, new, held, length=inner.total) for past, new in parts]
+    shift = resident(step.ends) - inner.ends
+    caches = [extend_cache(x[:, :, :0], x, shift, length=room) for x in staged]
+    return [_attend(node, inner, query, *staged), *caches]
+
+
+def _normalized(node: Node, x: ir.Node, place: int, letter: str) -> ir.Node:
+    epsilon = node.attr(f"{letter}_norm_epsilon", node.attr("qk_norm_epsilon"))
+    return ops.rms_norm(x, view(node[place], x.shape[-1:]), epsilon=epsilon)
 
 
 def _projections(node: Node) -> tuple[ir.Node, ...]:
@@ -149,15 +180,13 @@ def _pasts(node: Node, key: ir.Node) -> list[ir.Node]:
     return pasts
 
 
-def _step(node: Node, query: ir.Node, stored: Extent) -> _Step:
+def _step(node: Node, query: ir.Node) -> _Step:
     """The lengths, once they are checked. The layers of a model share them, and so the checks."""
     batch, _, rows, _ = shape_now(query)
     require(node[5].tensor_type.size == batch, "seqlens_k must have {} elements", batch)
     require(node[6].tensor_type.size == 1, "total_sequence_length must have one element")
     total = sizes_of(view(node[6], ()).astype("int64"), signed=False)
-    message = "total_sequence_length is {}, which does not fit {} new tokens and a past of {}"
-    require(total >= rows, message, total, rows, stored)
-    require(total <= stored + rows, message, total, rows, stored)
+    require(total >= rows, "total_sequence_length is {}, but {} tokens are new", total, rows)
     ends = view(node[5], (batch,)).astype("int64") + 1
     shortest, longest = (sizes_of(pick(ends), signed=False) for pick in (ops.min, ops.max))
     # Only a prompt, which has no past, may be padded.
@@ -191,7 +220,7 @@ def _attend(node: Node, step: _Step, query: ir.Node, key: ir.Node, value: ir.Nod
         operands.append(bias)
     seen, blank = _visible(node, step)
     operands += [seen, ops.full((), -math.inf, query.dtype), *blank]
-    result: ir.Node = ops.attention(
+    result = ops.attention(
         query,
         key,
         value,
@@ -201,7 +230,7 @@ def _attend(node: Node, step: _Step, query: ir.Node, key: ir.Node, value: ir.Nod
         blank_rows=bool(blank),
         group=node.attr("num_heads") // node.attr("kv_num_heads"),
     )
-    return result
+    return joined_heads(result)
 
 
 def _visible(node: Node, step: _Step) -> tuple[ir.Node, list[ir.Node]]:

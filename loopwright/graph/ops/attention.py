@@ -97,7 +97,7 @@ def attention(
 def extend_cache(past: Tensor, new: Tensor, starts: Tensor, *, length: Extent) -> Tensor:
     """For each sequence b: the first starts[b] rows of `past`, then those of `new`, then zeros.
 
-    The caches are [batch, heads, length, depth].
+    The caches are [batch, heads, length, depth]. A negative start drops as many rows of `new`.
     """
     (batch, heads, count, depth), stored = new.shape, past.shape[2]
     message = "a cache of shape {} cannot take rows of shape {}"

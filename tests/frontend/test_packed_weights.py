@@ -70,6 +70,13 @@ def test_four_bit_initializers(kind, gathered, blocked):
     assert_agrees(model, {"x": np.array([[34, 0, -3], [16, 15, 2]], "int32")})
 
 
+def test_weights_in_blocks_are_dequantised_once():
+    body = "d = DequantizeLinear<block_size = 32, axis = 0>(w, s) y = MatMul(x, d)"
+    model = extended(body, "float[2, 200] x", s=values((7, 100)))
+    four_bit(model, "w", TensorProto.INT4, 200, 100)
+    assert [kernel.name for kernel in assert_agrees(model).kernels] == ["matmul"]
+
+
 def test_four_bits_are_refused_where_eight_would_give_other_values():
     body = "d = DequantizeLinear(z, s) q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s)"
     model = extended(body, X, "d y", s=0.1)

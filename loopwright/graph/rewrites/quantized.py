@@ -58,7 +58,7 @@ class UseIntegerProducts(Matcher):
 
     def _folded(self, old: ir.Apply) -> Node | None:
         """Constants that stay in floating point are dequantised once; a table, as it is read."""
-        x, scale, zero = (array_of(self.new(arg)) for arg in old.args)
+        x, scale, zero = (_spread_array(self.new(arg)) for arg in old.args)
         if x is None or scale is None or zero is None:
             return None
         if all(isinstance(user, Node) and is_apply(user, "take") for user in self.users[old]):
@@ -67,6 +67,14 @@ class UseIntegerProducts(Matcher):
         with np.errstate(all="ignore"):
             steps = (x.astype("int32") - zero.astype("int32")).astype(wide)
             return constant((steps * scale).astype(scale.dtype))
+
+
+def _spread_array(node: Node) -> np.ndarray | None:
+    """A constant's value, also where it is repeated over blocks, which is too large to fold."""
+    if (blocks := applied(node, "by_block")) is None or (each := array_of(blocks.args[0])) is None:
+        return array_of(node)
+    axis, block, length = (blocks.attrs[name] for name in ("axis", "block", "length"))
+    return each.take(np.arange(length) // block, axis) if isinstance(length, int) else None
 
 
 def _narrow_source(node: Node) -> ir.Apply | None:

@@ -255,6 +255,25 @@ def test_dft(length):
     assert_close(lw.compile(model, records=False).run(feeds), [expected], 1e-6)
 
 
+def test_attention_is_fused_around_a_softmax_of_flattened_scores():
+    body = """s = MatMul(x, k) shape = Shape(s) rows = Flatten<axis = 3>(s)
+        flat = Softmax(rows) p = Reshape(flat, shape) y = MatMul(p, v)"""
+    model = model_of(body, "float[n, 2, t, 4] x, float[n, 2, 4, t] k, float[n, 2, t, 4] v")
+    (kernel,) = assert_agrees(model, feeds_for(model, n=2, t=5)).kernels
+    assert kernel.name == "attention"
+
+
+def test_a_steady_signal_has_a_phase_in_every_bin_of_a_short_stft():
+    """Vocoders take atan(imaginary / real) of the frames of a silence."""
+    hann = np.sin(np.pi * np.arange(20) / 20).astype("float32") ** 2
+    model = model_of("y = STFT(x, hop, hann)", "float[n, 20, 1] x", hop=5, hann=hann)
+    levels = values((500, 1, 1)).repeat(20, 1)
+    (got,) = lw.compile(model, records=False).run({"x": levels})
+    exact = np.fft.rfft(levels[..., 0].astype("float64") * hann)
+    np.testing.assert_allclose(got[:, 0, :, 0] + 1j * got[:, 0, :, 1], exact, rtol=1e-6)
+    assert got.any(-1).all()
+
+
 def test_random_numbers_follow_their_distribution_and_change_between_runs():
     body = """u = RandomUniformLike<low = 2.0, high = 4.0>(x)
         g = RandomNormalLike<mean = 1.0, scale = 3.0>(x)

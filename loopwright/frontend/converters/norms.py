@@ -8,6 +8,7 @@ from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.builder import shape_now
+from loopwright.graph.operator import is_apply
 from loopwright.graph.ops import normalization
 from loopwright.graph.ops.layers import along, group_norm
 from loopwright.graph.values import view
@@ -24,6 +25,9 @@ _DOUBLE = 11  # TensorProto.DOUBLE
 def softmax(node: Node) -> ir.Node:
     x, function = node[0], _SOFTMAXES[node.op_type]
     axis, shape = node.axis(node.attr("axis"), x.ndim), shape_now(x)
+    if x.ndim == 2 and axis == 1 and is_apply(x, "view") and shape_now(x.args[0])[-1:] == shape[1:]:
+        # ONNX's version converter flattens the scores of attention, which would hide the pattern.
+        return view(function(x.args[0], axis=x.args[0].ndim - 1), shape)
     if node.opset < 13:  # then, every axis from `axis` on was part of the row
         x = view(x, (*shape[:axis], index.product(shape[axis:])))
     return view(function(x, axis=axis), shape)

@@ -14,6 +14,10 @@ from loopwright.graph.builder import constant, shape_now
 from loopwright.graph.ops import signal
 from loopwright.graph.ops.layers import along
 
+#: Frames up to this length are windowed and transformed in float64. In float32, the rounding of a
+#: few products can cancel a faint bin exactly, and vocoders take its phase as atan(0 / 0).
+_SHORT_FRAME = 64
+
 
 def _number(node: Node, place: int) -> float:
     if (value := node.constant(place)).size != 1:
@@ -49,9 +53,11 @@ def stft(node: Node) -> ir.Node:
     length = _length(node, 3, x.shape[1] if window is None else window.tensor_type.size)
     frames = signal.frames(x, length=length, step=int(_number(node, 1)))
     if window is not None:
-        frames = frames * along(window, frames, 2)
+        if isinstance(length, int) and length <= _SHORT_FRAME:
+            frames = frames.astype("float64")
+        frames = frames * along(window, frames, 2).astype(frames.dtype)
     y: ir.Node = signal.dft(frames, axis=2, length=length, onesided=bool(node.attr("onesided")))
-    return y
+    return y.astype(x.dtype)
 
 
 @converter("MelWeightMatrix")

@@ -12,6 +12,7 @@ from loopwright.compute_dag.index import ONE, ZERO, combine, factors_of, mul, su
 Facts = tuple[Expr, ...]  # each is known to be >= 0
 
 _STEPS, _DEPTH = 400, 40  # a proof that needs more is given up
+_TERMS = 48  # likewise: each division by a size multiplies the terms of the goal
 
 
 def facts_of(condition: Expr, holds: bool = True) -> Facts:
@@ -83,6 +84,8 @@ class _Search:
         if isinstance(e, Const) or self.steps > _STEPS or depth > _DEPTH:
             return False
         terms, _ = terms_of(e)
+        if len(terms) > _TERMS:
+            return False
         term = max(terms, key=lambda t: (*_urgency(t), terms[t] < 0))
         coefficient = terms[term]
         for position, fact in enumerate(facts):

@@ -13,7 +13,8 @@ import onnx
 from loopwright.compute_dag import Dim, Expr, Extent, index
 from loopwright.compute_dag.functions import maximum, minimum
 
-_UNKNOWN = re.compile(r"|\?|None|-\d+")  # what exporters write for a size with no name
+# What exporters write for a size with no name. Names that start with "?" are the compiler's own.
+_UNKNOWN = re.compile(r"|\?.*|None|-\d+", re.DOTALL)
 _LONGEST_EXPRESSION = 200
 _OPERATORS: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,

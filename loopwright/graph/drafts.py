@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from loopwright.compute_dag import Axis, Expr, Extent, Load, Reduce, Tensor, index, scalar
 from loopwright.compute_dag.rewrite import rebuild, substitute
 from loopwright.compute_dag.serialize import distinct
+from loopwright.graph.overflow import wrapping
 
 
 @dataclass(eq=False)
@@ -89,7 +90,7 @@ def inline_pointwise(outputs: Sequence[Draft], drafts: Sequence[Draft]) -> list[
         return source.element(load.args) if places.get(source) else load
 
     for draft in drafts:
-        draft.rewrite(lambda term: replace_loads(term, read))
+        draft.rewrite(lambda term: wrapping(replace_loads(term, read)))
     return reachable(outputs, drafts)
 
 

@@ -29,6 +29,7 @@ from loopwright.errors import ShapeError
 from loopwright.graph import builder, ir
 from loopwright.graph.builder import SMALL
 from loopwright.graph.ir import Node
+from loopwright.graph.overflow import wrapping
 
 if TYPE_CHECKING:
     from loopwright.graph.operator import Definition, Operator
@@ -184,7 +185,7 @@ def _element(stage: Tensor, at: Sequence[int], known: Mapping[Tensor, np.ndarray
     # Expressions keep float16 in wider registers, and a long chain would grow without bound.
     if stage.dtype == "float16" or sum(1 for _ in result.walk()) > SMALL:
         raise _Unknown
-    return result
+    return wrapping(result)
 
 
 def _symbolic(node: Expr, done: dict[Expr, Expr], known: Mapping[Tensor, np.ndarray]) -> Expr:

@@ -20,6 +20,7 @@ from loopwright.graph.ir import Block, Node
 from loopwright.graph.operator import Pattern
 
 MAX_GROUP = 32  # operators; larger bodies spill registers and compile slowly
+_MAX_OPERANDS = 160  # of all its members together; only joins of many parts come near it
 _MAX_CHAIN = 8  # moves read through at once
 
 
@@ -204,7 +205,7 @@ class Plan:
                 matches = unit.pattern is Pattern.REDUCTION or bool(source.size == unit.size)
                 reads.setdefault(source.group, []).append(whole and matches)
         chosen: list[Group] = []
-        pattern, size = unit.pattern, 1
+        pattern, members = unit.pattern, [unit]
         for group in sorted(reads, key=lambda g: (-g.pattern, -self.places[g.members[-1].node])):
             private = group.outside.total() == len(reads[group])
             if group.pattern > Pattern.INJECTIVE:
@@ -217,9 +218,9 @@ class Plan:
                 fits = all(reads[group]) and (private or unit.pattern is Pattern.REDUCTION)
             else:
                 fits = private or all(reads[group])
-            if fits and size + len(group.members) <= MAX_GROUP:
+            if fits and _is_small(members + group.members):
                 chosen.append(group)
-                pattern, size = max(pattern, group.pattern), size + len(group.members)
+                pattern, members = max(pattern, group.pattern), members + group.members
         return chosen
 
 
@@ -231,6 +232,10 @@ def _units(block: Block) -> Iterator[Unit]:
                 yield Unit(node, apply, apply.definition.outputs[node.position])
             elif not apply.definition.several:
                 yield Unit(node, apply, apply.definition.outputs[0])
+
+
+def _is_small(members: Sequence[Unit]) -> bool:
+    return len(members) <= MAX_GROUP and sum(len(u.operands) for u in members) <= _MAX_OPERANDS
 
 
 def _size(node: Node) -> Extent:

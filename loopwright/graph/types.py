@@ -133,6 +133,8 @@ def _as_extent(size: typing.Any) -> Extent:
     if size is None or size is typing.Any:
         return ANY
     if isinstance(size, str) and size:
+        if size.startswith("?") and size != ANY.name:
+            raise InputError(f"a dimension's name cannot start with '?', as {size!r} does")
         return Dim(size)
     if not isinstance(size, Expr) and hasattr(size, "__index__") and operator.index(size) < 0:
         raise ShapeError(f"an extent cannot be {size}; use Any for one that is unknown")

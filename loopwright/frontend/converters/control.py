@@ -14,8 +14,9 @@ from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
 from loopwright.frontend.specializing import NeedsValues
 from loopwright.graph import ir, ops
-from loopwright.graph.builder import constant, fields, same, shape_now
+from loopwright.graph.builder import constant, fields, holds, require, same, shape_now
 from loopwright.graph.control import if_, while_loop
+from loopwright.graph.facts import negation
 from loopwright.graph.ops.slicing import select
 from loopwright.graph.types import TensorType
 from loopwright.graph.values import as_condition, as_node, sizes_of, view
@@ -25,15 +26,30 @@ Values = Sequence[ir.Node]
 
 @converter("If")
 def branch(node: Node) -> Values:
+    misfits: list[bool] = []
+
+    def arm(taken: bool) -> Values:
+        try:
+            return node.subgraph("then_branch" if taken else "else_branch")
+        except ShapeError:
+            misfits.append(taken)
+            raise
+
     try:
-        chosen = if_(
-            node[0], lambda: node.subgraph("then_branch"), lambda: node.subgraph("else_branch")
-        )
+        return fields(if_(node[0], lambda: arm(True), lambda: arm(False)))
     except ShapeError as error:
         # The branches may differ in rank, or one may not fit the shapes for which it never runs.
         demand = node.frame.model.demand(f"{error}; so the condition", [node[0]])
-        raise (demand if isinstance(demand, NeedsValues) else error) from None
-    return fields(chosen)
+        if isinstance(demand, NeedsValues):
+            raise demand from None
+        if not misfits:
+            raise
+        # So it is with a loop's first shapes, which a branch may see only after they have grown.
+        test = as_condition(node[0])
+        if holds(test if misfits[0] else negation(test)):
+            raise
+        require(negation(test) if misfits[0] else test, "{}", str(error))
+    return arm(not misfits[0])
 
 
 def _repeat(

@@ -52,6 +52,9 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> No
             return cast(_fractional_range(bounds, common), dtype or common)
         first, stride = sizes_of(whole[0]), sizes_of(whole[2])
         require(stride != 0, "the step cannot be 0")
+        if isinstance(first, Expr) and getattr(whole[0], "elements", None) is None:
+            # The lowest int64 would be read as its neighbour.
+            require(first > 1 - 2**63, "cannot count from the lowest two values of int64")
         if first == 0 and stride == 1:
             count = sizes_of(whole[1], signed=False)
         else:

@@ -25,6 +25,10 @@ from loopwright.graph.values import as_node, as_operands, sizes_of, view
 
 PAD_MODES = ("constant", "edge", "reflect", "wrap")
 
+# The time to compile a join grows faster than its parts. So very many are joined in runs, which
+# costs one more copy; equal runs share a kernel.
+_MOST_PARTS, _RUN = 64, 32
+
 
 @operator(Pattern.INJECTIVE, name="transpose")
 def _transpose(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
@@ -106,7 +110,7 @@ def _concatenate(parts: list[Tensor], *, axis: int) -> Tensor:
     *starts, shape[axis] = [0, *itertools.accumulate(part.shape[axis] for part in filled)]
 
     def element(at: Sequence[Expr], low: int, high: int) -> Expr:
-        """A binary search, so that a thousand parts do not nest a thousand deep."""
+        """A binary search, so that the choices do not nest as deep as there are parts."""
         if high - low == 1:
             offset = 0 if filled[low].shape[axis] == 1 else at[axis] - starts[low]
             return filled[low][replaced(at, axis, offset)]
@@ -122,6 +126,9 @@ def concatenate(tensors: Sequence[Any], axis: int = 0) -> Node:
     with concerning("concatenate"):
         parts = _alike(tensors)
         axis = normalize_axis(axis, parts[0].ndim)
+    while len(parts) > _MOST_PARTS:
+        starts = range(0, len(parts), _RUN)
+        parts = [_concatenate(parts[start : start + _RUN], axis=axis) for start in starts]
     return as_node(_concatenate(parts, axis=axis))
 
 

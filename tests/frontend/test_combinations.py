@@ -1,0 +1,96 @@
+"""Faults that showed only where operators meet, each with its right answer."""
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright import graph as g
+from loopwright.errors import InputError, ShapeError
+from loopwright.frontend import import_model
+from tests.graph.running import dags
+from tests.peer import assert_agrees, feeds_for, model_of, values
+
+GROWING = """y = Loop(turns, yes, start) <body = b (int64 i, bool c, float[?, 4] rows)
+        => (bool d, float[?, 4] longer) {
+    d = Identity(c)
+    later = Greater(i, after)
+    row = If(later) <
+        then_branch = t () => (float[1, 4] a) { l = Gather(rows, last)  a = Add(l, x) },
+        else_branch = e () => (float[1, 4] b) { b = Identity(x) }>
+    longer = Concat<axis=0>(rows, row)
+}>"""
+
+
+def test_a_branch_need_not_fit_the_shapes_that_a_loop_starts_with():
+    start = np.zeros((0, 4), "float32")
+    model = model_of(
+        GROWING, "float[1, 4] x, int64 turns, int64 after", yes=True, start=start, last=[-1]
+    )
+    feeds = [{"x": values((1, 4)), "turns": np.array(n), "after": np.array(0)} for n in (0, 1, 4)]
+    compiled = assert_agrees(model, *feeds)
+    with pytest.raises(ShapeError, match="index -1 is out of range"):
+        compiled.run(feeds[1] | {"after": np.array(-1)})
+
+
+@pytest.mark.parametrize("taken", [True, False])
+def test_a_branch_that_cannot_fit_fails_only_when_data_takes_it(taken):
+    bad, good = "b () => (float r) { r = Gather(k, far) }", "g () => (float s) { s = Neg(total) }"
+    then, otherwise = (bad, good) if taken else (good, bad)
+    body = f"""total = ReduceSum<keepdims=0>(x)  c = Greater(total, zero)  k = ConstantOfShape(two)
+        y = If(c) <then_branch = {then}, else_branch = {otherwise}>"""
+    compiled = lw.compile(model_of(body, "float[n, m] x", zero=0.0, two=[2], far=5), records=False)
+    x = np.full((2, 3), -1 if taken else 1, "float32")
+    assert compiled.run([x])[0] == -x.sum()
+    with pytest.raises(ShapeError, match="index 5 is out of range"):
+        compiled.run([-x])
+
+
+@pytest.mark.parametrize("name", ["?0", "?offset0"])
+def test_a_dimension_cannot_take_a_name_of_the_compiler(name):
+    body = "a = NonZero(x)  b = Cast<to=1>(a)  c = Concat<axis=1>(b, z)  y = Softmax(c)"
+    model = model_of(body, "float[n] x, float[1, m] z")
+    model.graph.input[1].type.tensor_type.shape.dim[1].dim_param = name
+    assert_agrees(model, {"x": np.array([1, 0, 2, 0, 0], "float32"), "z": values((1, 7))})
+    with pytest.raises(InputError, match="cannot start with"):
+        g.TensorType((name,))
+
+
+@pytest.mark.parametrize("source", ["r = Shape(x)", "n = Size(x)  r = Range(zero, n, one)"])
+@pytest.mark.parametrize("factor", [6364136223846793005, 2654435761])
+def test_a_hash_of_positions_wraps_around(source, factor):
+    body = f"""{source}  a = Mul(r, factor)  b = Add(a, one)  c = Mul(b, factor)  d = Add(c, r)
+        y = Less(d, zero)  rest = Mod(d, k)  quotient = Div(d, factor)"""
+    model = model_of(body, "float[n] x", "y rest quotient", zero=0, one=1, k=1000, factor=factor)
+    assert_agrees(model, *(feeds_for(model, n=n) for n in (2, 3, 5, 90)))
+
+
+def test_a_product_of_many_sizes_stays_a_size():
+    body = "s = Shape(x)  p = ReduceProd<keepdims=1>(s)  q = Min(p, far)  y = Reshape(x, q)"
+    assert dags(import_model(model_of(body, "float[a, b, c, d, 4096] x", far=[2**63 - 1]))) == []
+
+
+def test_a_range_from_the_lowest_integer_is_refused_not_shifted():
+    model = model_of("y = Range(a, b, one)", "int64 a, int64 b", one=1)
+    compiled = assert_agrees(model, {"a": np.array(2 - 2**63), "b": np.array(5 - 2**63)})
+    with pytest.raises(ShapeError, match="lowest"):
+        compiled.run({"a": np.array(-(2**63)), "b": np.array(5 - 2**63)})
+
+
+def test_a_join_of_many_parts_makes_a_few_small_kernels():
+    parts = {f"k{place}": values((4,), seed=place) for place in range(300)}
+    body = " ".join(f"{name}x = Add(x, {name})" for name in parts)
+    body += f" y = Concat<axis=0>({', '.join(f'{name}x' for name in parts)})"
+    model = model_of(body, "float[n, 4] x", **parts)
+    kernels = dags(import_model(model))
+    assert len(kernels) < 8
+    assert max(len(dag.inputs) for dag in kernels) <= 160
+    assert_agrees(model, *(feeds_for(model, n=n) for n in (0, 3)))
+
+
+def test_a_proof_that_divides_by_a_long_size_is_given_up():
+    body = """pads = Concat<axis=0>(p, q)  a = Pad(x, pads, , last)
+        b = ConvTranspose<pads=[1, 1]>(a, w)  length = Shape<start=2>(b)
+        width = Mul(four, length)  shape = Concat<axis=0>(last, width)  y = Reshape(b, shape)"""
+    inputs = "float[k, 4, n] x, int64[1] p, int64[1] q"
+    model = model_of(body, inputs, last=[-1], four=[4], w=values((4, 4, 2)))
+    assert_agrees(model, {"x": values((3, 4, 5)), "p": np.array([2]), "q": np.array([-1])})

@@ -95,6 +95,14 @@ def a_chosen_list_may_change(x, out):
     out[2] = sum(out[:2])
 
 
+def a_chosen_list_has_its_branchs_changes(x, out):
+    first, second = [1], [2]
+    if x[0]:
+        second = first
+        first[0] = 7
+    out[0] = second[0]
+
+
 def doubled(fn):
     @functools.wraps(fn)
     def wrapper(*args):
@@ -125,6 +133,7 @@ def wrappers_run_too(x, out):
         floats_keep_their_width,
         comparisons_stop_early,
         a_chosen_list_may_change,
+        a_chosen_list_has_its_branchs_changes,
         wrappers_run_too,
     ],
 )
@@ -246,6 +255,22 @@ def step_of_zero(x, out):
 def test_it_is_refused(fn, message):
     with pytest.raises(lw.InputError, match=message):
         run_compiled(fn, np.array([4, 3, 9, 5, 2, 8]))
+
+
+def test_a_long_script_compiles_unless_it_holds_too_much_at_once():
+    def long(x, out):
+        for i, value in enumerate(x):
+            out[0] = out[0] * 3 % 1001 + value * i
+        out[1] = sum(x) + max(x)
+
+    def wide(x, out):
+        out[0] = sum([*x, *x])
+
+    x, expected = np.arange(200), np.zeros(4, np.int64)
+    long(x, expected)
+    np.testing.assert_array_equal(run_compiled(long, x, fixed=True), expected)
+    with pytest.raises(lw.UnsupportedError, match="numbers at once"):
+        run_compiled(wide, x, fixed=True)
 
 
 def test_a_function_without_source_cannot_test_for_equality():

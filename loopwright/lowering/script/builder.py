@@ -12,7 +12,10 @@ from loopwright.compute_dag import Const, Dim, Expr, Var, dtypes, index, scalar
 from loopwright.compute_dag.dtypes import FLOATS, INDEX
 from loopwright.errors import InputError, ShapeError
 from loopwright.lowering import abi, ir
+from loopwright.lowering.script.scalars import allocated
 from loopwright.lowering.script.values import Array, Range, as_scalar, settle
+
+_FEW_BUFFERS = 64  # up to here, all are allocated at the top
 
 
 class Retry(Exception):
@@ -76,6 +79,9 @@ class Builder:
         outer, self._owned = self._owned, []
         with self.into([]) as block:
             yield block
+        if len(self._owned) > _FEW_BUFFERS:
+            block[:] = allocated(tuple(block), [b for b in self._owned if not b.shape])
+            self._owned = [buffer for buffer in self._owned if buffer.shape]
         for buffer in reversed(self._owned):
             block[:] = [ir.Allocate(buffer, tuple(block))]
         self._owned = outer

@@ -14,7 +14,7 @@ from loopwright.compute_dag import Expr
 from loopwright.errors import InputError
 from loopwright.lowering.script import source, values
 from loopwright.lowering.script.builder import NeedsUnrolling
-from loopwright.lowering.script.expressions import Evaluator, Local
+from loopwright.lowering.script.expressions import Evaluator, Local, positions_of
 from loopwright.lowering.script.lists import Slice, Walk
 from loopwright.lowering.script.values import Array, Range, is_dynamic, parts
 
@@ -76,7 +76,7 @@ class Caller(Evaluator):
             named = {key: self.builder.hold(value) for key, value in named.items()}
         given = args
         if fn in _TAKE_ITEMS:
-            args = tuple(self.items(a) if isinstance(a, Array | Range | Walk) else a for a in args)
+            args = tuple(self._items_for(fn, argument) for argument in args)
         if is_dynamic(args):
             _require_traceable(fn, [*args, *named.values()])
             if fn in _FOLDS:
@@ -87,6 +87,11 @@ class Caller(Evaluator):
         if fn in (zip, enumerate, reversed):
             (result := Walk(result)).again = lambda: fn(*map(self.walk, given), **named)
         return list(result) if isinstance(result, Iterator) else result
+
+    def _items_for(self, fn: Any, value: Any) -> Any:
+        if isinstance(value, Array) and not isinstance(fn, type):  # used at once, so not held
+            return [self.subscript(value, place) for place in positions_of(value)]
+        return self.items(value) if isinstance(value, Array | Range | Walk) else value
 
     def _fold(self, fn: Any, items: Any, start: Any = None) -> Any:
         op, identity = _FOLDS[fn]

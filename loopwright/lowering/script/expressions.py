@@ -14,10 +14,8 @@ from loopwright.compute_dag import Expr, scalar
 from loopwright.errors import InputError
 from loopwright.lowering.script import source, values
 from loopwright.lowering.script.builder import Builder, NeedsUnrolling, Scope, Variable
-from loopwright.lowering.script.lists import Aliases, Slice, Snapshot, Walk
+from loopwright.lowering.script.lists import MAX_UNROLL, Aliases, Slice, Snapshot, Walk
 from loopwright.lowering.script.values import Array, Range, as_scalar, is_dynamic, is_scalar, settle
-
-MAX_UNROLL = 256
 
 OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -136,8 +134,8 @@ class Evaluator(ABC):
         if isinstance(value, Slice):
             return (self.item(value.array, place) for place in value.positions)
         if isinstance(value, Array | Range):
-            return (self.item(value, place) for place in _positions(value))
-        return value.again() if isinstance(value, Walk) else value  # type: ignore[no-any-return]
+            return (self.item(value, place) for place in positions_of(value))
+        return value.again() if isinstance(value, Walk) else value
 
     def item(self, value: Array | Range, position: Any) -> Any:
         if isinstance(value, Range):
@@ -148,7 +146,9 @@ class Evaluator(ABC):
         if isinstance(key, slice) and isinstance(base, Array | Slice):
             made = Slice()
             made.array = self.builder.hold(base) if isinstance(base, Array) else base.array
-            made.positions = (_positions(base) if isinstance(base, Array) else base.positions)[key]
+            made.positions = (positions_of(base) if isinstance(base, Array) else base.positions)[
+                key
+            ]
             made += self.walk(made)
             return made
         if isinstance(base, Array):
@@ -311,7 +311,7 @@ class Evaluator(ABC):
         return [self.evaluate(node.value if isinstance(node, ast.FormattedValue) else node)]
 
 
-def _positions(value: Array | Range) -> range:
+def positions_of(value: Array | Range) -> range:
     count = value.count if isinstance(value, Range) else value.shape[0]
     if not isinstance(count, int) or count > MAX_UNROLL:
         raise NeedsUnrolling(f"this needs a short, fixed number of items, not {count}")

@@ -10,6 +10,8 @@ from loopwright.errors import InputError
 from loopwright.lowering.script.builder import NeedsUnrolling
 from loopwright.lowering.script.values import Array
 
+MAX_UNROLL = 256
+
 Snapshot: TypeAlias = list[tuple[list[Any], list[Any]]]  # each list, and a copy of its contents
 
 
@@ -75,6 +77,20 @@ class Aliases:
 
 def snapshot(lists: Iterable[list[Any]]) -> Snapshot:
     return [(kept, list(kept)) for kept in lists]
+
+
+def contents_in(lists: Snapshot, value: Any) -> Any:
+    """What the value held when the snapshot was taken, if it is one of its lists."""
+    return next((contents for kept, contents in lists if kept is value), value)
+
+
+def bounded(items: Iterable[Any], sequence: Any) -> Iterator[Any]:
+    """A list may grow while it is looped over, and the compile must end all the same."""
+    most = len(sequence) + MAX_UNROLL if isinstance(sequence, list) else None
+    for place, item in enumerate(items):
+        if place == most:
+            raise InputError("the list that this loop runs over keeps growing")
+        yield item
 
 
 def require_unchanged(lists: Snapshot) -> None:

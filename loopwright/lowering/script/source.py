@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dis
+import inspect
 import linecache
 import sys
 from functools import lru_cache
@@ -62,6 +63,14 @@ def is_library(fn: FunctionType) -> bool:
 def closure_of(fn: FunctionType) -> dict[str, Any]:
     cells = fn.__closure__ or ()
     return {n: cell.cell_contents for n, cell in zip(fn.__code__.co_freevars, cells, strict=True)}
+
+
+def plain_signature(node: Definition) -> inspect.Signature:
+    spec = node.args
+    if spec.vararg or spec.kwarg or spec.kwonlyargs or spec.defaults:
+        raise InputError("a local function takes plain parameters, with no defaults")
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Signature([inspect.Parameter(a.arg, kind) for a in spec.posonlyargs + spec.args])
 
 
 def assigned_names(node: ast.AST) -> list[str]:

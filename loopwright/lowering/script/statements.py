@@ -25,8 +25,15 @@ from loopwright.lowering.script.builder import (
     failure,
     run_once,
 )
-from loopwright.lowering.script.expressions import MAX_UNROLL, Frame, Local, Unavailable
-from loopwright.lowering.script.lists import Snapshot, require_unchanged, snapshot
+from loopwright.lowering.script.expressions import Frame, Local, Unavailable
+from loopwright.lowering.script.lists import (
+    MAX_UNROLL,
+    Snapshot,
+    bounded,
+    contents_in,
+    require_unchanged,
+    snapshot,
+)
 from loopwright.lowering.script.values import Array, Range, as_scalar, is_scalar, unified
 
 MAX_CALL_DEPTH = 24
@@ -90,7 +97,7 @@ class Interpreter(Assigner):
         self, fn: Any, title: str, args: tuple[Any, ...], named: dict[str, Any]
     ) -> dict[str, Any]:
         signature = (
-            _plain_signature(fn.node)
+            source.plain_signature(fn.node)
             if isinstance(fn, Local)
             else inspect.signature(fn, follow_wrapped=False)
         )
@@ -264,8 +271,9 @@ class Interpreter(Assigner):
             b.block.append(ir.Store(buffer, (), sides[1]))
             return self.builder.finished(buffer)
         alike = type(left) is type(right) or (isinstance(left, list) and isinstance(right, list))
-        if alike and isinstance(left, tuple | list) and len(left) == len(right):
-            items = [self._merge(a, b, *pair) for pair in zip(left, right, strict=True)]
+        ours, theirs = contents_in(a.lists, left), contents_in(b.lists, right)
+        if alike and isinstance(left, tuple | list) and len(ours) == len(theirs):
+            items = [self._merge(a, b, *pair) for pair in zip(ours, theirs, strict=True)]
             if not any(isinstance(item, Unavailable) for item in items):
                 return self.aliases.copy(items, left, right)
         return Unavailable("differs in more than its numbers between the two sides of an `if`")
@@ -312,7 +320,7 @@ class Interpreter(Assigner):
     def _do_For(self, node: ast.For) -> Exit:
         place, items = (*self.frame.path, node), self.builder.hold(self.evaluate(node.iter))
         if not isinstance(items, Array | Range) or place in self.builder.hints.unrolled:
-            return self._unroll(node, place, _bounded(self.walk(items), items))
+            return self._unroll(node, place, bounded(self.walk(items), items))
         count = items.count if isinstance(items, Range) else items.shape[0]
         try:
             self._count(node, items, count)
@@ -370,25 +378,8 @@ class Interpreter(Assigner):
     _do_Continue = _do_Break
 
 
-def _bounded(items: Iterable[Any], sequence: Any) -> Iterator[Any]:
-    """A list may grow while it is looped over, and the compile must end all the same."""
-    most = len(sequence) + MAX_UNROLL if isinstance(sequence, list) else None
-    for place, item in enumerate(items):
-        if place == most:
-            raise InputError("the list that this loop runs over keeps growing")
-        yield item
-
-
 def _is_variable(frame: Frame, name: str) -> bool:
     return isinstance(frame.names.get(name), Variable)
-
-
-def _plain_signature(node: source.Definition) -> inspect.Signature:
-    spec = node.args
-    if spec.vararg or spec.kwarg or spec.kwonlyargs or spec.defaults:
-        raise InputError("a local function takes plain parameters, with no defaults")
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    return inspect.Signature([inspect.Parameter(a.arg, kind) for a in spec.posonlyargs + spec.args])
 
 
 def _located(error: Exception, frame: Frame, node: ast.stmt) -> Exception:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from loopwright.errors import KeywordError, suggest
+from loopwright.errors import InputError, KeywordError, suggest
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -29,6 +29,12 @@ def require_known(name: str, known: list[str], keywords: Iterable[str]) -> None:
             raise KeywordError(message) from None
 
 
+def require_flag(name: str, value: Any) -> None:
+    """Any text is true to Python, even "no"."""
+    if type(value).__name__ not in ("bool", "bool_"):  # NumPy's too, which is not imported for it
+        raise InputError(f"{name} must be True or False, not {value!r:.80}")
+
+
 def with_checked_keywords(value: Any, module: str) -> Any:
     """The form of `value` that `module` exports. Only a function can be changed."""
     if not inspect.isfunction(value) or not _names_parameters(value, beyond=0):
@@ -40,7 +46,7 @@ def with_checked_keywords(value: Any, module: str) -> Any:
 
 def checking_keywords(cls: _Class) -> _Class:
     """A decorator for a class: its own public methods and its constructor check their keywords."""
-    for name, member in list(vars(cls).items()):
+    for name, member in {"__init__": inspect.getattr_static(cls, "__init__"), **vars(cls)}.items():
         kind = type(member) if isinstance(member, staticmethod | classmethod) else None
         function = member.__func__ if kind else member
         is_public = name == "__init__" or not name.startswith("_")

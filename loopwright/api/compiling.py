@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-import numpy as np
-
 from loopwright.api.crew import build_all
 from loopwright.api.model_cache import Evidence, ModelEntry, WatchedStore
 from loopwright.api.model_sizes import scenarios
@@ -21,6 +19,7 @@ from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates, named_dims
 from loopwright.graph.pipeline import KernelUse, kernels_of, prepare
 from loopwright.graph.traversal import functions_of, used_in
+from loopwright.keywords import require_flag
 from loopwright.records import Store, open_records
 from loopwright.runtime.residency import release_heap, release_llvm
 from loopwright.scheduler.chooser import ScheduleChooser, open_chooser
@@ -74,8 +73,7 @@ def compile(
     """
     _one_of("executor", executor, ("vm", "debug"))
     _one_of("require", require, (None, "tuned"))
-    if not isinstance(winograd, bool | np.bool_):
-        raise InputError(f"winograd must be True or False, not {winograd!r}")
+    require_flag("winograd", winograd)
     listed = target if isinstance(target, list | tuple) else [target]
     if not listed:
         raise InputError("target= is an empty list; leave it out to compile for this machine")

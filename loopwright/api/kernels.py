@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, ScheduleError
+from loopwright.keywords import require_flag
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.choice import Choice, Variant
 from loopwright.runtime.kernel import Kernel
+from loopwright.scheduler.sizes import Dims, expand_dims
 from loopwright.target import Target, resolve_target, resolve_threads
 from loopwright.target.cuda import CudaTarget
-
-if TYPE_CHECKING:
-    from loopwright.scheduler.sizes import Dims
 
 
 def build(
@@ -35,6 +34,7 @@ def build(
     """
     if not isinstance(dag, ComputeDAG):
         raise InputError(f"build takes a lw.ComputeDAG, not {type(dag).__name__}")
+    require_flag("winograd", winograd)
     machine, count = resolve_target(target), resolve_threads(threads)
     if schedule is None:
         from loopwright.scheduler.chooser import open_chooser
@@ -42,6 +42,7 @@ def build(
         with open_chooser(records, machine, count, dims=dims, winograd=winograd) as choose:
             choice = choose(dag)
     else:
+        expand_dims(dims, [dim.name for dim in dag.dims])  # unused, but a misspelt name is told
         choice = Choice((Variant(_fitted(schedule, dag)),), "given")
     if isinstance(machine, CudaTarget):
         from loopwright.runtime.cuda.kernel import GpuKernel

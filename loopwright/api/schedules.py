@@ -12,6 +12,7 @@ import numpy as np
 
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, ScheduleError
+from loopwright.keywords import require_flag
 from loopwright.loop_state import Schedule
 from loopwright.scheduler.budget import Budget
 from loopwright.scheduler.sizes import Dims, expand_dims
@@ -186,4 +187,5 @@ def _space(
 
     task = Task.of(_as_dag(dag), expand_dims(dims, [dim.name for dim in _as_dag(dag).dims]))
     sizes = task.named(task.points[-1])
+    require_flag("winograd", winograd)
     return Space(dag, resolve_target(target), resolve_threads(threads), sizes, winograd=winograd)

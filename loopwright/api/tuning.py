@@ -10,6 +10,7 @@ from loopwright.api.schedules import as_schedules, as_seed
 from loopwright.api.tasks import Work, work_of
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, UnsupportedError
+from loopwright.keywords import require_flag
 from loopwright.records import Records, open_records, service_url
 from loopwright.runtime.library import why_unrunnable
 from loopwright.scheduler.budget import Budget
@@ -49,6 +50,7 @@ def tune(
     if seconds is None and trials is None:
         seconds = DAG_SECONDS if isinstance(what, ComputeDAG) else MODEL_SECONDS
     budget = Budget(seconds, trials)
+    require_flag("winograd", winograd)
     machine, starts, seed = resolve_target(target), as_schedules(initial, "initial"), as_seed(seed)
     if progress is not None and not callable(progress):
         raise InputError(f"progress takes a function of the result so far, not {progress!r}")

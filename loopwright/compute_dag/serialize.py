@@ -82,6 +82,8 @@ def decode_expr(data: Any, axes: Sequence[Axis] = (), tensors: Sequence[Tensor] 
         return dim(data)
     if type(data) is int:
         return data
+    if not isinstance(data, list | tuple):
+        raise ValueError(f"{data!r:.80} is not a whole number, a name or a list of nodes")
     nodes: list[Expr] = []
     for item in data:
         nodes.append(_decode_node(item, nodes, axes, tensors))

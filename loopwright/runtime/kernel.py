@@ -5,14 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple, Never
+from typing import TYPE_CHECKING, Any, NamedTuple, Never, NoReturn
 
 import numpy as np
 
 from loopwright import lowering
 from loopwright.compute_dag import ComputeDAG, Dim, Tensor
 from loopwright.compute_dag.evaluate import size_of
-from loopwright.errors import InputError, ShapeError, suggest
+from loopwright.errors import InputError, ShapeError, UnsupportedError, suggest
 from loopwright.keywords import checking_keywords, require_known
 from loopwright.lowering import ir
 from loopwright.lowering.llvm import backend
@@ -132,6 +132,11 @@ class Kernel:
     def text(self, level: str = "loops") -> str:
         """The kernel as "loops", "llvm" or "asm"."""
         return code_text(self._lowered.main, self.target, level)
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "a kernel cannot be pickled or copied; send its DAG and schedule, and build it there"
+        )
 
     def __repr__(self) -> str:
         return f"<Kernel of {self.dag!r} for {self.target}, {self.source} schedule>"

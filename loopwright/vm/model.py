@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Never, Protocol
 
 import numpy as np
 
+from loopwright.compute_dag.serialize import distinct
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.keywords import checking_keywords, require_known
 from loopwright.runtime import buffers
@@ -112,7 +113,7 @@ class Model:
         self, feeds: Mapping[str, Any] | Sequence[Any], repeat: int = 10
     ) -> list[KernelTiming]:
         """Run `repeat` times; the mean calls and seconds of each kernel in `program.kernels`."""
-        if not isinstance(repeat, int) or repeat < 1:
+        if not isinstance(repeat, int | np.integer) or repeat < 1:
             raise InputError(f"repeat must be a whole number, 1 or more, not {repeat!r}")
         executor, values = self.require_runnable(), checked_inputs(self.program, feeds)
         with self._lock:
@@ -127,12 +128,13 @@ class Model:
 
     @property
     def state(self) -> dict[str, np.ndarray]:
-        """A copy of each state variable."""
+        """A copy of each state variable. A name that has come before gets a number."""
         if not self.program.states:
             return {}
         with self._turn:
             arrays = self.require_runnable().state()
-        return {state.name: a for state, a in zip(self.program.states, arrays, strict=True)}
+        names = distinct(state.name for state in self.program.states)
+        return dict(zip(names, arrays, strict=True))
 
     def reset(self) -> None:
         """Give state its initial values again, and free the memory that is kept between calls."""

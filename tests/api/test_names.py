@@ -20,6 +20,7 @@ from loopwright.target import resolve_threads
         ("measure", "dim", "dims"),
         ("placeholder", "dtyp", "dtype"),
         ("compute", "NAME", "name"),
+        ("Schedule", "dg", "dag"),
         ("sum", "axes", "axis"),
         ("ComputeDAG", "require", "requires"),
     ],
@@ -82,6 +83,30 @@ def owners(tmp_path_factory):
 def test_so_does_an_option_of_a_method(owners, owner, method, wrong, right):
     with pytest.raises(lw.InputError, match=f"has no option '{wrong}'; did you mean '{right}'"):
         getattr(owners[owner], method)(**{wrong: 1})
+
+
+@pytest.mark.parametrize("name", ["build", "tune", "sketches", "compile"])
+def test_a_switch_takes_no_text(owners, name):
+    with pytest.raises(lw.InputError, match="winograd must be True or False, not 'no'"):
+        getattr(lw, name)(owners["dag"], winograd="no")
+
+
+def test_dims_are_checked_beside_a_given_schedule(owners):
+    with pytest.raises(lw.InputError, match="unknown dimension 'm'"):
+        lw.build(owners["dag"], owners["schedule"], dims={"m": 3})
+
+
+def test_a_kernel_says_why_it_cannot_be_pickled(owners):
+    with pytest.raises(lw.UnsupportedError, match="send its DAG and schedule"):
+        pickle.dumps(owners["kernel"])
+
+
+def test_state_variables_of_one_name_are_all_shown():
+    g = lw.graph
+    first, second = g.state(np.float32([1])), g.state(np.float32([2]))
+    module = g.trace(lambda x: g.assign(first, g.fetch(second) + x), g.TensorType((1,)))
+    state = lw.compile(module, records=False).state
+    assert sorted(value.item() for value in state.values()) == [1, 2]
 
 
 def test_another_type_error_is_left_as_it_is(owners):

@@ -16,6 +16,7 @@ from loopwright.compute_dag.expr import Axis, Const, Expr, Extent, Op, Sum, Var,
 Terms = dict[Expr, int]
 
 ZERO, ONE = Const(0), Const(1)
+_FAR = 2**56
 
 
 def as_index(value: Extent) -> Expr:
@@ -32,6 +33,18 @@ def terms_of(e: Expr) -> tuple[Terms, int]:
     if isinstance(e, Sum):
         return dict(zip(e.args, e.coefficients, strict=True)), e.constant
     return ({}, e.value) if isinstance(e, Const) else ({e: 1}, 0)
+
+
+def is_far(e: Expr) -> bool:
+    """Whether its constant is so large that reasoning by differences could wrap it around."""
+    constant = e.constant if isinstance(e, Sum) else e.value if isinstance(e, Const) else 0
+    return not -_FAR < constant < _FAR
+
+
+def can_subtract(comparison: Expr) -> bool:
+    """Whether comparing the difference of its two sides with 0 is sure to mean the same."""
+    on_indices = comparison.args[0].dtype == INDEX and not comparison.reads
+    return on_indices and not any(map(is_far, comparison.walk()))
 
 
 def factors_of(term: Expr) -> tuple[Expr, ...]:
@@ -126,7 +139,8 @@ def _floordiv_by_constant(a: Expr, divisor: int) -> Expr:
     if nested := _common_stride(a, divisor):  # (g*x + y) // (g*c) = x // c, for 0 <= y < g
         stride, coarse, _ = nested
         return floordiv(coarse, Const(divisor // stride))
-    if is_op(a, "floordiv") and isinstance(inner := a.args[1], Const) and inner.value > 0:
+    inner = a.args[1] if is_op(a, "floordiv") else None
+    if isinstance(inner, Const) and 0 < inner.value * divisor < _FAR:
         return floordiv(a.args[0], Const(inner.value * divisor))
     return Op("floordiv", (a, Const(divisor)), INDEX)
 
@@ -232,7 +246,7 @@ def surely_le(a: Expr, b: Expr) -> bool:
     """A quick, incomplete test of a <= b; `prover.proves` tries harder."""
     if a.hi <= b.lo or a is b:
         return True
-    if a.reads or b.reads or a.lo > b.hi:
+    if a.reads or b.reads or a.lo > b.hi or is_far(a) or is_far(b):
         return False
     gap = sub(b, a)
     if gap.lo >= 0:

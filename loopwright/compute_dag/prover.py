@@ -26,6 +26,8 @@ def facts_of(condition: Expr, holds: bool = True) -> Facts:
         return facts_of(args[0], holds) + facts_of(args[1], holds)
     if op not in scalar.COMPARISONS or args[0].dtype != INDEX or condition.reads:
         return ()
+    if any(map(index.is_far, args)):
+        return ()
     gap = sub(args[1], args[0])
     if op in ("lt", "le"):
         strict = op == "lt"
@@ -108,7 +110,7 @@ class _Search:
         others = list(factors_of(term))
         del others[next(i for i, other in enumerate(others) if other is atom)]
         weight = index.monomial(others)
-        if weight.lo < 0:
+        if weight.lo < 0 or any(map(index.is_far, (e, *atom.args))):
             return
         rest = combine(((e, 1), (term, -coefficient)))
         rising = coefficient > 0
@@ -138,7 +140,7 @@ class _Search:
                 scaled = mul(weight, a - b + 1 if rising else a)
                 yield [(combine(((mul(rest, b), 1), (scaled, coefficient), (b, 1)), -1), ())]
         limit = atom.lo if rising else atom.hi
-        if isinstance(limit, int):
+        if isinstance(limit, int) and abs(limit * coefficient) < 2**62:
             yield [(at(Const(limit)), ())]
 
 

@@ -137,7 +137,9 @@ def _on_indices(op: str, args: tuple[Expr, ...]) -> Expr | None:
 
 
 def _surely_lt(a: Expr, b: Expr) -> bool:
-    return a.hi < b.lo or (not a.reads and index.surely_le(index.add(a, index.ONE), b))
+    if a.hi < b.lo:
+        return True
+    return not (a.reads or index.is_far(a)) and index.surely_le(index.add(a, index.ONE), b)
 
 
 def _identity(op: str, args: tuple[Expr, ...]) -> Expr | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 
@@ -137,7 +138,7 @@ def _consequences(fact: Expr) -> Iterator[Expr]:
         return
     for term, factor in index.terms_of(fact)[0].items():
         if is_op(term, "min" if factor > 0 else "max"):
-            for side in term.args:
+            for side in itertools.filterfalse(index.is_far, term.args):
                 yield from _consequences(
                     index.combine(((fact, 1), (term, -factor), (side, factor)))
                 )

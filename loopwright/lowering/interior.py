@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from loopwright.compute_dag import Axis, Expr, Var, scalar
-from loopwright.compute_dag.dtypes import INDEX
+from loopwright.compute_dag import Axis, Expr, Var, index, scalar
 from loopwright.compute_dag.expr import is_op
 from loopwright.compute_dag.rewrite import transform
 from loopwright.loop_state.loops import LoopKind
@@ -55,7 +54,7 @@ def _tests(value: Expr, moving: set[Var]) -> dict[Expr, Expr]:
     found = {}
     for node in value.walk():
         for test in scalar.conjuncts(node.args[0]) if is_op(node, "where") else ():
-            if is_op(test, "lt", "le") and test.args[0].dtype == INDEX and not test.reads:
+            if is_op(test, "lt", "le") and index.can_subtract(test):
                 fixed = {var for var in test.vars - moving if isinstance(var, Axis)}
                 if (window := window_of(test.args[0] - test.args[1], fixed)) is not None:
                     found[test] = window.start + window.reach < int(is_op(test, "le"))

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from tests.peer import session_of
 
 OPSET = 21
+_REFUSALS = errors.Fail, errors.InvalidArgument, errors.NotImplemented, errors.RuntimeException
 _MOST_ELEMENTS = 30_000
 _LARGEST = 2048  # with six bits after the point, sums and products of these still round to nothing
 #: Any other operator is exact on short binary fractions, in every order of evaluation.
@@ -124,10 +126,13 @@ class Growth:
     def _run(self, node, sources, results):
         wanted = [helper.make_empty_tensor_value_info(result.name) for result in results]
         graph = helper.make_graph([node], "step", [v.declared() for v in sources], wanted)
-        session, quiet = session_of(_model_of(graph)), onnxruntime.RunOptions()
+        try:
+            session, quiet = session_of(_model_of(graph)), onnxruntime.RunOptions()
+        except _REFUSALS:
+            raise Rejected from None
         quiet.log_severity_level = 4
         for sample in self.live:
-            with contextlib.suppress(Exception):  # onnxruntime's errors have no other base
+            with contextlib.suppress(*_REFUSALS):
                 arrays = session.run(None, {v.name: v.arrays[sample] for v in sources}, quiet)
                 if all(a.size <= _MOST_ELEMENTS and np.isfinite(a).all() for a in arrays):
                     for result, array in zip(results, arrays, strict=True):

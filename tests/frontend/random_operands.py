@@ -63,6 +63,8 @@ def any_size(m, rng, depth=2):
     if style < 0.55:
         scaled = m.op("Mul", cast(m, a, "float32"), np.float32(rng.choice([0.5, 1.5, -0.5])))
         return cast(m, m.op(rng.choice(["Floor", "Ceil", "Identity"]), scaled), "int64")
+    if style < 0.57:
+        return m.op(*rng.choice([("Min", a, [FAR[0]]), ("Max", a, [FAR[1]])]))
     if style < 0.6:
         return m.op(rng.choice(["Neg", "Abs", "Sign"]), a)
     b = any_size(m, rng, depth - 1) if rng.random() < 0.5 else m.constant([rng.randint(-2, 4)])

@@ -94,3 +94,30 @@ def test_a_proof_that_divides_by_a_long_size_is_given_up():
     inputs = "float[k, 4, n] x, int64[1] p, int64[1] q"
     model = model_of(body, inputs, last=[-1], four=[4], w=values((4, 4, 2)))
     assert_agrees(model, {"x": values((3, 4, 5)), "p": np.array([2]), "q": np.array([-1])})
+
+
+@pytest.mark.parametrize("far", [2**63 - 1, -(2**63), 2**63 - 3])
+@pytest.mark.parametrize("source", ["Identity(i)", "Shape(x)", "Range(zero, n, one)"])
+def test_the_ends_of_int64_compare_like_other_numbers(source, far):
+    body = f"""n = Size(x)  r = {source}  a = Sub(r, five)  b = Add(r, five)
+        same = Equal(a, far)  above = Greater(a, far)  below = Less(b, far)
+        low = Min(a, far)  high = Max(b, far)  both = Less(low, high)
+        end = Where(above, a, far)  y = Min(end, b)"""
+    outputs = "same above below low high both y"
+    model = model_of(body, "float[n] x, int64[3] i", outputs, zero=0, one=1, five=5, far=far)
+    i = np.array([far, 0, -5]) + np.array([5, 0, 0])
+    assert_agrees(model, *({"x": values((n,)), "i": i} for n in (1, 7)))
+
+
+def test_a_range_from_a_computed_start_keeps_its_elements():
+    model = model_of("a = Mod(i, four)  y = Range(a, four, two)", "int64 i", four=4, two=2)
+    assert_agrees(model, *({"i": np.array(i)} for i in range(-1, 4)))
+
+
+@pytest.mark.parametrize("upper", [0, 1])
+def test_a_diagonal_may_lie_far_outside_the_matrix(upper):
+    model = model_of(f"y = Trilu<upper={upper}>(x, k)", "float[n, m] x, int64 k")
+    compiled, x = lw.compile(model, records=False), values((5, 40))
+    for k in (2**63 - 1, -(2**63), 1, -4, 39):
+        expected = (np.triu if upper else np.tril)(x, max(min(k, 99), -99))
+        np.testing.assert_array_equal(compiled.run([x, np.array(k)])[0], expected)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from loopwright.compute_dag import Expr, Extent, index, scalar
+from loopwright.compute_dag.functions import clip
 from loopwright.errors import InputError, ShapeError, UnsupportedError
 from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
@@ -181,7 +182,12 @@ def pad(node: Node) -> ir.Node:
 
 @converter("Trilu")
 def trilu(node: Node) -> ir.Node:
-    diagonal = 0 if node.optional(1) is None else sizes_of(view(node[1], ()))
+    given = constant(0) if node.optional(1) is None else view(node[1], ())
+    diagonal = sizes_of(given)
+    if isinstance(diagonal, Expr) and getattr(given, "elements", None) is None:
+        # Data may lie so far outside the matrix that its distance from an element would wrap.
+        reach = sum(node.shape(0)[-2:])
+        diagonal = clip(diagonal, -reach, reach)
     return (ops.triu if node.attr("upper") else ops.tril)(node[0], diagonal)
 
 

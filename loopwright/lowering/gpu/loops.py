@@ -50,7 +50,7 @@ def _is_flat(var: Axis, kind: LoopKind) -> bool:
 
 def _for_whole_vector(condition: Expr, lane: Axis) -> Expr:
     """A limit that never falls inside a vector is one test for all its lanes."""
-    if is_op(condition, "lt") and not condition.reads:
+    if is_op(condition, "lt") and index.can_subtract(condition):
         value, limit = condition.args
         parts = index.split_by(value - limit, lane)
         if parts is not None and parts[0] is index.ONE and parts[1] % lane.extent is index.ZERO:

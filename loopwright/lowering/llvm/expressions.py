@@ -104,7 +104,7 @@ class Expressions:
     def _is_lazy(self, node: Op) -> bool:
         """Whether the node decides for itself how its operands are evaluated."""
         if node.op in ("lt", "le"):
-            return self.lane in node.vars and node.args[0].dtype == INDEX and not node.reads
+            return self.lane in node.vars and index.can_subtract(node)
         return node.op in ("where", "select", "checked") or node.op.startswith("across_")
 
     def _special(self, node: Expr) -> Known:

@@ -80,7 +80,7 @@ class _Search:
         self.steps = 0
 
     def prove(self, e: Expr, facts: Facts, depth: int = 0) -> bool:
-        if e.lo >= 0 or any(sub(e, fact).lo >= 0 for fact in facts):
+        if e.lo >= 0 or any(_exceeds(e, fact) for fact in facts):
             return True
         self.steps += 1
         if isinstance(e, Const) or self.steps > _STEPS or depth > _DEPTH:
@@ -142,6 +142,15 @@ class _Search:
         limit = atom.lo if rising else atom.hi
         if isinstance(limit, int) and abs(limit * coefficient) < 2**62:
             yield [(at(Const(limit)), ())]
+
+
+def _exceeds(e: Expr, fact: Expr) -> bool:
+    """Whether `sub(e, fact).lo >= 0`. Building each difference would be most of a proof's time."""
+    (terms, constant), (theirs, offset) = terms_of(e), terms_of(fact)
+    for term, factor in theirs.items():
+        terms[term] = terms.get(term, 0) - factor
+    lows = (c * (term.lo if c > 0 else term.hi) for term, c in terms.items() if c)
+    return sum(lows, constant - offset) >= 0
 
 
 def _urgency(term: Expr) -> tuple[bool, bool]:

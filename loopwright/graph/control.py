@@ -117,18 +117,35 @@ def _invariant_types(
     condition: Callable[..., Any], step: Callable[..., tuple[Any, ...]], types: list[Type]
 ) -> list[Type]:
     while True:
-        with Scope(current()) as trial:
-            state = [bind_new(trial.parameter(ir.Parameter(type=instantiate(t)))) for t in types]
-            trial.known.learn(as_condition(condition(*state)))
-            dtypes = [t.dtype if isinstance(t, TensorType) else None for t in types]
-            after = [node.type for node in map(as_node, step(*state), dtypes)]
-            wider = [
-                _widen(*pair, f"variable {place} of while_loop")
-                for place, pair in enumerate(zip(types, after, strict=True))
-            ]
+        try:
+            wider = _after_one_turn(condition, step, types)
+        except ShapeError:
+            # The body may index a variable that starts empty, where it is sure to have grown.
+            if (wider := list(map(_maybe_filled, types))) == types:
+                raise
         if wider == types:
             return types
         types = wider
+
+
+def _after_one_turn(
+    condition: Callable[..., Any], step: Callable[..., tuple[Any, ...]], types: list[Type]
+) -> list[Type]:
+    with Scope(current()) as trial:
+        state = [bind_new(trial.parameter(ir.Parameter(type=instantiate(t)))) for t in types]
+        trial.known.learn(as_condition(condition(*state)))
+        dtypes = [t.dtype if isinstance(t, TensorType) else None for t in types]
+        after = [node.type for node in map(as_node, step(*state), dtypes)]
+        return [
+            _widen(*pair, f"variable {place} of while_loop")
+            for place, pair in enumerate(zip(types, after, strict=True))
+        ]
+
+
+def _maybe_filled(type_: Type) -> Type:
+    if not isinstance(type_, TensorType):
+        return type_
+    return TensorType([ANY if extent == 0 else extent for extent in type_.shape], type_.dtype)
 
 
 def _widen(before: Type, after: Type, what: str) -> Type:

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 
-from loopwright.compute_dag import Const, Expr, Sum, index, scalar
+from loopwright.compute_dag import Axis, Const, Dim, Expr, Sum, index, scalar
 from loopwright.compute_dag.dtypes import INDEX
 from loopwright.compute_dag.expr import is_op
 
-_LONG = 2**24  # stands for a position, a size or a product of those, where no bound is known
+_LONG = 2**24  # stands for a position, or a product of sizes, that has no known bound
+_OFFSET = 2**48  # stands for the start of a range, which may be data, such as a counter
 
 
 def wrapping(element: Expr) -> Expr:
@@ -25,7 +27,7 @@ def wrapping(element: Expr) -> Expr:
     total: Expr = Const(constant, "uint64")
     for term, coefficient in terms.items():
         factors = [scalar.cast(factor, "uint64") for factor in index.factors_of(term)]
-        total += functools.reduce(Expr.__mul__, factors, Const(coefficient, "uint64"))
+        total += functools.reduce(operator.mul, factors) * Const(coefficient, "uint64")
     return scalar.cast(total, INDEX)
 
 
@@ -39,10 +41,13 @@ def _reach(e: Expr) -> float:
     for node in e.walk():
         parts, bound = [reach[arg] for arg in node.args], max(-node.lo, node.hi)
         if isinstance(node, Sum):
+            moves = _is_position(node)
+            parts = [_OFFSET if moves and isinstance(a, Dim) else reach[a] for a in node.args]
             terms = zip(parts, node.coefficients, strict=True)
             reach[node] = abs(node.constant) + sum(part * abs(factor) for part, factor in terms)
         elif is_op(node, "product"):
-            reach[node] = math.prod(part for part in parts if part > _LONG) * _LONG
+            large = [reach[a] for a in node.args if _is_position(a) or reach[a] > _LONG]
+            reach[node] = math.prod(large) * (_LONG if len(large) < len(parts) else 1)
         elif is_op(node, "min") and node.lo >= 0:
             reach[node] = min(parts)
         elif node.dtype != INDEX:
@@ -50,3 +55,7 @@ def _reach(e: Expr) -> float:
         else:
             reach[node] = bound if isinstance(node, Const) else min(bound, max([_LONG, *parts]))
     return reach[e]
+
+
+def _is_position(e: Expr) -> bool:
+    return any(isinstance(var, Axis) for var in e.vars)

@@ -121,3 +121,25 @@ def test_a_diagonal_may_lie_far_outside_the_matrix(upper):
     for k in (2**63 - 1, -(2**63), 1, -4, 39):
         expected = (np.triu if upper else np.tril)(x, max(min(k, 99), -99))
         np.testing.assert_array_equal(compiled.run([x, np.array(k)])[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("start", "mixing"),
+    [(0, "a = Mul(r, r)  b = Mul(a, a)  c = Mul(b, b)  d = Mul(c, c)"), (2**40, "d = Mul(r, k)")],
+)
+def test_powers_and_multiples_of_a_range_wrap_around(start, mixing):
+    body = f"r = Range(first, end, one)  {mixing}  y = Less(d, one)  rest = Mod(d, k)"
+    model = model_of(body, "int64 first, int64 end", "y rest", one=1, k=2654435761)
+    assert_agrees(model, {"first": np.array(start), "end": np.array(start + 30)})
+
+
+def test_an_inner_loop_may_index_what_starts_empty():
+    body = """y = Loop(n, yes, empty) <body = outer (int64 i, bool c, float[?] all)
+            => (bool d, float[?] more) {
+        d = Identity(c)
+        total = Loop(i, yes, x) <body = inner (int64 j, bool e, float[1] s)
+                => (bool f, float[1] t) {
+            f = Identity(e)  item = Gather(all, j)  t = Add(s, item) }>
+        more = Concat<axis=0>(all, total) }>"""
+    model = model_of(body, "float[1] x, int64 n", yes=True, empty=np.zeros(0, "float32"))
+    assert_agrees(model, *({"x": values((1,)), "n": np.array(n)} for n in (0, 1, 4)))

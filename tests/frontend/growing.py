@@ -18,6 +18,7 @@ from tests.peer import session_of
 OPSET = 21
 _REFUSALS = errors.Fail, errors.InvalidArgument, errors.NotImplemented, errors.RuntimeException
 _MOST_ELEMENTS = 30_000
+_DEEPEST = 2  # subgraphs inside one another
 _LARGEST = 2048  # with six bits after the point, sums and products of these still round to nothing
 #: Any other operator is exact on short binary fractions, in every order of evaluation.
 _ROUNDING = {"Softmax", "LogSoftmax", "Tanh", "Sigmoid", "Erf", "Exp", "Sqrt", "Log", "Pow"}
@@ -64,7 +65,7 @@ class Growth:
         self.live = list(range(samples))  # the samples on which every node so far runs
         self.nodes, self.constants, self.inputs, self.values = [], [], [], []
         self.dim_names = {}
-        self._named = {}
+        self._named, self._depth = {}, 0
 
     def value(self, arrays, exact=True, scale=1.0):
         name = f"v{len(self._named)}"
@@ -171,7 +172,12 @@ class Growth:
     def subgraph(self, parameters, build):
         """The graph of the values that `build` returns, and those values."""
         start, known = len(self.nodes), len(self.values)
-        results = [self.op("Identity", value) for value in build()]
+        need(self._depth < _DEEPEST)
+        self._depth += 1
+        try:
+            results = [self.op("Identity", value) for value in build()]
+        finally:
+            self._depth -= 1
         nodes, self.nodes[start:], self.values[known:] = self.nodes[start:], [], []
         declared = [[v.declared() for v in values] for values in (parameters, results)]
         return helper.make_graph(nodes, "body", *declared), results

@@ -7,6 +7,7 @@ import loopwright as lw
 from loopwright import graph as g
 from loopwright.errors import InputError, ShapeError
 from loopwright.frontend import import_model
+from tests.graph.reference import Reference
 from tests.graph.running import dags
 from tests.peer import assert_agrees, feeds_for, model_of, values
 
@@ -143,3 +144,13 @@ def test_an_inner_loop_may_index_what_starts_empty():
         more = Concat<axis=0>(all, total) }>"""
     model = model_of(body, "float[1] x, int64 n", yes=True, empty=np.zeros(0, "float32"))
     assert_agrees(model, *({"x": values((1,)), "n": np.array(n)} for n in (0, 1, 4)))
+
+
+def test_a_backward_slice_may_start_at_the_largest_integer():
+    model = model_of(
+        "y = Slice(x, start, end, end, step)", "float[n] x, int64[1] start", end=[0], step=[-1]
+    )
+    feed = {"x": values((5,)), "start": np.array([2**63 - 1])}
+    assert_agrees(model, feed)
+    (in_plain_int64,) = Reference(import_model(model))(*feed.values())
+    np.testing.assert_array_equal(in_plain_int64, feed["x"][:0:-1])

@@ -161,7 +161,10 @@ def slice_(node: Node) -> ir.Node:
     for at, (start, step, place) in enumerate(zip(starts, steps or (), places, strict=False)):
         if start != -1 and not holds(start >= 0) and not holds(step > 0):
             # Going backwards from before the first element, Python takes nothing; ONNX takes that.
-            starts[at] = scalar.where(start + node.shape(0)[place] < 0, 0, start)
+            size = node.shape(0)[place]
+            # A start that is data may be too large to add a size to.
+            before = start < -size if isinstance(start, Expr) else start + size < 0
+            starts[at] = scalar.where(before, 0, start)
     return ops.strided_slice(node[0], starts, ends, steps, places)
 
 

@@ -1,6 +1,6 @@
 """Random ONNX models of many operators agree with onnxruntime at several sizes.
 
-LOOPWRIGHT_MODELS=2000 runs the long mode.
+LOOPWRIGHT_RANDOM_MODELS=2000 runs the long mode.
 """
 
 import os
@@ -12,7 +12,7 @@ import loopwright as lw
 from tests.frontend.random_models import disagreement, grow
 
 QUICK = 6
-COUNT = int(os.environ.get("LOOPWRIGHT_MODELS", "40"))
+COUNT = int(os.environ.get("LOOPWRIGHT_RANDOM_MODELS", "40"))
 
 
 def _versions(model, seed, folder):

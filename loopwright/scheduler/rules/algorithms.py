@@ -81,12 +81,11 @@ def _dot_product(draft: Draft, name: str) -> None:
     shared = [a for a in long_axes(definition.reduce_axes) if all(a in x.vars for x in operands)]
     # Words along a sliding axis would copy the operand once for every position of the window.
     alone = [a for a in shared if all(any(i is a for i in x.args) for x in operands)]
-    plain = all(len(i.vars) <= 1 for x in operands for i in x.args)
     if not alone or not draft.reuses(name):
         return
     axis = max(alone, key=lambda a: draft.size(a.extent))
     widths = _widths(draft, definition)
-    default = widths[0] if widths and (plain or draft.size(axis.extent) >= 8) else 0
+    default = widths[0] if widths else 0
     options = [0, 2, *[4] * all(x.dtype != "int16" for x in operands)]
     if width := draft.about(name)("dot_product", "sketch", options, default, promising=widths):
         draft.schedule = draft.schedule.dot_product(name, axis.name, width)

@@ -1,6 +1,6 @@
 """Does the learning earn its place? The full search, search without the model, and random picks.
 
-    python benchmarks/learning.py                       # three workloads and seeds; 4 minutes
+    python benchmarks/learning.py                       # nine workloads, four seeds; 12 minutes
     python benchmarks/learning.py dense conv matmul --trials 200 --seeds 5
 
 Each run's best schedule after so many trials is timed again, with all the others interleaved, and
@@ -8,12 +8,21 @@ given as its speed over the default schedule's. train_cost_model.py reports the 
 correlation on workloads that it was not trained on.
 """
 
+import math
 import statistics
 
 from report import Report, choose, note, parser_for
 
 import loopwright as lw
-from loopwright.api.workloads import attention, conv2d, dense, depthwise_conv2d, matmul
+from loopwright.api.workloads import (
+    attention,
+    batch_matmul,
+    conv2d,
+    dense,
+    depthwise_conv2d,
+    matmul,
+    softmax,
+)
 from loopwright.records import open_records
 from loopwright.scheduler.space import Space
 from loopwright.scheduler.task import Task
@@ -28,6 +37,12 @@ WORKLOADS = {
     "strided": lambda: conv2d(64, 128, 56, 56, stride=2, padding=1, activation="relu"),
     "depthwise": lambda: depthwise_conv2d(144, 28, 28, kernel=5, stride=2, padding=2),
     "attention": lambda: attention(12, 128, 64),
+    "deep": lambda: conv2d(320, 192, 9, 9, padding=1),
+    "shallow": lambda: conv2d(24, 20, 90, 90, padding=1),
+    "stem": lambda: conv2d(3, 24, 150, 150, stride=2, padding=1),
+    "wide_window": lambda: depthwise_conv2d(80, 30, 30, kernel=7, padding=3),
+    "short_rows": lambda: softmax(3000, 21),
+    "small_batches": lambda: batch_matmul(60, 27, 27, 20),
 }
 STRATEGIES = {"full": "full search", "no_model": "without the model", "random": "random sampling"}
 
@@ -70,6 +85,27 @@ def compare(report, name, args):
             spread = f"({min(speeds):.2f}-{max(speeds):.2f})"
             cells[f"{mark} trials"] = f"{statistics.median(speeds):.2f}x {spread}"
         report.row(cells)
+    return {
+        mark: {
+            strategy: [math.log(speed[run[place]]) for run in seeds]
+            for strategy, seeds in runs.items()
+        }
+        for place, mark in enumerate(marks)
+    }
+
+
+def summarize(report, workloads):
+    """Each workload gives the logarithms of its speeds, by trials and strategy, for each seed."""
+    report.table("The full search's lead: geometric mean over the workloads, and standard error")
+    for other in ("no_model", "random"):
+        cells = {"over": STRATEGIES[other]}
+        for mark in workloads[0]:
+            pairs = [(workload[mark]["full"], workload[mark][other]) for workload in workloads]
+            lead = statistics.mean(statistics.mean(a) - statistics.mean(b) for a, b in pairs)
+            variance = sum(statistics.variance(logs) / len(logs) for pair in pairs for logs in pair)
+            error = math.sqrt(variance) / len(pairs)
+            cells[f"{mark} trials"] = f"{math.expm1(lead):+.1%} ± {error:.1%}"
+        report.row(cells)
 
 
 def main():
@@ -78,16 +114,18 @@ def main():
     add(
         "workloads",
         nargs="*",
-        default=["matmul", "strided", "depthwise"],
+        default=[name for name in WORKLOADS if name not in ("dense", "conv", "attention")],
         help=", ".join(WORKLOADS),
     )
     add("--trials", type=int, default=40, help="in each run")
-    add("--seeds", type=int, default=3)
+    add("--seeds", type=int, default=4)
     add("--threads", type=int, default=min(2, default_threads()))
     args = parser.parse_args()
     report = Report(args)
-    for name in choose(parser, args.workloads, list(WORKLOADS)):
-        compare(report, name, args)
+    names = choose(parser, args.workloads, list(WORKLOADS))
+    workloads = [compare(report, name, args) for name in names]
+    if args.seeds > 1:
+        summarize(report, workloads)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,6 @@ Strategy: TypeAlias = Literal["full", "no_model", "random"]  # the last two are 
 
 _SEEDS = 7  # borrowed and constructed schedules, for each size
 _BORROWED = 3
-_BY_RULE = 2  # constructed seeds that keep their place: a model knows least of other sketches
 _POOL_PER_PICK = 8  # scoring them all takes about a fifth as long as measuring the pick
 _CONTENDER = 1.3  # another sketch whose best is within this of the leader is still bred from
 _CROSSOVER_ODDS = 0.15
@@ -39,6 +38,8 @@ _RANDOM_ODDS = 0.05
 _SCRAMBLED_SHARE = 0.3
 _REFIT_ODDS = 0.5  # that the decisions left at their defaults follow a mutation
 _STALL = 24  # trials without a gain, after which every other batch is a descent
+_SURVEY_GAP = 16  # a survey costs several trials' time, so each comes this many times later
+_SURVEY_GENERATIONS, _SURVEY_PARENTS, _SURVEY_CHILDREN = 4, 8, 60
 
 
 class Explorer:
@@ -51,13 +52,14 @@ class Explorer:
         peers: Sequence[Ledger] = (),
         strategy: Strategy = "full",
     ) -> None:
-        self._peers, self._hurried = peers, False
+        self._peers, self._hurried, self._closing = peers, False, False
         self._model: CostModel | None = None
         self._ledger, self._rng, self._strategy = ledger, rng, strategy
         self._openers = self._first_schedules(initial)
         self._seeds = self._later_seeds(recorded) if strategy != "random" else iter(())
         self._batches = 0
         self._hinted: set[object] = set()
+        self._survey_due = dict.fromkeys(ledger.standings, _SEEDS)  # in trials
         self._picked: dict[Schedule, None] = {}
         self._decisions = lru_cache(maxsize=2 * ELITE * len(ledger.standings))(_realize_origin)
 
@@ -65,14 +67,20 @@ class Explorer:
         self, count: int, model: CostModel | None, *, closing: bool = False, hurried: bool = False
     ) -> list[Schedule]:
         """Up to `count` new schedules; none if the space is exhausted."""
-        self._picked, self._hurried = {}, hurried
+        self._picked, self._hurried, self._closing = {}, hurried, closing
         self._model = model if self._strategy == "full" else None
         self._batches += 1
         self._take(self._openers, count)
         self._take(self._seeds, count)
         standing = self._ledger.standings[-self._batches % len(self._ledger.standings)]
         if len(self._picked) < count and self._strategy != "random":
-            for source, share in ((self._from_peers, 8), (self._combined, 4), (self._hints, 2)):
+            sources = (
+                (self._from_peers, 8),
+                (self._combined, 4),
+                (self._survey, 2),
+                (self._hints, 2),
+            )
+            for source, share in sources:
                 room = len(self._picked) + max(count // share, 1)
                 self._take(source(standing), min(room, count))
             if closing or (self._ledger.stale > _STALL and self._rng.random() < 0.5):
@@ -119,13 +127,9 @@ class Explorer:
             )
             borrowed = [candidate.schedule for candidate in adapt(standing.space, near)]
             made = [candidate.schedule for candidate in standing.space.constructed()[1:]]
-            likely = self._likeliest(standing, made[_BY_RULE:])
-            lists.append([*borrowed, *made[:_BY_RULE], *likely][:_SEEDS])
+            lists.append([*borrowed, *made][:_SEEDS])
         for row in itertools.zip_longest(*lists):
             yield from (schedule for schedule in row if schedule is not None)
-
-    def _likeliest(self, standing: Standing, pool: list[Schedule]) -> list[Schedule]:
-        return pool if self._model is None else _varied(_scores(standing, pool, self._model))
 
     def _from_peers(self, standing: Standing) -> Iterator[Schedule]:
         """What this run has found for the model's other kernels of the same structure."""
@@ -144,20 +148,33 @@ class Explorer:
                 changes = departures(trial.schedule.origin, standing.defaults) | changes
                 yield from _realized(standing.space, [changes])
 
+    def _survey(self, standing: Standing) -> Iterator[Schedule]:
+        """Now and then, generations that only the model judges, from the rules' ideas and the best
+        trials. They reach gains that need several changes, none of which pays on its own."""
+        model, trials = self._model, self._ledger.trials
+        if model is None or self._closing or trials < self._survey_due[standing]:
+            return
+        self._survey_due[standing] = _SURVEY_GAP * trials
+        ideas = [candidate.schedule for candidate in standing.space.constructed()]
+        scores = _scores(standing, [*self._parents(standing), *ideas], model)
+        for _ in range(_SURVEY_GENERATIONS):
+            liked = _varied(scores)[:_SURVEY_PARENTS]
+            parents = list(filter(None, (self._decisions(standing.space, s) for s in liked)))
+            picks = self._rng.choices(parents, k=_SURVEY_CHILDREN) if parents else []
+            changes = [departures(mutate(pick, self._rng), standing.defaults) for pick in picks]
+            children = dict.fromkeys(_realized(standing.space, changes))
+            scores |= _scores(standing, [s for s in children if s not in scores], model)
+        yield from _varied(scores)
+
     def _hints(self, standing: Standing) -> Iterator[Schedule]:
         """The leader with each change that the rules think promising, once for each sketch."""
         if (leader := self._leader(standing)) is None:
             return
         changes = departures(leader.values, standing.defaults)
-        keys: dict[Schedule, object] = {}
         for name, option in leader.hints():
             if (key := (standing, sketch_of(leader), name, option)) not in self._hinted:
-                made = next(_realized(standing.space, [changes | {name: option}]), None)
-                if made is None or not self._is_new(made) or keys.setdefault(made, key) is not key:
-                    self._hinted.add(key)
-        for schedule in self._likeliest(standing, list(keys)):
-            self._hinted.add(keys[schedule])
-            yield schedule
+                self._hinted.add(key)
+                yield from _realized(standing.space, [changes | {name: option}])
 
     def _leader(self, standing: Standing) -> Candidate | None:
         leader = standing.leader
@@ -217,8 +234,10 @@ class Explorer:
         steps = list(neighbours(leader, adjacent_only=True)) if leader else []
         self._rng.shuffle(steps)
         fresh = filter(self._is_new, _realized(standing.space, steps))
-        pool = count if self._model is None else count * _POOL_PER_PICK
-        return self._likeliest(standing, list(itertools.islice(fresh, pool)))
+        if self._model is None:
+            return list(itertools.islice(fresh, count))
+        pool = list(itertools.islice(fresh, count * _POOL_PER_PICK))
+        return _varied(_scores(standing, pool, self._model))
 
     def _scrambled(self, standing: Standing, count: int) -> Iterator[Schedule]:
         """The leader with some decisions drawn afresh. Drawing all gives far slower schedules."""

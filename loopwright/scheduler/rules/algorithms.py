@@ -24,7 +24,7 @@ def choose_algorithms(draft: Draft) -> None:
             continue
         if narrow_operands(definition) is not None:
             _dot_product(draft, name)
-        elif not (draft.allows_winograd and tiles_of(definition)):
+        else:
             _rfactor(draft, name)
 
 

@@ -91,5 +91,5 @@ def test_a_race_with_cold_weights_times_every_contender(measurer):
     dag = dense(2, 128, 128)
     binaries = measurer.compile(lw.sample_schedules(dag, 3))
     problem = Problem(dag.to_json(), (), 1, footprint=4 << 20)
-    timings = measurer.race(problem, binaries, Rules(0, 5, drop_losers=False), 1)
+    timings = measurer.race(problem, binaries, Rules(0, 5, 5, drop_losers=False), 1)
     assert [len(samples) for samples in timings.samples] == [5, 5, 5]

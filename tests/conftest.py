@@ -1,11 +1,52 @@
-"""Keeps tests away from the user's own records and caches, and lends them PostgreSQL."""
+"""Chooses the tests that this machine's hardware can run, and lets none of them skip in CI.
+
+It also keeps tests away from the user's own records and caches, and lends them PostgreSQL.
+"""
 
 import os
+import platform
 import uuid
 
 import pytest
 
 from tests.postgres import Postgres, find_binaries
+
+# Markers for hardware, which cannot be installed, and whether this machine has it.
+HARDWARE = {
+    "gpu": os.environ.get("LOOPWRIGHT_TEST_GPU") == "1",
+    "x86_64": platform.machine() == "x86_64",
+}
+
+
+def pytest_configure(config):
+    for name in HARDWARE:
+        config.addinivalue_line("markers", f"{name}: deselected on a machine without this hardware")
+
+
+def pytest_collection_modifyitems(config, items):
+    def can_run(item):
+        return all(HARDWARE.get(marker.name, True) for marker in item.iter_markers())
+
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
+
+
+def fail_if_skipped_in_ci(report):
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        file, line, reason = report.longrepr
+        report.outcome = "failed"
+        report.longrepr = f"{file}:{line}: no test may skip in CI. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_if_skipped_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_if_skipped_in_ci((yield))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,7 +72,7 @@ def private_records(private_folder):
 @pytest.fixture(scope="session")
 def postgres():
     if find_binaries() is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL is not installed")
+        pytest.skip("PostgreSQL is not installed")
     with Postgres() as server:
         yield server
 

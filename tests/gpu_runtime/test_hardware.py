@@ -81,7 +81,7 @@ def test_candidates_of_the_search_are_right_and_repeatable(dag):
         np.testing.assert_array_equal(kernel(*arrays), got)
 
 
-@pytest.mark.skipif(not ON_HARDWARE, reason="too much to emulate")
+@pytest.mark.gpu  # too much to emulate
 def test_the_largest_tiles_fill_the_device():
     a, b = floats(4096, 1000), floats(1000, 4096)
     kernel = lw.build(product(4096, 4096, 1000), target="cuda", records=False)

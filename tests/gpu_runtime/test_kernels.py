@@ -89,9 +89,8 @@ def test_unfit_tensors_are_refused_by_name():
             kernel(value, B)
 
 
+@pytest.mark.gpu  # PyTorch cannot use the mock driver
 def test_pytorch_shares_memory_both_ways(gpu):
-    if gpu:
-        pytest.skip("PyTorch cannot use the mock driver")
     torch = pytest.importorskip("torch")
     result = build(matmul())(torch.from_numpy(A).cuda() * 2, torch.from_numpy(B).cuda())
     shared = torch.from_dlpack(result)

@@ -67,7 +67,7 @@ def agree(outputs, case, arrays):
         np.testing.assert_allclose(got, want, atol=1e-4 * max(np.abs(want).max(), 1), rtol=0)
 
 
-@pytest.mark.skipif(host_target().architecture != "x86_64", reason="needs an x86-64 machine")
+@pytest.mark.x86_64
 @pytest.mark.parametrize("seed", range(1000, 1008))
 def test_baseline_x86_code(seed):
     case, target = Case(seed), resolve_target("cpu:x86-64")

@@ -13,6 +13,7 @@ from loopwright.compute_dag import Dim
 from loopwright.errors import InputError, LoopwrightError, ResourceError, UnsupportedError
 from loopwright.frontend import specializing
 from loopwright.frontend.coverage import Functions, function_key, is_supported
+from loopwright.frontend.lists import Lists
 from loopwright.frontend.node import Node
 from loopwright.frontend.registry import find_converter
 from loopwright.frontend.source import describe, needed_in_order, opsets_of
@@ -37,6 +38,7 @@ class Model:
     main: builder.Scope
     shaped: frozenset[str]  # the inputs whose shapes the caller fixed
     converted: int = 0
+    lists: Lists = field(default_factory=Lists)
 
     def demand(self, what: str, wanted: Iterable[ir.Node | Dim]) -> UnsupportedError:
         return specializing.demand(what, wanted, self.main, self.shaped)

@@ -36,7 +36,7 @@ class Scope:
     """A block under construction. `with scope:` makes it the one that receives new nodes."""
 
     def __init__(self, parent: Scope | None) -> None:
-        self.home = object()
+        self.home, self.parent = object(), parent
         self.visible: frozenset[object] = (parent.visible if parent else frozenset()) | {self.home}
         self.known: Knowledge = Knowledge(parent.known if parent else None)
         #: Work that need not be done twice. Its guards have run, since they came earlier.
@@ -52,6 +52,13 @@ class Scope:
 
     def __exit__(self, *error: object) -> None:
         _open.reset(self._tokens.pop())
+
+    def owner_of(self, node: Node) -> Scope:
+        """This scope or the one around it, whichever the node was made in."""
+        scope = self
+        while scope.home is not node.home and scope.parent is not None:
+            scope = scope.parent
+        return scope
 
     def check_visible(self, node: Node) -> None:
         if node.home is not None and node.home not in self.visible:
@@ -105,6 +112,10 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 def named(name: str) -> Any:
     """`with named("encoder"):` gives the nodes made inside a name, which their errors show."""
     return _setting(_label, name)
+
+
+def label() -> str:
+    return _label.get()
 
 
 def concerning(subject: str) -> Any:

@@ -13,6 +13,7 @@ from loopwright.graph.conform import alike, bind_new, conform, instantiate
 from loopwright.graph.facts import negation
 from loopwright.graph.functions import Traceable, as_result
 from loopwright.graph.ir import Node
+from loopwright.graph.retracing import LoopSite
 from loopwright.graph.types import (
     ANY,
     Constructor,
@@ -39,16 +40,27 @@ def if_(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -
     """Runs one of two functions without parameters. Extents in which they differ become unknown."""
     if not (callable(then) and callable(otherwise)) or isinstance(then, Node):
         raise InputError("if_ takes each branch as a function: if_(c, lambda: a, lambda: b)")
+    return branches(condition, then, otherwise)
+
+
+def branches(
+    condition: Any,
+    then: Callable[[], Any],
+    otherwise: Callable[[], Any],
+    reconcile: Callable[[Sequence[Scope], Sequence[Node]], Sequence[Node]] | None = None,
+) -> Node:
+    """`if_`, where `reconcile` may add to the branches' scopes to give their results one type."""
     outer = current()
     test = outer.known.simplify_expr(as_condition(condition))
     if isinstance(test, Const):
         return as_result((then if test.value else otherwise)(), "a branch")
-    scopes, blocks = [], []
+    scopes, results = [], []
     for branch, premise in ((then, test), (otherwise, negation(test))):
         with Scope(outer) as scope:
             scope.known.learn(premise)
-            blocks.append(scope.finish(as_result(branch(), "a branch")))
+            results.append(as_result(branch(), "a branch"))
             scopes.append(scope)
+    blocks = list(map(Scope.finish, scopes, reconcile(scopes, results) if reconcile else results))
     type_ = _join([block.result.type for block in blocks], scopes, "the branches of if_")
     node = ir.If(type=instantiate(type_), condition=test, then=blocks[0], otherwise=blocks[1])
     return bind_new(outer.emit(node))
@@ -99,47 +111,73 @@ def while_loop(
             raise InputError(f"a loop of {len(state)} variables got {len(values)} from its body")
         return values
 
-    if types is None:
-        start = tuple(as_node(value) for value in initial)
-        declared = _invariant_types(condition, step, [node.type for node in start])
-    else:
-        start, declared = tuple(initial), list(map(as_type, types))
+    if types is not None:
+        return builder.fields(_loop(condition, step, list(map(as_type, types)))(*initial))
+    start = tuple(as_node(value) for value in initial)
+    site = LoopSite.find((getattr(body, "__code__", None), builder.label()))
+    return builder.fields(_widest_loop(condition, step, start, site)(*start))
 
+
+_Step = Callable[..., tuple[Any, ...]]
+
+
+def _loop(condition: Callable[..., Any], step: _Step, types: Sequence[Type]) -> Traceable:
     def iterate(*state: Node) -> Node:
         return if_(condition(*state), lambda: loop(*step(*state)), lambda: state)
 
-    names = [f"state{place}" for place in range(len(declared))]
-    loop: Traceable = Traceable(iterate, declared, tuple(declared), names, "while_loop")
-    return builder.fields(loop(*start))
+    names = [f"state{place}" for place in range(len(types))]
+    loop: Traceable = Traceable(iterate, types, tuple(types), names, "while_loop")
+    return loop
 
 
-def _invariant_types(
-    condition: Callable[..., Any], step: Callable[..., tuple[Any, ...]], types: list[Type]
-) -> list[Type]:
+class _Widened(Exception):
+    """The body changes an extent that this trace of it took to be fixed."""
+
+    def __init__(self, types: list[Type]) -> None:
+        self.types = types
+
+
+def _widest_loop(
+    condition: Callable[..., Any], step: _Step, start: Sequence[Node], site: LoopSite
+) -> ir.Function:
+    """The loop, traced with ever wider types until its body keeps them."""
+    types = [_as_open_as(node.type, site.types.get(place)) for place, node in enumerate(start)]
+
+    def checked_step(*state: Node) -> tuple[Node, ...]:
+        dtypes = [t.dtype if isinstance(t, TensorType) else None for t in types]
+        after = tuple(map(as_node, step(*state), dtypes))
+        wider = [
+            _widen(type_, node.type, f"variable {place} of while_loop")
+            for place, (type_, node) in enumerate(zip(types, after, strict=True))
+        ]
+        if wider != types:
+            raise _Widened(wider)
+        return after
+
     while True:
         try:
-            wider = _after_one_turn(condition, step, types)
+            with site.tracing():
+                return _loop(condition, checked_step, types).as_node()
+        except _Widened as found:
+            types = found.types
         except ShapeError:
             # The body may index a variable that starts empty, where it is sure to have grown.
-            if (wider := list(map(_maybe_filled, types))) == types:
+            if (filled := list(map(_maybe_filled, types))) == types:
                 raise
-        if wider == types:
-            return types
-        types = wider
+            types = filled
+        site.types = dict(enumerate(types))
 
 
-def _after_one_turn(
-    condition: Callable[..., Any], step: Callable[..., tuple[Any, ...]], types: list[Type]
-) -> list[Type]:
-    with Scope(current()) as trial:
-        state = [bind_new(trial.parameter(ir.Parameter(type=instantiate(t)))) for t in types]
-        trial.known.learn(as_condition(condition(*state)))
-        dtypes = [t.dtype if isinstance(t, TensorType) else None for t in types]
-        after = [node.type for node in map(as_node, step(*state), dtypes)]
-        return [
-            _widen(*pair, f"variable {place} of while_loop")
-            for place, pair in enumerate(zip(types, after, strict=True))
-        ]
+def _as_open_as(type_: Type, earlier: Type | None) -> Type:
+    """The type, without the extents that an earlier trace of its loop found to change."""
+    if earlier is None or not alike(type_, earlier):
+        return type_
+    if isinstance(type_, TupleType) and isinstance(earlier, TupleType):
+        return TupleType(tuple(map(_as_open_as, type_.fields, earlier.fields)))
+    if isinstance(type_, TensorType) and isinstance(earlier, TensorType):
+        extents = zip(type_.shape, earlier.shape, strict=True)
+        return TensorType([ANY if old is ANY else new for new, old in extents], type_.dtype)
+    return type_
 
 
 def _maybe_filled(type_: Type) -> Type:

@@ -21,13 +21,14 @@ from loopwright.compute_dag import (
 )
 from loopwright.compute_dag.evaluate import guarded_nodes
 from loopwright.compute_dag.prover import Facts, facts_of, proves, running
-from loopwright.compute_dag.rewrite import transform
+from loopwright.compute_dag.rewrite import substitute, transform
 from loopwright.graph import drafts, ir
 from loopwright.graph.drafts import Draft
 from loopwright.graph.facts import Knowledge
 from loopwright.graph.fusion import Group, Plan, Unit, is_literal
 from loopwright.graph.ir import Node
 from loopwright.graph.normalize import normalize
+from loopwright.graph.offsets import Offsets
 from loopwright.graph.operator import Pattern
 from loopwright.graph.types import Shape, dims_in
 
@@ -49,6 +50,7 @@ class Wiring:
         for member in sorted(group.members, key=lambda unit: plan.places[unit.node]):
             self._add(member, plan)
         self.outputs = sorted(group.outputs, key=lambda unit: plan.places[unit.node])
+        self.offsets = plan.offsets[group]
 
     def _add(self, unit: Unit, plan: Plan) -> None:
         for operand in unit.operands:
@@ -82,24 +84,26 @@ class Wiring:
 
 def extract(wiring: Wiring, known: Knowledge) -> Extracted:
     """`known` is what the guards before the kernel say about sizes."""
-    sketch = _Sketch(wiring, known)
+    offsets = Offsets(wiring.offsets, known)
+    sketch = _Sketch(wiring, offsets)
     outputs = [sketch.made[wiring.refs[unit.node]] for unit in wiring.outputs]
     stages = drafts.inline_pointwise(outputs, sketch.drafts)
     normalize(stages)
     stages = drafts.reachable(outputs, stages)
-    final, sizes, facts = _with_own_dims(stages, known)
+    final, sizes, facts = _with_own_dims(stages, offsets.known)
     tensors = dict(zip(stages, drafts.freeze(final), strict=True))
     places = tuple(place for place, draft in enumerate(sketch.inputs) if draft in tensors)
     listed = [tensors[draft] for draft in (*(sketch.inputs[p] for p in places), *outputs)]
     dag = ComputeDAG(listed, requires=[fact >= 0 for fact in facts], stray_reads="check")
-    return Extracted(dag, places, tuple(index.as_extent(sizes[dim]) for dim in dag.dims))
+    values = [substitute(sizes[dim], offsets.values) for dim in dag.dims]
+    return Extracted(dag, places, tuple(map(index.as_extent, values)))
 
 
 class _Sketch:
     """The group's stages, with moves already read through."""
 
-    def __init__(self, wiring: Wiring, known: Knowledge) -> None:
-        self.known = known
+    def __init__(self, wiring: Wiring, offsets: Offsets) -> None:
+        self.known = offsets.known
         self.inputs = [self._input(i, *pair) for i, pair in enumerate(wiring.inputs)]
         self.drafts = list(self.inputs)
         self.made: dict[Hashable, Draft] = {("input", i): d for i, d in enumerate(self.inputs)}
@@ -113,7 +117,7 @@ class _Sketch:
                     sources[tensor] = ref if isinstance(ref, Const) else self.made[ref]
             for stage in definition.stages:
                 if stage not in sources and all(t in sources for t in stage.inputs):
-                    sources[stage] = self._stage(stage, sources)
+                    sources[stage] = self._stage(offsets.general(unit, stage), sources)
             draft = sources[unit.tensor]
             assert isinstance(draft, Draft)
             self.made["unit", place] = draft

@@ -57,6 +57,12 @@ class Knowledge:
             self._settled.clear()
             self.version += 1
 
+    def rename(self, e: Expr, dim: Dim) -> None:
+        """From here on `simplify` spells the expression as a Dim, which has its value."""
+        self._equal[e] = dim
+        self._simplified.clear()
+        self.version += 1
+
     def _awkwardness(self, e: Expr) -> tuple[int, int]:
         """Of two equal sizes, the one that was known first stays, or else the shorter one."""
         return max((self.ages.get(v, 0) for v in e.vars), default=-1), len(list(e.walk()))

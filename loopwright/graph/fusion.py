@@ -17,6 +17,7 @@ from loopwright.compute_dag import Axis, Expr, Extent, Load, Tensor, index
 from loopwright.compute_dag.rewrite import substitute
 from loopwright.graph import ir
 from loopwright.graph.ir import Block, Node
+from loopwright.graph.offsets import Place, varying_offsets
 from loopwright.graph.operator import Pattern
 
 MAX_GROUP = 32  # operators; larger bodies spill registers and compile slowly
@@ -101,6 +102,20 @@ class Plan:
         }
         self._choose_lazy()
         self._form_groups()
+
+    @cached_property
+    def offsets(self) -> dict[Group, list[Place]]:
+        """The offsets of slices that each group's kernel takes as sizes."""
+        groups = list(dict.fromkeys(u.group for u in self.units.values() if u.group is not None))
+        return dict(zip(groups, varying_offsets(map(self._with_moves, groups)), strict=True))
+
+    def _with_moves(self, group: Group) -> list[Unit]:
+        """The members in order, each after the lazy units that it reads through."""
+        found = []
+        for member in sorted(group.members, key=lambda unit: self.places[unit.node]):
+            found += [unit for operand in member.operands for unit in self.chain(operand)[0]]
+            found.append(member)
+        return found
 
     def _needs(self) -> Iterator[tuple[Unit | None, Sequence[Node]]]:
         """For each node in order: its unit, if it has one, and the values that it reads."""

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from loopwright.compute_dag import Expr, Extent, scalar
 from loopwright.errors import InputError, ShapeError, UnsupportedError
-from loopwright.frontend.history import History
+from loopwright.frontend.lists import Lists, MixedRanks, covering, element_types, is_sequence
+from loopwright.frontend.loops import Values, repeat
 from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
 from loopwright.frontend.specializing import NeedsValues
 from loopwright.graph import ir, ops
-from loopwright.graph.builder import constant, fields, holds, require, same, shape_now
-from loopwright.graph.control import if_, while_loop
+from loopwright.graph.builder import (
+    Scope,
+    constant,
+    current,
+    fields,
+    holds,
+    make_tuple,
+    require,
+    same,
+    shape_now,
+)
+from loopwright.graph.conform import alike
+from loopwright.graph.control import branches
 from loopwright.graph.facts import negation
 from loopwright.graph.ops.slicing import select
-from loopwright.graph.types import TensorType
 from loopwright.graph.values import as_condition, as_node, sizes_of, view
-
-Values = Sequence[ir.Node]
 
 
 @converter("If")
@@ -35,9 +44,10 @@ def branch(node: Node) -> Values:
             misfits.append(taken)
             raise
 
+    reconcile = partial(_with_lists, node.frame.model.lists)
     try:
-        return fields(if_(node[0], lambda: arm(True), lambda: arm(False)))
-    except ShapeError as error:
+        return fields(branches(node[0], lambda: arm(True), lambda: arm(False), reconcile))
+    except (ShapeError, MixedRanks) as error:
         # The branches may differ in rank, or one may not fit the shapes for which it never runs.
         demand = node.frame.model.demand(f"{error}; so the condition", [node[0]])
         if isinstance(demand, NeedsValues):
@@ -52,56 +62,54 @@ def branch(node: Node) -> Values:
     return arm(not misfits[0])
 
 
-def _repeat(
-    goes_on: Callable[[Expr, Values], Any], step: Callable[[Expr, Values], Values], initial: Values
-) -> tuple[Values, Values]:
-    """The final state, and the stacked results that `step` gives after each next state."""
-    if not all(isinstance(value.type, TensorType) for value in initial):
-        raise UnsupportedError("a loop can carry only tensors, not sequences")
-    history = History()
-
-    def advance(counter: ir.Node, past: ir.Node, *state: ir.Node) -> tuple[Any, ...]:
-        turn = sizes_of(counter, signed=False)
-        results = step(turn, state)
-        if len(results) < len(state):
-            raise InputError(f"its body has too few outputs for {len(state)} variables")
-        return turn + 1, history.append(past, results[len(state) :]), *results[: len(state)]
-
-    count, past, *final = while_loop(
-        lambda counter, _, *state: goes_on(sizes_of(counter, signed=False), state),
-        advance,
-        (0, history.start(), *initial),
-    )
-    return final, history.stacked(past, count)
+def _with_lists(lists: Lists, scopes: Sequence[Scope], results: Values) -> Values:
+    """The branches' results, with a list for each sequence in whose type they differ."""
+    outside, rows = current().known, []
+    for scope, result in zip(scopes, results, strict=True):
+        with scope:
+            rows.append(list(fields(result)))
+    for place, (first, second) in enumerate(zip(*rows, strict=False)):
+        if is_sequence(first) and is_sequence(second) and not alike(first.type, second.type):
+            types = []
+            for scope, row in zip(scopes, rows, strict=True):
+                with scope:
+                    types += element_types(row[place])
+            for scope, row in zip(scopes, rows, strict=True):
+                with scope:
+                    row[place] = lists.as_list(row[place], covering(types, outside))
+    made = []
+    for scope, row in zip(scopes, rows, strict=True):
+        with scope:
+            made.append(make_tuple(row))
+    return made
 
 
 @converter("Loop")
 def loop(node: Node) -> Values:
+    """As in onnxruntime, the body can stop the loop even if the node has no condition input."""
     limit = None if node.optional(0) is None else sizes_of(view(node[0], ()), signed=False)
-    conditional = node.optional(1) is not None
-    flags = [view(node[1], ())] if conditional else []
+    flag = constant(True) if node.optional(1) is None else view(node[1], ())
     declared = [value.type.tensor_type.shape.dim for value in node.attr("body").input[:2]]
     if len(declared) < 2:
         raise InputError("its body must take the iteration number and the condition")
     turn_shape, flag_shape = ((1,) * len(dims) for dims in declared)
 
     def goes_on(turn: Expr, state: Values) -> Expr:
-        within = scalar.TRUE if limit is None else turn < limit
-        return within & as_condition(state[0]) if conditional else within
+        return (scalar.TRUE if limit is None else turn < limit) & as_condition(state[0])
 
     def step(turn: Expr, state: Values) -> Values:
         given = view(as_node(turn), turn_shape), constant(np.ones(flag_shape, bool))
-        results = node.subgraph("body", *given, *state[len(flags) :])
+        results = node.subgraph("body", *given, *state[1:])
         if not results or results[0].dtype != "bool":
             raise InputError("the first output of its body must be the condition")
-        return (view(results[0], ()), *results[1:]) if conditional else results[1:]
+        return view(results[0], ()), *results[1:]
 
-    final, stacked = _repeat(goes_on, step, [*flags, *node.operands(2)])
-    return [*final[len(flags) :], *stacked]
+    final, stacked = repeat(goes_on, step, [flag, *node.operands(2)], node.frame.model.lists)
+    return [*final[1:], *stacked]
 
 
 def _scan(
-    body: Callable[..., Values], initial: Values, sequences: Values, axes: Sequence[int]
+    node: Node, body: Callable[..., Values], initial: Values, sequences: Values, axes: Sequence[int]
 ) -> tuple[Values, Values]:
     length: Extent = shape_now(sequences[0])[axes[0]]
     for sequence, axis in zip(sequences, axes, strict=True):
@@ -111,7 +119,7 @@ def _scan(
     def step(turn: Expr, state: Values) -> Values:
         return body(*state, *(select(x, turn, a) for x, a in zip(sequences, axes, strict=True)))
 
-    final, stacked = _repeat(lambda turn, _: turn < length, step, initial)
+    final, stacked = repeat(lambda turn, _: turn < length, step, initial, node.frame.model.lists)
     for result in stacked:
         same(result.shape[0], length, "a scan of {} steps gave {}", length, result.shape[0])
     return final, stacked
@@ -136,7 +144,7 @@ def scan(node: Node) -> Values:
     axes = [node.axis(axis, x.ndim) for axis, x in zip(listed, sequences, strict=True)]
     directions = _per_item(node, "scan_input_directions", count)
     sequences = list(map(_directed, sequences, axes, directions))
-    final, stacked = _scan(lambda *args: node.subgraph("body", *args), initial, sequences, axes)
+    final, stacked = _scan(node, partial(node.subgraph, "body"), initial, sequences, axes)
     directions = _per_item(node, "scan_output_directions", len(stacked))
     places = _per_item(node, "scan_output_axes", len(stacked))
     results = list(final)
@@ -162,7 +170,7 @@ def _batched_scan(node: Node, initial: Values, sequences: Values) -> Values:
     def one(*items: ir.Node) -> Values:
         own = list(map(_directed, items[len(initial) :], axes, directions))
         start = items[: len(initial)]
-        final, stacked = _scan(lambda *args: node.subgraph("body", *args), start, own, axes)
+        final, stacked = _scan(node, partial(node.subgraph, "body"), start, own, axes)
         return [*final, *stacked]
 
-    return _scan(one, (), [*initial, *sequences], [0] * len(initial) + axes)[1]
+    return _scan(node, one, (), [*initial, *sequences], [0] * len(initial) + axes)[1]

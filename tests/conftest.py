@@ -5,6 +5,7 @@ It also keeps tests away from the user's own records and caches, and lends them 
 
 import os
 import platform
+import signal
 import uuid
 
 import pytest
@@ -59,6 +60,15 @@ def private_folder(tmp_path_factory):
         patch.setenv("ORT_DISABLE_TELEMETRY", "1")
         patch.delenv("LOOPWRIGHT_TOKEN", raising=False)
         yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c():
+    """A shell starts a background job with SIGINT ignored, and its children inherit that. The tests
+    that send the signal, here or to a child, would then wait for ever."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ from numbers import Integral
 from pathlib import Path
 
 from loopwright.errors import InputError, UnsupportedError
+from loopwright.target import cgroups
 from loopwright.target.description import (
     GENERIC_LEVELS,
     MICROARCHITECTURES,
@@ -53,7 +54,7 @@ def host_target() -> Target:
 
 
 def default_threads() -> int:
-    """LOOPWRIGHT_THREADS, else the cores that affinity and the container's quota allow."""
+    """LOOPWRIGHT_THREADS, else the cores that affinity and the CPU quota allow."""
     if setting := os.environ.get("LOOPWRIGHT_THREADS", "").strip():
         if not setting.isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
             raise InputError(f"LOOPWRIGHT_THREADS must be 1 to {MAX_THREADS}, not {setting!r}")
@@ -71,10 +72,5 @@ def resolve_threads(threads: int | None) -> int:
     return int(threads)
 
 
-def _quota_cores(root: Path = Path("/sys/fs/cgroup")) -> int:
-    for files in (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")):
-        with contextlib.suppress(OSError, ValueError):  # absent, or "max" for no quota
-            quota, period = map(int, " ".join((root / f).read_text() for f in files).split())
-            if quota > 0:
-                return math.ceil(quota / period)
-    return MAX_THREADS
+def _quota_cores(root: Path = cgroups.ROOT) -> int:
+    return math.ceil(min(cgroups.cpu_quotas(root), default=MAX_THREADS))

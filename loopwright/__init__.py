@@ -39,7 +39,9 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from loopwright.keywords import with_checked_keywords
 
-    value = getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)
+    # A child that is forked in the middle of an import would wait for ever for that module.
+    import_whole = import_module(f"{__name__}.runtime.forking").postponing_fork(import_module)
+    value = getattr(import_whole(f"{__name__}.{_HOME_OF[name]}"), name)
     return globals().setdefault(name, with_checked_keywords(value, __name__))
 
 

@@ -10,12 +10,14 @@ from loopwright.errors import InputError, ScheduleError
 from loopwright.keywords import require_flag
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.choice import Choice, Variant
+from loopwright.runtime.forking import postponing_fork
 from loopwright.runtime.kernel import Kernel
 from loopwright.scheduler.sizes import Dims, expand_dims
 from loopwright.target import Target, resolve_target, resolve_threads
 from loopwright.target.cuda import CudaTarget
 
 
+@postponing_fork
 def build(
     dag: ComputeDAG,
     schedule: Schedule | None = None,

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import os
-import threading
 from typing import TypeAlias
 
 from loopwright.errors import InternalError, ResourceError, ShapeError
 from loopwright.lowering import abi
-from loopwright.lowering.llvm import backend
 from loopwright.lowering.llvm.text import ModuleText
-from loopwright.runtime import pool
+from loopwright.runtime import forking, pool
 from loopwright.runtime.library import Library
 from loopwright.target import host_target
 
 Words: TypeAlias = "ctypes.Array[ctypes.c_int64]"
 
 _pool: Library | None = None
-_pool_lock = threading.Lock()  # two pools would fight over the cores
+_pool_lock = forking.Lock()  # two pools would fight over the cores
 
 
 def new_context(threads: int, slots: int = abi.CONTEXT_SLOTS) -> Words:
@@ -51,7 +49,6 @@ def _load_pool() -> Library:
     module = ModuleText(host_target())
     pool.emit_pool(module)
     # Its time goes to atomics, which optimising cannot hasten, and every process compiles it.
-    code = backend.object_code(module.render(), module.target, optimize=False)
-    library = Library([code], [pool.PARALLEL_FOR, pool.RESET]).keep_forever()
+    library = Library.of_glue(module, [pool.PARALLEL_FOR, pool.RESET])
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library[pool.RESET]))
     return library

@@ -10,12 +10,18 @@ from __future__ import annotations
 # waits for may need, so it must be registered before the one below.
 import logging  # noqa: F401
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from functools import cached_property, wraps
+from typing import Any, ParamSpec, TypeVar
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 _locks: set[weakref.ref[Lock]] = set()
+_foreign: list[Any] = []
 _gate = threading.RLock()  # a thread holds it while it forks
 _taken: list[Any] = []
 _fork_waits = False
@@ -46,6 +52,26 @@ class Lock:
         return self._lock.__exit__  # type: ignore[no-any-return]
 
 
+def wait_for(*locks: Any) -> None:
+    """Has every fork wait for these built-in locks too."""
+    _foreign.extend(locks)
+
+
+def postponing_fork(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """A fork waits for the calls under way, which still run side by side.
+
+    For work that takes locks which nobody can list: those of imports, or of a database's driver.
+    """
+
+    @wraps(function)
+    def postponing(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+        lock = Lock()  # named, since only a lock that something refers to is waited for
+        with lock:
+            return function(*arguments, **keywords)
+
+    return postponing
+
+
 def _living() -> list[Lock]:
     return [lock for reference in _locks.copy() if (lock := reference()) is not None]
 
@@ -63,7 +89,7 @@ def _take_all() -> None:
 
 def _first_busy() -> Any:
     """Takes locks until one is held by another thread. None if it got them all."""
-    for lock in [lock._lock for lock in _living()]:
+    for lock in [*(lock._lock for lock in _living()), *_foreign]:
         if not lock.acquire(blocking=False):
             return lock
         _taken.append(lock)
@@ -89,6 +115,18 @@ def _resume_child() -> None:
     _fork_waits, _gate = False, threading.RLock()
     for lock in _living():
         lock._lock = threading.RLock()
+    if sys.version_info < (3, 12):
+        _renew_cached_properties()
+
+
+def _renew_cached_properties() -> None:
+    """Python 3.11 holds a lock, one for all instances, while it computes a cached property."""
+    for name, module in list(sys.modules.items()):
+        if module and name.startswith("loopwright."):
+            for kind in (value for value in vars(module).values() if isinstance(value, type)):
+                for member in vars(kind).values():
+                    if isinstance(member, cached_property):
+                        vars(member)["lock"] = threading.RLock()
 
 
 os.register_at_fork(before=_take_all, after_in_parent=_resume_parent, after_in_child=_resume_child)

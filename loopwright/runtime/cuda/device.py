@@ -6,7 +6,6 @@ import contextlib
 import heapq
 import itertools
 import os
-import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -16,6 +15,7 @@ import numpy as np
 
 from loopwright.errors import ResourceError, UnsupportedError
 from loopwright.lowering.gpu import abi
+from loopwright.runtime import forking
 from loopwright.runtime.cuda.driver import FORKED, Driver
 from loopwright.target.cuda import CudaTarget
 
@@ -72,13 +72,14 @@ class Device:
         self.garbage: deque[tuple[Callable[[Any], None], Any]] = deque()
         self.status_pending = False  # whether a kernel may have set it since it was last read
         self._free: defaultdict[int, list[int]] = defaultdict(list)  # heaps of addresses, by size
-        self._lock, self._inside = threading.RLock(), False
+        self._lock, self._inside = forking.Lock(), False
+        self.driver.open()
         with self.driver.current():
             self.status = self.driver.allocate(8 * abi.STATUS_WORDS)
             self._clear_status()
 
     def require_unforked(self) -> None:
-        """A child inherits handles that mean nothing, and perhaps a lock that is held."""
+        """A child inherits handles that mean nothing."""
         if os.getpid() != self._process:
             raise UnsupportedError(FORKED)
 
@@ -170,7 +171,7 @@ class Device:
         return None if graph is None else Handle(self, graph, self.driver.destroy)
 
 
-_opening = threading.Lock()
+_opening = forking.Lock()
 _open = cache(Device)
 
 
@@ -183,8 +184,20 @@ def the_device() -> Device:
 
 
 def why_unrunnable(target: CudaTarget) -> str | None:
+    """If the GPU fits the target, this opens it: another process may have it to itself."""
+    if reason := why_unfit(target):
+        return reason
     try:
-        capability = the_device().driver.capability
+        the_device()
+    except (UnsupportedError, ResourceError) as error:
+        return f"{target} code needs an NVIDIA GPU, but {error}"
+    return None
+
+
+def why_unfit(target: CudaTarget) -> str | None:
+    """What the driver can tell without a context."""
+    try:
+        capability = Driver().capability
     except (UnsupportedError, ResourceError) as error:
         return f"{target} code needs an NVIDIA GPU, but {error}"
     if capability < target.capability:

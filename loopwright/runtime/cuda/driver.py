@@ -16,6 +16,10 @@ ORDINAL = 0  # CUDA_VISIBLE_DEVICES says which GPU that is
 FORKED = "CUDA does not survive a fork; spawn the process"
 
 
+class WatchdogError(ResourceError):
+    """The driver has ended a kernel, and refuses all further work from this process."""
+
+
 class _CaptureSpoiledError(InternalError):
     """Another thread waited for the whole device while our stream was being captured."""
 
@@ -23,7 +27,10 @@ class _CaptureSpoiledError(InternalError):
 _ERRORS: dict[str, tuple[type[Exception], str]] = {
     "OUT_OF_MEMORY": (ResourceError, "the GPU is out of memory"),
     "DEVICE_UNAVAILABLE": (ResourceError, "another process has the GPU to itself"),
-    "LAUNCH_TIMEOUT": (ResourceError, "a kernel ran longer than the GPU's watchdog allows"),
+    "LAUNCH_TIMEOUT": (
+        WatchdogError,
+        "a kernel ran longer than the GPU's watchdog allows, so its process has lost the GPU",
+    ),
     "LAUNCH_OUT_OF_RESOURCES": (ScheduleError, "a block needs more registers than the GPU has"),
     "NO_DEVICE": (UnsupportedError, "NVIDIA's driver finds no GPU"),
     "NOT_INITIALIZED": (UnsupportedError, FORKED),
@@ -38,7 +45,8 @@ _ERRORS: dict[str, tuple[type[Exception], str]] = {
 class Driver:
     """One stream in the GPU's primary context, which PyTorch and other libraries share.
 
-    Its methods must be called inside `current()`, by one thread at a time.
+    It has no context until `open`. Its other methods must be called inside `current()`, by one
+    thread at a time.
     """
 
     def __init__(self) -> None:
@@ -53,16 +61,19 @@ class Driver:
             self._call("cuInit", 0)
         except InternalError as error:
             raise UnsupportedError(f"there is no working NVIDIA driver ({error})") from None
-        device, kinds = self._call("cuDeviceGet", ORDINAL), self._api.CUdevice_attribute
+        self._device, kinds = self._call("cuDeviceGet", ORDINAL), self._api.CUdevice_attribute
         major, minor = (
-            self._call("cuDeviceGetAttribute", kind, device)
+            self._call("cuDeviceGetAttribute", kind, self._device)
             for kind in (
                 kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                 kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
             )
         )
         self.capability: int = 10 * major + minor
-        self._context = self._call("cuDevicePrimaryCtxRetain", device)
+
+    def open(self) -> None:
+        """In exclusive-process mode, this keeps every other process off the GPU."""
+        self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
         with self.current():
             # While a blocking stream is captured, no other thread could use the default stream.
             flags = int(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING)

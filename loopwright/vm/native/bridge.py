@@ -11,6 +11,7 @@ in a process, with the addresses of that process in it.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib
 from functools import cache
@@ -18,7 +19,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.lowering.llvm import backend
 from loopwright.lowering.llvm.text import ModuleText
 from loopwright.runtime.buffers import DATA_OFFSET
 from loopwright.runtime.library import Library
@@ -51,11 +51,11 @@ def bridge() -> Bridge:
     _emit_free_adopted(Code(module, "lw_free_adopted", 1, "internal"))
     _emit_export(Code(module, "lw_export", 3))
     _emit_run(Code(module, "lw_run", 2))
-    objects = [backend.object_code(module.render(), module.target, optimize=False)]
-    library = Library(objects, ["lw_run", "lw_export"]).keep_forever()
+    library = Library.of_glue(module, ["lw_run", "lw_export"])
     # glibc unmaps freed blocks above a threshold, which rises to the largest that it has seen
     # freed. Raising it now spares every call the page faults of fresh results.
-    np.empty(_RECYCLED_BYTES, np.uint8)
+    with contextlib.suppress(MemoryError):
+        np.empty(_RECYCLED_BYTES, np.uint8)
     word, item = ctypes.c_int64, ctypes.py_object
     return Bridge(
         ctypes.PYFUNCTYPE(item, word, item)(library["lw_run"]),

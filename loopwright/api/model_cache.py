@@ -23,7 +23,6 @@ import numpy as np
 from loopwright.errors import InputError, LoopwrightError
 from loopwright.graph.operator import OVERRIDES, SHAPE_FUNCTIONS
 from loopwright.records import Record, Store, open_records
-from loopwright.runtime import buffers
 from loopwright.scheduler.space import has_user_rules
 from loopwright.target import host_target
 from loopwright.target.cuda import CudaTarget
@@ -104,11 +103,11 @@ class ModelEntry:
         """`recompile` is called only if the C export asks for LLVM text, which is not stored."""
         if (found := self._shelf.get(self._key)) is None:
             return None
-        facts = found[0]
+        facts, (header,) = found
         try:
             if not self._holds(**facts):
                 return None
-            variants = executable.read(self._shelf.file(self._name(facts)))
+            variants = executable.read(self._shelf.file(self._name(facts)), header)
         except (OSError, RuntimeError, LoopwrightError):  # compiling names it, if it is the user's
             return None
         recompile = cache(recompile)
@@ -124,8 +123,10 @@ class ModelEntry:
                 return
             if earlier := self._shelf.get(self._key):
                 self._shelf.file(self._name(earlier[0])).unlink(missing_ok=True)
-            self._shelf.write(self._name(facts), executable.encode(variants))
-            self._shelf.put(self._key, facts, [])
+            chunks = executable.encode(variants)
+            self._shelf.write(self._name(facts), chunks)
+            # The header holds the checksum, and so tells this executable from any other.
+            self._shelf.put(self._key, facts, chunks[:1])
             self._shelf.prune()
 
     def _name(self, facts: Any) -> str:
@@ -158,9 +159,9 @@ def _digest_of(path: Path, offset: int = 0, length: int | None = None) -> str:
 
 
 def _revived(program: Program, recompile: Callable[[], Sequence[Program]]) -> Program:
-    """As compiling leaves it: with weights of its own, whatever becomes of the cache's file."""
+    """As compiling leaves it: each kernel can give its LLVM text."""
     kernels = [replace(k, llvm=partial(_llvm, k.native.symbol, recompile)) for k in program.kernels]
-    return replace(program, kernels=tuple(kernels), constants=buffers.gathered(program.constants))
+    return replace(program, kernels=tuple(kernels))
 
 
 def _llvm(symbol: str, recompile: Callable[[], Sequence[Program]]) -> str:

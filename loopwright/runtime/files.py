@@ -25,7 +25,7 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A binary file that takes the place of `path` when the block ends without an error.
 
-    A process that has the old file mapped keeps seeing the old bytes.
+    A process that has the old file open keeps seeing the old bytes.
     """
     given = as_path(path)
     try:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import io
 import json
-import mmap
 import os
 import struct
+import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,52 +77,85 @@ def encode(variants: Sequence[Executable]) -> list[Any]:
     return [_HEADER.pack(_MAGIC, FORMAT, checksum, *sizes), *sections.chunks, index]
 
 
-def read(path: str | os.PathLike[str]) -> list[Executable]:
-    """The weights stay in the file, mapped read-only, so every process shares one copy."""
+def read(path: str | os.PathLike[str], header: bytes | None = None) -> list[Executable]:
+    """With `header`, the first chunk of `encode`, the file must be the one that began with it.
+
+    The file is copied into memory, which forked processes share. Mapped pages would follow whatever
+    is later written into the file, and would end the process with SIGBUS if it were cut short.
+    """
     name = as_path(path)
     try:
         with name.open("rb") as file:
-            if not file.seekable():
-                return decode(file.read(), str(name))
-            index = _verify(file, str(name))
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            found = file.read(_HEADER.size)
+            if header is not None and found != header:
+                raise InputError(f"{name} has been replaced by another file")
+            length = os.fstat(file.fileno()).st_size if name.is_file() else None
+            return _load(found, file.readinto, length, str(name))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"cannot read {name}: {error.strerror}") from None
     except OSError as error:
         raise ResourceError(f"cannot read {name}: {error.strerror or error}") from None
-    return _parse(np.frombuffer(mapping, np.uint8), index, str(name))
 
 
-def decode(data: bytes, name: str = "the data") -> list[Executable]:
-    index = _verify(io.BytesIO(data), name)
-    return _parse(buffers.aligned(np.frombuffer(data, np.uint8)), index, name)
+def decode(data: bytes | bytearray | memoryview, name: str = "the data") -> list[Executable]:
+    view = memoryview(data)
+    view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+    rest = view[_HEADER.size :]
+
+    def read_into(chunk: memoryview) -> int:
+        nonlocal rest
+        count = min(len(chunk), len(rest))
+        chunk[:count], rest = rest[:count], rest[count:]
+        return count
+
+    return _load(bytes(view[: _HEADER.size]), read_into, len(view), name)
 
 
-def _verify(file: io.BufferedIOBase, name: str) -> int:
-    """The offset of the index. It reads in chunks: touching the mapping would make every weight
-    resident, even the rows of an embedding that no call ever needs."""
-    header = file.read(_HEADER.size)
+def _load(
+    header: bytes, read_into: Callable[[memoryview], int], length: int | None, name: str
+) -> list[Executable]:
+    """The checksum is taken of the very bytes that are kept, so no writer can slip in between.
+
+    `read_into` gives what follows the header. `length` is None for a pipe.
+    """
+    expected, size, index = _unpack_header(header, name)
+    if length is not None and length != size:
+        raise InputError(f"{name} is damaged: it has {length} bytes, but should have {size}")
+    try:
+        memory = buffers.empty((size,), np.uint8)
+    except ResourceError:
+        raise ResourceError(f"there is no memory for the {size} bytes of {name}") from None
+    checksum, found = zlib.crc32(header[_CHECKED_FROM:]), len(header)
+    while count := read_into(memory.data[found : found + _CHUNK_BYTES]):
+        checksum, found = zlib.crc32(memory.data[found : found + count], checksum), found + count
+    if found != size:
+        raise InputError(f"{name} is damaged: it has {found} bytes, but should have {size}")
+    if read_into(memoryview(bytearray(1))):
+        raise InputError(f"{name} is damaged: it has more than the {size} bytes that it should")
+    if checksum != expected:
+        raise InputError(f"{name} is damaged: its checksum does not match")
+    memory[: len(header)] = np.frombuffer(header, np.uint8)
+    memory.flags.writeable = False
+    # Decoding leaves a reference cycle. With a strong reference in it, the weights would outlive
+    # their model until the next full garbage collection.
+    return _parse(weakref.proxy(memory), index, name)
+
+
+def _unpack_header(header: bytes, name: str) -> tuple[int, int, int]:
+    """The checksum, the size of the file, and the offset of the index."""
     if not header.startswith(_MAGIC):
         is_onnx = name.lower().endswith(".onnx")
         advice = "; give an ONNX model to lw.compile or `loopwright compile` first" * is_onnx
         raise InputError(f"{name} is not a Loopwright executable{advice}")
     if len(header) < _HEADER.size:
         raise InputError(f"{name} is damaged: it ends inside its header")
-    _, version, expected, size, index = _HEADER.unpack(header)
+    _, version, checksum, size, index = _HEADER.unpack(header)
     if version != FORMAT:
         raise UnsupportedError(
             f"{name} has format {version}, but this version of Loopwright reads {FORMAT}; "
             "upgrade Loopwright, or compile the model again"
         )
-    checksum, found = zlib.crc32(header[_CHECKED_FROM:]), len(header)
-    chunk = memoryview(bytearray(_CHUNK_BYTES))
-    while count := file.readinto(chunk):
-        checksum, found = zlib.crc32(chunk[:count], checksum), found + count
-    if found != size:
-        raise InputError(f"{name} is damaged: it has {found} bytes, but should have {size}")
-    if checksum != expected:
-        raise InputError(f"{name} is damaged: its checksum does not match")
-    return int(index)
+    return checksum, size, index
 
 
 def _parse(memory: np.ndarray, index: int, name: str) -> list[Executable]:

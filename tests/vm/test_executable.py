@@ -83,26 +83,9 @@ def test_the_listing_shows_every_part():
     ]
 
 
-def test_weights_are_mapped_read_only_and_aligned(saved):
+def test_weights_are_read_only_and_aligned(saved):
     (weights,) = lw.load(saved).program.constants
     assert not weights.flags.writeable and buffers.address(weights) % 64 == 0
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_a_forked_worker_runs_on_the_pages_of_the_file(saved):
-    script = f"""
-import os, loopwright as lw
-model = lw.load({str(saved)!r}, threads=2)
-assert model.run({{"x": [3]}})[0] == 12
-if os.fork():
-    raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
-assert model.run({{"x": [5]}})[0] == 20
-(line,) = [line for line in open("/proc/self/maps") if "model.lwx" in line]
-span, rights = line.split()[:2]
-start, end = (int(address, 16) for address in span.split("-"))
-assert rights == "r--s" and start <= model.program.constants[0].ctypes.data < end, line
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 def test_weights_of_several_blocks_are_written_exactly(tmp_path):

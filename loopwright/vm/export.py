@@ -33,6 +33,7 @@ _EXPORTED = (*at.ENTRY_POINTS, "lw_release", pool.PARALLEL_FOR, pool.RESET)
 # The features that both GCC and Clang can ask about, and that imply the others.
 _TESTABLE_FEATURES = {"sse4.2", "avx", "avx2", "fma", "bmi2", "avx512f", "avx512bw", "avx512dq"}
 _TESTABLE_FEATURES |= {"avx512vl", "avx512vnni", "avxvnni"}
+_BLOCK_BYTES = 1 << 20
 
 
 def export_c(model: Model, path: str | os.PathLike[str]) -> list[Path]:
@@ -50,7 +51,7 @@ def export_c(model: Model, path: str | os.PathLike[str]) -> list[Path]:
     stamp = digest.hexdigest()  # it opens the weights, and the header accepts no others
     contents: dict[str, Iterable[Any]] = {
         ".o": [backend.object_code(_linked_text(program, name), program.target)],
-        ".h": [_header(program, name, offsets, sections.end, stamp).encode()],
+        ".h": [_header(program, name, offsets, sections, stamp).encode()],
         ".weights": [stamp.encode(), *sections.chunks],
     }
     paths = [stem.with_name(stem.name + ending) for ending in contents]
@@ -99,7 +100,22 @@ def _linked_text(program: Program, name: str) -> str:
         return str(module)
 
 
-def _header(program: Program, name: str, offsets: Sequence[int], size: int, stamp: str) -> str:
+def _checksum(sections: Sections) -> int:
+    """What the header computes over the 64-bit words that follow the stamp."""
+    total = place = 0
+    for data, padding in zip(sections.chunks[::2], sections.chunks[1::2], strict=True):
+        for begin in range(0, len(data), _BLOCK_BYTES):
+            block = bytes(data[begin : begin + _BLOCK_BYTES])
+            words = np.frombuffer(block if len(block) == _BLOCK_BYTES else block + padding, "<u8")
+            weights = 2 * np.arange(place, place + words.size, dtype=np.uint64) + 1
+            total += int(((words ^ (words >> 29)) * weights).sum())
+            place += words.size
+    return total % 2**64
+
+
+def _header(
+    program: Program, name: str, offsets: Sequence[int], sections: Sections, stamp: str
+) -> str:
     specs = [p.spec for p in (*program.inputs, *program.outputs) if isinstance(p.spec, TensorSpec)]
     max_rank = max([1, *(len(spec.shape) for spec in specs)])
 
@@ -132,7 +148,8 @@ def _header(program: Program, name: str, offsets: Sequence[int], size: int, stam
         max_rank=max_rank,
         max_threads=MAX_THREADS,
         ports="".join(map(row, (*program.inputs, *program.outputs))),
-        weights_bytes=size,
+        weights_bytes=sections.end,
+        checksum=_checksum(sections),
         stamp=stamp,
         constant_count=len(offsets),
         offsets="".join(f"{offset}, " for offset in offsets),

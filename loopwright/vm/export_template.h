@@ -35,8 +35,8 @@ typedef struct {
     char error[512]; /* why the last function failed */
 } ${name}_model;
 
-/* `weights` is the content of ${name}.weights, aligned to ${ALIGNMENT} bytes (as mmap gives it). It
- * and `*model` stay where they are until the model is closed. Returns 0, or else sets `error`. */
+/* `weights` is the content of ${name}.weights, aligned to ${ALIGNMENT} bytes. It and `*model` stay
+ * as and where they are until the model is closed. Returns 0, or else sets `error`. */
 static inline int ${name}_open(${name}_model *model, const void *weights, size_t bytes, int threads);
 
 /* Fills `outputs` and returns 0, or else sets `error`; the model stays usable either way. The
@@ -72,6 +72,15 @@ static inline int ${name}_lw_refuse(${name}_model *model, const char *reason) {
     return 1;
 }
 
+static inline uint64_t ${name}_lw_checksum(const char *data, size_t bytes) {
+    uint64_t sum = 0, word;
+    for (size_t i = 0; i < bytes / 8; i++) {
+        memcpy(&word, data + 8 * i, 8);
+        sum += (word ^ (word >> 29)) * (2 * (uint64_t)i + 1);
+    }
+    return sum;
+}
+
 static inline void ${name}_lw_watch_forks(void) {
     pthread_atfork(NULL, NULL, ${name}_lw_pool_reset);
 }
@@ -87,6 +96,8 @@ static inline int ${name}_open(${name}_model *model, const void *weights, size_t
         return ${name}_lw_refuse(model, "these are not the weights that were exported with ${name}.h");
     if ((uintptr_t)weights % ${ALIGNMENT})
         return ${name}_lw_refuse(model, "the weights must be aligned to ${ALIGNMENT} bytes");
+    if (${name}_lw_checksum((const char *)weights + ${ALIGNMENT}, bytes - ${ALIGNMENT}) != ${checksum}ULL)
+        return ${name}_lw_refuse(model, "the weights are damaged: their checksum does not match");
     if (threads < 1 || threads > ${max_threads})
         return ${name}_lw_refuse(model, "threads must be 1 to ${max_threads}");
     pthread_once(&once, ${name}_lw_watch_forks);

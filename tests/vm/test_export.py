@@ -115,6 +115,28 @@ def test_a_compiled_model_gives_the_same_outputs_without_python(tmp_path):
     np.testing.assert_allclose(got[7:], powers / powers.sum(1, keepdims=True), atol=1e-4)
 
 
+DAMAGED = r"""
+int main(void) {
+    m_model model;
+    char *weights = slurp("m.weights", M_WEIGHTS_BYTES);
+    for (size_t place = 64; place < M_WEIGHTS_BYTES; place += 50021) {
+        weights[place] ^= 0x80;
+        if (!m_open(&model, weights, M_WEIGHTS_BYTES, 1)) return 3;
+        weights[place] ^= 0x80;
+    }
+    puts(model.error);
+    return m_open(&model, weights, M_WEIGHTS_BYTES, 1);
+}
+"""
+
+
+@needs_cc
+def test_damaged_weights_are_refused(tmp_path):
+    constants = np.arange(3, dtype=np.int8), np.arange(2**17), np.arange(300_001)
+    export_c(Model([made.program({}, {}, [bc.Return(())], constants=constants)]), tmp_path / "m")
+    assert b"the weights are damaged" in run_c(tmp_path, ["m"], DAMAGED)
+
+
 def test_what_cannot_be_exported_is_refused(tmp_path):
     with pytest.raises(lw.UnsupportedError, match="only tensors, not tree: Tree"):
         export_c(Model([made.mirror()]), tmp_path / "m")

@@ -12,7 +12,7 @@ from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.keywords import require_flag
 from loopwright.records import Records, open_records, service_url
-from loopwright.runtime.library import why_unrunnable
+from loopwright.runtime.library import why_untimeable
 from loopwright.scheduler.budget import Budget
 from loopwright.scheduler.sizes import Dims
 from loopwright.scheduler.task import Progress, Task, TuneResult
@@ -120,7 +120,7 @@ def _with_sizes(result: TuneResult, work: Work) -> TuneResult:
 
 def require_hardware(target: Target) -> None:
     """A generic level such as x86-64-v3 may be tuned on any machine that can run it."""
-    if not (reason := why_unrunnable(target)):
+    if not (reason := why_untimeable(target)):
         return
     if isinstance(target, CudaTarget):
         raise UnsupportedError(f"kernels cannot be timed here: {reason}")

@@ -8,6 +8,7 @@ the context for good. The PTX carries its loop IR in a comment, so it reaches an
 import base64
 import bisect
 import ctypes
+import fcntl
 import itertools
 import os
 import pickle
@@ -25,7 +26,10 @@ from loopwright.errors import InternalError
 from loopwright.lowering.gpu import abi, ptx
 from loopwright.lowering.gpu.emulator import Emulator
 
-FAULT_FILE = "LOOPWRIGHT_TEST_FAULT"  # names a file: the launch that finds it removes it and faults
+# Names a file. The launch that finds it removes it, and faults with the error that it names.
+FAULT_FILE = "LOOPWRIGHT_TEST_FAULT"
+# Names a file that a context keeps locked, as in the GPU's exclusive-process mode.
+EXCLUSIVE_FILE = "LOOPWRIGHT_TEST_EXCLUSIVE"
 
 _MARK = "\n// loop IR: "
 _NOT_IN_CAPTURE = re.compile("Synchronize|MemAlloc|MemFree|HtoD|DtoH|Module|Graph|Event")
@@ -83,7 +87,7 @@ class MockDriver:
         require(self._process == os.getpid(), "NOT_INITIALIZED")
         if not name.startswith(_WITHOUT_CONTEXT):
             require(getattr(self._thread, "depth", 0), "INVALID_CONTEXT")
-            require(not self._fault, "ILLEGAL_ADDRESS")
+            require(not self._fault, self._fault)
         if self._capture is not None and _NOT_IN_CAPTURE.search(name):
             self._spoiled = True
             raise Refused("STREAM_CAPTURE_UNSUPPORTED")
@@ -128,9 +132,9 @@ class MockDriver:
             for work in queue:
                 work()
         except (InternalError, Refused) as fault:
-            self._fault = fault
+            self._fault = "LAUNCH_TIMEOUT" if str(fault) == "LAUNCH_TIMEOUT" else "ILLEGAL_ADDRESS"
             print(f"the mock GPU faulted: {fault!r}")
-            raise Refused("ILLEGAL_ADDRESS") from fault
+            raise Refused(self._fault) from fault
 
     cuStreamSynchronize = cuCtxSynchronize = cuEventSynchronize = _drain
     cuModuleUnload = cuGraphDestroy = cuGraphExecDestroy = _drop
@@ -147,6 +151,11 @@ class MockDriver:
         return self.capability[("MAJOR", "MINOR").index(name[-5:])]
 
     def cuDevicePrimaryCtxRetain(self, device):
+        if path := os.environ.get(EXCLUSIVE_FILE):
+            try:
+                fcntl.lockf(os.open(path, os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                raise Refused("DEVICE_UNAVAILABLE") from None
         return self._new(api.CUcontext, "context")
 
     def cuCtxPushCurrent(self, context):
@@ -216,8 +225,9 @@ class MockDriver:
 
     def _run(self, module, entry, blocks, values):
         if (fault := os.environ.get(FAULT_FILE)) and Path(fault).exists():
+            code = Path(fault).read_text()
             Path(fault).unlink()
-            raise Refused("ILLEGAL_ADDRESS")
+            raise Refused(code or "ILLEGAL_ADDRESS")
         emulator = self._get(module)[1]
         count = len(emulator.buffers)
         addresses, sizes = values[:count] + values[-2:], values[count:-2]

@@ -18,7 +18,7 @@ from loopwright.errors import InputError
 from loopwright.loop_state import Schedule
 from loopwright.lowering.native import NativeFunction
 from loopwright.records import Records, open_records
-from loopwright.runtime.library import why_unrunnable
+from loopwright.runtime.library import why_unrunnable, why_untimeable
 from loopwright.scheduler.chooser import ScheduleChooser
 from loopwright.scheduler.lock import machine_lock
 from loopwright.scheduler.sizes import Dims, expand_dims
@@ -105,7 +105,7 @@ def explain_dag(
         choice = ScheduleChooser(store, machine, count, sizes)(dag)
     schedule = _variant_at([(v.when, v.schedule) for v in choice.variants], sizes)
     seconds = roofline = None
-    if not why_unrunnable(machine):
+    if not why_untimeable(machine):
         (timing,) = measure(dag, [schedule], dims=sizes, target=machine, threads=count)
         seconds = timing.seconds
         with machine_lock():

@@ -16,7 +16,7 @@ from loopwright.scheduler.measure.bench import Problem
 from loopwright.scheduler.measure.binary import Binary, build
 from loopwright.scheduler.measure.process import Failure, Worker, next_result
 from loopwright.scheduler.measure.race import Rules, Timings
-from loopwright.target import Target, default_threads
+from loopwright.target import CudaTarget, Target, default_threads
 
 if TYPE_CHECKING:
     from loopwright.loop_state import Schedule
@@ -118,8 +118,10 @@ class Measurer:
         finally:
             if worker.busy:
                 worker.stop()
-        if isinstance(result, Failure) and result.kind == "bug":
-            worker.stop()  # a wrong kernel may have written anywhere
+        # A wrong kernel may have written anywhere, and many errors spoil a GPU's context for good.
+        on_gpu = worker is self._timer and isinstance(self._target, CudaTarget)
+        if isinstance(result, Failure) and (result.kind == "bug" or on_gpu):
+            worker.stop()
         return result
 
 

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from loopwright.errors import LoopwrightError, ResourceError, ScheduleError
+from loopwright.runtime.cuda.driver import WatchdogError
 from loopwright.scheduler.measure.process import Failure
 
 
@@ -38,6 +39,8 @@ def _call(function: Callable[..., Any], args: Sequence[Any]) -> Any:
         return function(*args)
     except ScheduleError as error:
         return Failure("illegal", str(error))
+    except WatchdogError as error:
+        return Failure("timeout", str(error))
     except (ResourceError, MemoryError) as error:
         return Failure("resources", str(error) or "out of memory")
     except LoopwrightError as error:

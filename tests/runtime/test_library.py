@@ -80,9 +80,9 @@ pages, models = [], []
 with pytest.raises((OSError, MemoryError)):
     while len(pages) < 1 << 21:
         pages.append(mmap.mmap(-1, 1))
-del pages[-300:]
+del pages[-90:]
 with pytest.raises(lw.ResourceError, match="max_map_count"):
-    for _ in range(300):
+    for _ in range(90):
         models.append(load_and_run())
 assert models
 models.clear()

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 from loopwright.api.crew import build_all
 from loopwright.api.model_cache import Evidence, ModelEntry, WatchedStore
 from loopwright.api.model_sizes import scenarios
+from loopwright.api.origin import Origin
+from loopwright.api.recompiling import Recompiler
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, suggest
 from loopwright.graph import ir
@@ -95,11 +97,23 @@ def compile(
     return compiled
 
 
+def _for_later(options: Options) -> Options:
+    """With a file of records by its absolute path: a later compile may come after a `chdir`."""
+    records = options.records
+    if isinstance(records, str | os.PathLike) and records and "://" not in os.fspath(records):
+        return replace(options, records=Path(records).expanduser().absolute())
+    return options
+
+
 def _through_cache(model: Any, options: Options) -> Model:
     if (entry := ModelEntry.of(model, options)) is None:
         return _compile_onnx(model, options)
-    if variants := entry.get(partial(_programs_again, Path(model).absolute(), options)):
-        return Model(variants, options.threads, options.memory_limit)
+    found = entry._shelf.get(entry._key)
+    again = partial(_programs_again, Path(model).absolute(), _for_later(options))
+    if found and (variants := entry.get(again)):
+        cached = Model(variants, options.threads, options.memory_limit)
+        origin = Origin.of_file(model, entry._digest, found[0]["reads"])
+        return _with_fallback(cached, origin, options)
     evidence = Evidence()
     compiled = _compile_onnx(model, options, evidence)
     if type(compiled) is Model:  # not one that is compiled when it is called
@@ -115,13 +129,15 @@ def _compile_onnx(model: Any, options: Options, evidence: Evidence | None = None
     from loopwright.api.specializing import OnnxSource, SpecializingModel
     from loopwright.frontend import NeedsValues
 
-    source = OnnxSource(model)
+    source = OnnxSource(model, evidence)
     try:
-        module = source.general_module(evidence.saw_data if evidence else None)
+        module = source.general_module()
     except NeedsValues as need:
         # Specialising fixes sizes, so the names in `dims` may be gone by then.
-        later = replace(options, dims=None)
+        source.freeze()
+        later = replace(_for_later(options), dims=None)
         return SpecializingModel(source, str(need), lambda made: compile_module(made, later))
+    origin = source.origin() if source.has_other_forms else None
     release = release_heap if weight_bytes(module) > _LARGE else lambda: None
     # The parsed file and each form of the graph may hold a copy of every weight.
     del source
@@ -134,7 +150,21 @@ def _compile_onnx(model: Any, options: Options, evidence: Evidence | None = None
     compiled = _model(programs, options)
     del programs
     release()
-    return compiled
+    return _with_fallback(compiled, origin, options) if origin else compiled
+
+
+def _with_fallback(model: Model, origin: Origin, options: Options) -> Model:
+    compile_other = partial(_compile_other_form, _for_later(options))
+    model._fallback = Recompiler(origin, model.program, compile_other)
+    return model
+
+
+def _compile_other_form(options: Options, module: ir.Module) -> Model:
+    """Its inputs may lack some of the dimensions that `dims` names."""
+    names = named_dims(module)
+    listed: Any = options.dims if isinstance(options.dims, list | tuple) else [options.dims or {}]
+    kept = [{name: size for name, size in sizes.items() if name in names} for sizes in listed]
+    return compile_module(module, replace(options, dims=kept if any(kept) else None))
 
 
 def weight_bytes(module: ir.Module) -> int:
@@ -222,8 +252,14 @@ def _choose_for_host(options: Options, dag: ComputeDAG) -> Choice:
 
 
 def count_calls(calls: Sequence[Sequence[Any]], estimate: Estimates) -> Counter[tuple[int, ...]]:
-    """How many of a kernel's call sites are expected to have each combination of sizes."""
-    return Counter(tuple(map(estimate, sizes)) for sizes in calls)
+    """How many of a kernel's call sites are expected to have each combination of sizes.
+
+    A size that is a number is the offset of a slice. It does not change the work, so one call
+    stands for all that differ only in those.
+    """
+    first: dict[tuple[Any, ...], Sequence[Any]] = {}
+    alike = [first.setdefault(tuple(isinstance(e, int) or e for e in c), c) for c in calls]
+    return Counter(tuple(map(estimate, sizes)) for sizes in alike)
 
 
 def _one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> None:

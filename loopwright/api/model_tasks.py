@@ -43,7 +43,7 @@ def model_tasks(
     if not isinstance(model, ir.Module):
         from loopwright.api.specializing import import_for
 
-        model = import_for(require_onnx(model), samples[0] if samples else None)
+        model = import_for(require_onnx(model), samples)
     prepared = prepare(model)
     names, uses = named_dims(prepared), kernels_of(prepared)
     if samples is None:

@@ -1,23 +1,39 @@
-"""ONNX models in which an input's value or shape decides an axis or a rank.
+"""ONNX models that are compiled when they are called.
 
-Such a model has no one graph, so it is compiled when it is called, once for each such value.
+If an input's value or shape decides an axis or a rank, the model has no one graph, and is compiled
+once for each such value. So it is for each set of defaults that is fed, and for each set of
+dimension names whose sizes differ.
 """
 
 from __future__ import annotations
 
-import threading
-from collections import OrderedDict
+import contextlib
+import copy
+import hashlib
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Never, NoReturn
+from typing import Any, NamedTuple, Never, NoReturn
 
 import numpy as np
+from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 
-from loopwright.errors import InputError, InternalError, UnsupportedError
-from loopwright.frontend import Declaration, NeedsValues, import_model, signature
-from loopwright.frontend.source import folder_of, read_model
+from loopwright.api.model_cache import Evidence
+from loopwright.api.origin import Origin
+from loopwright.errors import (
+    InputError,
+    InternalError,
+    LoopwrightError,
+    ShapeError,
+    UnsupportedError,
+)
+from loopwright.frontend import Declaration, NeedsValues, dimensions, import_model, signature
+from loopwright.frontend.importer import defaulted_inputs
+from loopwright.frontend.source import external_tensors, folder_of, read_model
+from loopwright.frontend.tensors import Folder, is_four_bit, read_four_bit, read_tensor
 from loopwright.graph import ir
 from loopwright.keywords import checking_keywords, require_known
 from loopwright.runtime.arrays import as_array
+from loopwright.runtime.forking import Lock
 from loopwright.vm.boundary import in_order
 from loopwright.vm.model import KernelTiming, Model
 from loopwright.vm.program import Port, TensorSpec
@@ -27,53 +43,139 @@ MAX_VERSIONS = 32
 Feeds = Mapping[str, Any] | Sequence[Any]
 
 
+class Form(NamedTuple):
+    """How a call departs from the usual ones."""
+
+    fed: frozenset[str]  # inputs that have a default
+    unequal: frozenset[str]  # dimension names
+
+
 class OnnxSource:
     """A parsed model, and the inputs that it has so far turned out to be specialised on."""
 
-    def __init__(self, model: Any) -> None:
-        self.proto, self.folder = read_model(model), folder_of(model)
-        self.values: list[str] = []
-        self.shapes: list[str] = []
+    def __init__(self, model: Any, evidence: Evidence | None = None) -> None:
+        """`evidence` is told of the external data that is read."""
+        self._given, self._evidence, self._digest = model, evidence or Evidence(), ""
+        self.proto, self._folder = read_model(model, self._saw_file), folder_of(model)
+        self._watch: Callable[..., None] = self._evidence.saw_data
+        self._values: defaultdict[Form, list[str]] = defaultdict(list)
+        self._shapes: defaultdict[Form, list[str]] = defaultdict(list)
+        self._inputs, self._outputs = signature(self.proto)
+        self._defaults = defaulted_inputs(self.proto)
+        self._declared = {name: shape for name, _, shape in (*self._inputs, *self._defaults)}
+        self.inputs, self.defaults = [*map(_port, self._inputs)], [*map(_port, self._defaults)]
+        self.outputs = list(map(_port, self._outputs))
 
-    def ports(self) -> tuple[list[Port], list[Port]]:
-        inputs, outputs = signature(self.proto)
-        return list(map(_port, inputs)), list(map(_port, outputs))
+    @staticmethod
+    def again(origin: Origin) -> OnnxSource:
+        """The model as it was, or an InputError."""
+        source = OnnxSource(origin.model)
+        origin.check_file(source._digest)
+        source._watch = origin.check_part
+        return source
 
-    def general_module(self, watch: Callable[..., None] | None = None) -> ir.Module:
-        """The one that serves every call, or else NeedsValues. `watch` is that of `Folder`."""
-        return import_model(self.proto, folder=self.folder and self.folder._replace(watch=watch))
+    def _saw_file(self, data: bytes) -> None:
+        self._digest = hashlib.sha256(data).hexdigest()
 
-    def module(self, arrays: Mapping[str, np.ndarray]) -> ir.Module:
+    @property
+    def folder(self) -> Folder | None:
+        return self._folder and self._folder._replace(watch=self._watch)
+
+    @property
+    def has_other_forms(self) -> bool:
+        return bool(self._defaults) or dimensions.ties_sizes(self._declared.values())
+
+    def origin(self) -> Origin:
+        """What a later compile needs in order to see this very model."""
+        if self._folder is not None:
+            self._read_the_rest(self._folder)
+            return Origin.of_file(self._given, self._digest, self._evidence.reads)
+        if isinstance(self._given, bytes):
+            return Origin.of_bytes(self._given)
+        try:
+            return Origin.of_bytes(self.proto.SerializeToString())
+        except (EncodeError, ValueError):  # protobuf writes no more than 2 GiB
+            return Origin(copy.deepcopy(self.proto))
+
+    def freeze(self) -> None:
+        """From now on, imports see the model as it is at present, or fail."""
+        if self._folder is not None:
+            self._watch = self.origin().check_part
+        elif self.proto is self._given:
+            self.proto = copy.deepcopy(self.proto)
+        self._given = None
+
+    def _read_the_rest(self, folder: Folder) -> None:
+        """Another form of the model may need external data that no import has read so far."""
+        seen = {(named, str(offset)) for named, _, offset, *_ in self._evidence.reads}
+        for tensor in external_tensors(self.proto):
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            named = folder.path / entries.get("location", "")
+            if (str(named), entries.get("offset", "0")) not in seen:
+                with contextlib.suppress(LoopwrightError):  # the import that needs it will fail
+                    (read_four_bit if is_four_bit(tensor) else read_tensor)(tensor, self.folder)
+
+    def general_module(self) -> ir.Module:
+        """The one that serves the usual calls, or else NeedsValues."""
+        try:
+            return import_model(self.proto, folder=self.folder)
+        except ShapeError:
+            # The graph may fit only sizes that differ where their names are the same.
+            shapes = [declared.shape for declared in self._inputs]
+            if dimensions.ties_sizes(shapes):
+                with contextlib.suppress(ShapeError):
+                    names = dimensions.names_in(shapes)
+                    return import_model(self.proto, folder=self.folder, unequal=names)
+            raise
+
+    def arrays(self, feeds: Feeds) -> dict[str, np.ndarray]:
+        named = feeds if isinstance(feeds, Mapping) else ()
+        ports = [*self.inputs, *(port for port in self.defaults if port.name in named)]
+        return {
+            port.name: as_array(value, port.dtype or "", f"input {port.name!r}")
+            for port, value in zip(ports, in_order(ports, feeds), strict=True)
+        }
+
+    def form(self, arrays: Mapping[str, np.ndarray]) -> Form:
+        shapes = [(self._declared[name], array.shape) for name, array in arrays.items()]
+        fed = frozenset(port.name for port in self.defaults if port.name in arrays)
+        return Form(fed, dimensions.unequal_names(shapes))
+
+    def fixed_values(self, form: Form) -> Sequence[str]:
+        """The inputs whose values the modules of this form hold as constants."""
+        return self._values[form]
+
+    def module(self, arrays: Mapping[str, np.ndarray], form: Form) -> ir.Module:
         while True:
-            values = {name: arrays[name] for name in self.values}
-            shapes = {name: arrays[name].shape for name in self.shapes}
+            values = {name: arrays[name] for name in self._values[form]}
+            shapes = {name: arrays[name].shape for name in self._shapes[form]}
             try:
-                return import_model(self.proto, folder=self.folder, values=values, shapes=shapes)
+                return import_model(
+                    self.proto, folder=self.folder, values=values, shapes=shapes, **form._asdict()
+                )
             except NeedsValues as need:
                 if {*need.names} <= {*values} and {*need.shapes} <= {*shapes}:
                     raise InternalError(f"the importer asks again: {need}") from None
-                self.values += [name for name in need.names if name not in values]
-                self.shapes += [name for name in need.shapes if name not in shapes]
+                self._values[form] += [name for name in need.names if name not in values]
+                self._shapes[form] += [name for name in need.shapes if name not in shapes]
 
-    def key(self, arrays: Mapping[str, np.ndarray]) -> Hashable:
-        values = tuple((arrays[name].shape, arrays[name].tobytes()) for name in self.values)
-        return values, tuple(arrays[name].shape for name in self.shapes)
-
-
-def arrays_of(inputs: Sequence[Port], feeds: Feeds) -> dict[str, np.ndarray]:
-    return {
-        port.name: as_array(value, port.dtype or "", f"input {port.name!r}")
-        for port, value in zip(inputs, in_order(inputs, feeds), strict=True)
-    }
+    def key(self, arrays: Mapping[str, np.ndarray], form: Form) -> Hashable:
+        values = tuple((arrays[name].shape, arrays[name].tobytes()) for name in self._values[form])
+        return form, values, tuple(arrays[name].shape for name in self._shapes[form])
 
 
-def import_for(model: Any, sample: Feeds | None) -> ir.Module:
-    """The module that serves a sample's call, or with no sample every call."""
+def import_for(model: Any, samples: Sequence[Feeds] | None) -> ir.Module:
+    """The module that serves the samples' calls, or with no samples the usual ones."""
     source = OnnxSource(model)
     try:
-        if sample is None:
+        if not samples:
             return source.general_module()
-        return source.module(arrays_of(source.ports()[0], sample))
+        calls = list(map(source.arrays, samples))
+        forms = list(map(source.form, calls))
+        if len({form.fed for form in forms}) > 1:
+            raise InputError("the samples must all feed the same inputs; tune each kind by itself")
+        unequal = frozenset(name for form in forms for name in form.unequal)
+        return source.module(calls[0], Form(forms[0].fed, unequal))
     except NeedsValues as need:
         raise InputError(f"{need}, so tuning it needs sample inputs; pass inputs=") from None
 
@@ -86,20 +188,21 @@ class SpecializingModel(Model):
     def __init__(
         self, source: OnnxSource, reason: str, compile_module: Callable[[ir.Module], Model]
     ) -> None:
-        self.inputs, self.outputs = source.ports()
+        self.inputs, self.outputs, self.defaults = source.inputs, source.outputs, source.defaults
         self.kernels = []
         self._source, self._reason, self._compile = source, reason, compile_module
         self._versions: OrderedDict[Hashable, Model] = OrderedDict()
-        self._compiling = threading.Lock()
+        self._compiling = Lock()
 
     def _version(self, feeds: Feeds) -> tuple[Model, dict[str, np.ndarray]]:
-        source, arrays = self._source, arrays_of(self.inputs, feeds)
+        source, arrays = self._source, self._source.arrays(feeds)
+        form = source.form(arrays)
         with self._compiling:
             # Copies, so that what was compiled is what runs, whatever the caller does meanwhile.
-            arrays.update({name: arrays[name].copy() for name in source.values})
-            if (model := self._versions.pop(source.key(arrays), None)) is None:
-                model = self._compile(source.module(arrays))
-            self._versions[source.key(arrays)] = model
+            arrays.update({name: arrays[name].copy() for name in source.fixed_values(form)})
+            if (model := self._versions.pop(source.key(arrays, form), None)) is None:
+                model = self._compile(source.module(arrays, form))
+            self._versions[source.key(arrays, form)] = model
             if len(self._versions) > MAX_VERSIONS:
                 self._versions.popitem(last=False)
             self.kernels = model.kernels

@@ -5,12 +5,14 @@ from __future__ import annotations
 import ast
 import operator
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import onnx
 
 from loopwright.compute_dag import Dim, Expr, Extent, index
+from loopwright.compute_dag.evaluate import size_of
 from loopwright.compute_dag.functions import maximum, minimum
 
 # What exporters write for a size with no name. Names that start with "?" are the compiler's own.
@@ -50,7 +52,7 @@ def resolve(shapes: dict[str, Sequence[Declared]]) -> dict[str, tuple[Extent, ..
     A name is read as an expression when every name in it is some axis by itself, so that the
     inputs determine it. Any other text, such as "batch-size", is simply a name.
     """
-    names = {size for shape in shapes.values() for size in shape if isinstance(size, str)}
+    names = frozenset(names_in(shapes.values()))
 
     def extent(size: Declared, where: str) -> Extent:
         if isinstance(size, str):
@@ -66,7 +68,53 @@ def resolve(shapes: dict[str, Sequence[Declared]]) -> dict[str, tuple[Extent, ..
     }
 
 
-def _parse(text: str, names: Container[str]) -> Expr | None:
+def names_in(shapes: Iterable[Sequence[Declared] | None]) -> list[str]:
+    """The name of every axis that has one."""
+    return [size for shape in shapes for size in shape or () if isinstance(size, str)]
+
+
+def ties_sizes(shapes: Iterable[Sequence[Declared] | None]) -> bool:
+    """Whether the names say that one axis has a size which others decide."""
+    names = names_in(shapes)
+    distinct = frozenset(names)
+    return len(distinct) < len(names) or any(_parse(name, distinct) is not None for name in names)
+
+
+def unequal_names(
+    shapes: Iterable[tuple[Sequence[Declared] | None, Sequence[int]]],
+) -> frozenset[str]:
+    """Of declared and actual shapes: the names with two sizes, and the expressions that are off."""
+    first: dict[str, int] = {}
+    unequal = set()
+    for declared, actual in shapes:
+        for name, size in zip(declared or (), actual, strict=False):
+            if isinstance(name, str) and first.setdefault(name, size) != size:
+                unequal.add(name)
+    names = frozenset(first)
+    for name, size in first.items():
+        if (formula := _parse(name, names)) is not None and size_of(formula, first) != size:
+            unequal.add(name)
+    return frozenset(unequal)
+
+
+def untied(
+    shapes: Mapping[str, Sequence[Declared] | None], names: Container[str]
+) -> dict[str, tuple[Declared, ...] | None]:
+    """The shapes with each of these names on its first axis only, or on none for an expression."""
+    seen: set[str] = set()
+
+    def own(size: Declared) -> Declared:
+        if not isinstance(size, str) or size not in names:
+            return size
+        first = size not in seen and size.isidentifier()
+        seen.add(size)
+        return size if first else None
+
+    return {k: None if shape is None else tuple(map(own, shape)) for k, shape in shapes.items()}
+
+
+@lru_cache(maxsize=1024)
+def _parse(text: str, names: frozenset[str]) -> Expr | None:
     if text.isidentifier() or len(text) > _LONGEST_EXPRESSION:
         return None
     try:

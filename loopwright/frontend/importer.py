@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from loopwright.frontend.dimensions import Declared
 from loopwright.frontend.frame import Frame, Model
 from loopwright.frontend.source import ModelSource, folder_of, opsets_of, read_model
 from loopwright.frontend.specializing import NeedsValues
-from loopwright.frontend.tensors import Folder, dtype_of
+from loopwright.frontend.tensors import DTYPES, Folder, dtype_of
 from loopwright.graph import builder, ir
 from loopwright.graph.functions import trace
 from loopwright.graph.types import TensorType
@@ -32,10 +32,9 @@ class Declaration(NamedTuple):
 
 
 def signature(source: ModelSource) -> tuple[list[Declaration], list[Declaration]]:
-    """The model's inputs and outputs. An input that has an initializer is a constant."""
+    """The inputs that every call must feed, and the outputs."""
     graph = read_model(source).graph
-    preset = {tensor.name for tensor in graph.initializer}
-    preset.update(sparse.values.name for sparse in graph.sparse_initializer)
+    preset = _initializer_types(graph)
     inputs = [_declaration(value, "input") for value in graph.input if value.name not in preset]
     seen = set()
     for name, dtype, _ in inputs:
@@ -45,6 +44,21 @@ def signature(source: ModelSource) -> tuple[list[Declaration], list[Declaration]
             raise InputError(f"input {name!r} has no type")
         seen.add(name)
     return inputs, [_declaration(value, "output") for value in graph.output]
+
+
+def defaulted_inputs(model: onnx.ModelProto) -> list[Declaration]:
+    """The inputs that have an initializer as their default, and a type that can be fed."""
+    types = _initializer_types(model.graph)
+    return [
+        Declaration(value.name, DTYPES[types[value.name]], dimensions.declared_shape(value))
+        for value in model.graph.input
+        if types.get(value.name) in DTYPES
+    ]
+
+
+def _initializer_types(graph: onnx.GraphProto) -> dict[str, int]:
+    tensors = [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+    return {tensor.name: tensor.data_type for tensor in tensors}
 
 
 def _declaration(value: onnx.ValueInfoProto, role: str) -> Declaration:
@@ -63,21 +77,27 @@ def import_model(
     folder: str | os.PathLike[str] | Folder | None = None,
     values: Mapping[str, np.ndarray] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    fed: Collection[str] = (),
+    unequal: Collection[str] = (),
 ) -> ir.Module:
     """The graph module for an ONNX file, its bytes or a ModelProto.
 
     External data is read only from inside `folder`, by default the file's own; so bytes and
     protos read no file unless it is given. `values` and `shapes` specialise the module on inputs,
     as a `NeedsValues` asks. It still takes those inputs, and the caller must pass the same values.
+
+    An input with an initializer is a constant, unless `fed` names it; then it comes after the
+    others. Axes with the same name have the same size, unless the name is in `unequal`.
     """
     model = read_model(source)
     home = Folder(Path(folder)) if isinstance(folder, str | os.PathLike) else folder
     home = home or folder_of(source)
     check_coverage(model)
     inputs, outputs = signature(model)
+    inputs += [declared for declared in defaulted_inputs(model) if declared.name in fed]
     fixed = {name: np.asarray(array) for name, array in (values or {}).items()}
     sized = {name: array.shape for name, array in fixed.items()} | dict(shapes or {})
-    types = _input_types(inputs, sized)
+    types = _input_types(inputs, sized, unequal)
     for name, array in fixed.items():
         if array.dtype != types[name].dtype:
             raise InputError(f"input {name!r} must be {types[name].dtype}, not {array.dtype}")
@@ -95,9 +115,9 @@ def import_model(
 
 
 def _input_types(
-    inputs: Sequence[Declaration], sized: Mapping[str, Sequence[int]]
+    inputs: Sequence[Declaration], sized: Mapping[str, Sequence[int]], unequal: Collection[str]
 ) -> dict[str, TensorType]:
-    shapes = {name: shape for name, _, shape in inputs}
+    shapes = dimensions.untied({name: shape for name, _, shape in inputs}, unequal)
     for name in sized.keys() - shapes.keys():
         raise InputError(f"the model has no input {name!r}; {suggest(name, shapes)}")
     if unranked := [name for name, shape in shapes.items() if shape is None and name not in sized]:

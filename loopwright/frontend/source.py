@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import os
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -21,11 +21,13 @@ def folder_of(source: ModelSource) -> Folder | None:
     """Where the external data of a model file may lie. Bytes and protos have no such place."""
     if not isinstance(source, str | os.PathLike):
         return None
-    return Folder(Path(source).parent, Path(source).resolve().parent)
+    return Folder(Path(source).absolute().parent, Path(source).resolve().parent)
 
 
-def read_model(source: ModelSource) -> onnx.ModelProto:
-    """The model, without its external data."""
+def read_model(
+    source: ModelSource, watch: Callable[[bytes], None] | None = None
+) -> onnx.ModelProto:
+    """The model, without its external data. `watch` is shown the bytes of a file."""
     if isinstance(source, onnx.ModelProto):
         model, what = source, "the model"
     elif isinstance(source, bytes | bytearray | memoryview):
@@ -37,6 +39,8 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise InputError(f"cannot read the model {path}: {reason}") from None
+        if watch:
+            watch(data)
         model, what = _parse(data, str(path)), str(path)
     else:
         raise InputError(f"expected an ONNX file, its bytes or a ModelProto, not {source!r:.80}")
@@ -82,6 +86,33 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
+
+
+def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every tensor whose data lies in another file, whether or not anything uses it."""
+    defaults = [attribute for body in model.functions for attribute in body.attribute_proto]
+    nodes = [node for body in model.functions for node in body.node]
+    found = [*_graph_tensors(model.graph), *_attribute_tensors(defaults)]
+    found += [tensor for node in nodes for tensor in _attribute_tensors(node.attribute)]
+    return (tensor for tensor in found if tensor.data_location == onnx.TensorProto.EXTERNAL)
+
+
+def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    for node in graph.node:
+        yield from _attribute_tensors(node.attribute)
+
+
+def _attribute_tensors(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("sparse_tensor"):
+            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        if attribute.HasField("g"):
+            yield from _graph_tensors(attribute.g)
 
 
 def names_read(node: onnx.NodeProto) -> list[str]:

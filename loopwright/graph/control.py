@@ -96,8 +96,8 @@ def while_loop(
 ) -> tuple[Node, ...]:
     """`while condition(*state): state = body(*state)`, as a function that tail-calls itself.
 
-    Without `types`, an extent that the body changes becomes unknown; finding those traces the body
-    more than once.
+    Without `types`, an extent that the body changes becomes unknown, and the body is then traced
+    again.
     """
     if not isinstance(initial, tuple | list):
         raise InputError("while_loop takes its initial state as a tuple of values")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,6 +16,7 @@ from loopwright.errors import InputError, UnsupportedError
 from loopwright.keywords import checking_keywords, require_known
 from loopwright.runtime import buffers
 from loopwright.runtime.files import replacing, write_for_mapping
+from loopwright.runtime.forking import Lock
 from loopwright.runtime.library import why_unrunnable
 from loopwright.target import Target, host_target, resolve_threads
 from loopwright.target.cuda import CudaTarget
@@ -34,6 +34,13 @@ class Executor(Protocol):
     def run(self, values: list[Any]) -> list[Any]: ...
     def reset(self) -> None: ...
     def state(self) -> list[np.ndarray]: ...
+
+
+class Fallback(Protocol):
+    """Compiles other models, for calls that break what a model's own code assumes."""
+
+    def model_for(self, feeds: Any, refusal: InputError) -> Model | None: ...
+    def reset(self) -> None: ...
 
 
 class KernelTiming(NamedTuple):
@@ -71,8 +78,9 @@ class Model:
         #: The kernels that have a workload key. `program.kernels` also has the routines.
         self.kernels = [kernel for kernel in program.kernels if kernel.workload_key]
         self._names = [port.name for port in program.inputs]
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._turn: AbstractContextManager[Any] = self._lock if program.states else nullcontext()
+        self._fallback: Fallback | None = None
         self._executor: Executor | None = None
         self._try_run: Callable[[list[Any]], list[Any] | None] | None = None
         if runnable and isinstance(program.target, CudaTarget):
@@ -100,14 +108,19 @@ class Model:
         """The outputs in order, as new arrays, from the inputs by name (or as a list in order)."""
         if unknown:
             require_known("Model.run", ["feeds"], unknown)
-        if self._try_run and type(feeds) is dict and len(feeds) == len(self._names):
-            # A missing name gives None, which is refused here and explained below.
-            outputs = self._try_run(list(map(feeds.get, self._names)))
-            if outputs is not None:
-                return outputs
-        executor, values = self.require_runnable(), checked_inputs(self.program, feeds)
-        with self._turn:
-            return executor.run(values)
+        try:
+            if self._try_run and type(feeds) is dict and len(feeds) == len(self._names):
+                # A missing name gives None, which is refused here and explained below.
+                outputs = self._try_run(list(map(feeds.get, self._names)))
+                if outputs is not None:
+                    return outputs
+            executor, values = self.require_runnable(), checked_inputs(self.program, feeds)
+            with self._turn:
+                return executor.run(values)
+        except InputError as refusal:
+            if (other := self._model_for(feeds, refusal)) is None:
+                raise
+        return other.run(feeds)
 
     def profile(
         self, feeds: Mapping[str, Any] | Sequence[Any], repeat: int = 10
@@ -115,6 +128,17 @@ class Model:
         """Run `repeat` times; the mean calls and seconds of each kernel in `program.kernels`."""
         if not isinstance(repeat, int | np.integer) or repeat < 1:
             raise InputError(f"repeat must be a whole number, 1 or more, not {repeat!r}")
+        try:
+            return self._profile(feeds, repeat)
+        except InputError as refusal:
+            if (other := self._model_for(feeds, refusal)) is None:
+                raise
+        return other.profile(feeds, repeat)
+
+    def _model_for(self, feeds: Any, refusal: InputError) -> Model | None:
+        return self._fallback.model_for(feeds, refusal) if self._fallback else None
+
+    def _profile(self, feeds: Any, repeat: int) -> list[KernelTiming]:
         executor, values = self.require_runnable(), checked_inputs(self.program, feeds)
         with self._lock:
             executor.profile.timings = timings = [[0, 0.0] for _ in self.program.kernels]
@@ -140,6 +164,8 @@ class Model:
         """Give state its initial values again, and free the memory that is kept between calls."""
         with self._turn:
             self.require_runnable().reset()
+        if self._fallback:
+            self._fallback.reset()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write every target's code and weights, with state at its initial values."""

@@ -1,0 +1,75 @@
+"""Calls that a compiled ONNX model cannot take, though its file allows them.
+
+The model has each unfed default as a constant, and takes equal dimension names to mean equal sizes.
+That is what makes it fast. A call that feeds a default, or gives one name two sizes, is served by
+another compile of the same file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from loopwright.api.origin import Origin
+from loopwright.errors import InputError, ShapeError
+from loopwright.graph import ir
+from loopwright.runtime.forking import Lock
+from loopwright.vm.boundary import checked_inputs
+from loopwright.vm.model import Model
+from loopwright.vm.program import Program
+
+if TYPE_CHECKING:
+    from loopwright.api.specializing import SpecializingModel
+
+
+class Recompiler:
+    """A model's fallback. It neither reads the file nor imports onnx until a call is refused."""
+
+    def __init__(
+        self, origin: Origin, program: Program, compile_module: Callable[[ir.Module], Model]
+    ) -> None:
+        self._origin, self._program, self._compile = origin, program, compile_module
+        self._inputs = {port.name for port in program.inputs}
+        self._defaults: set[str] | None = None  # not known until the file has been read
+        self._versions: SpecializingModel | None = None
+        self._lock = Lock()
+
+    def model_for(self, feeds: Any, refusal: InputError) -> Model | None:
+        extra = set(feeds) - self._inputs if isinstance(feeds, Mapping) else set()
+        with self._lock:
+            if extra:
+                if self._defaults is not None and not extra & self._defaults:
+                    return None
+            elif not (isinstance(refusal, ShapeError) and self._has_unequal_sizes(feeds)):
+                return None
+            versions = self._versions or self._read(refusal)
+            self._defaults = {port.name for port in versions.defaults}
+            if extra and not extra & self._defaults:
+                return None
+            self._versions = versions
+            return versions
+
+    def reset(self) -> None:
+        if self._versions is not None:
+            self._versions.reset()
+
+    def _has_unequal_sizes(self, feeds: Any) -> bool:
+        from loopwright.frontend.dimensions import unequal_names
+
+        try:
+            pairs = zip(self._program.inputs, checked_inputs(self._program, feeds), strict=True)
+        except InputError:
+            return False
+        return bool(unequal_names([(port.shape, value.shape) for port, value in pairs]))
+
+    def _read(self, refusal: InputError) -> SpecializingModel:
+        from loopwright.api.specializing import OnnxSource, SpecializingModel
+
+        try:
+            source = OnnxSource.again(self._origin)
+        except InputError as error:
+            reason = (
+                f"{refusal}. Only the model's file can say whether it allows this call: {error}"
+            )
+            raise type(refusal)(reason) from None
+        return SpecializingModel(source, str(refusal), self._compile)

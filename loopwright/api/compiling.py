@@ -23,6 +23,7 @@ from loopwright.graph.pipeline import KernelUse, kernels_of, prepare
 from loopwright.graph.traversal import functions_of, used_in
 from loopwright.keywords import require_flag
 from loopwright.records import Store, open_records
+from loopwright.runtime.forking import postponing_fork
 from loopwright.runtime.residency import release_heap, release_llvm
 from loopwright.scheduler.chooser import ScheduleChooser, open_chooser
 from loopwright.scheduler.sizes import Dims, default_size
@@ -53,6 +54,7 @@ class Options:
     memory_limit: int | None = None
 
 
+@postponing_fork
 def compile(
     model: Any,
     *,

@@ -8,6 +8,7 @@ from loopwright.records.opening import (
     open_store,
     service_url,
 )
+from loopwright.records.ranking import ranked
 from loopwright.records.record import STATUSES, Record, Status, sizes_of
 from loopwright.records.store import Imported, Store
 
@@ -21,6 +22,7 @@ __all__ = [
     "default_location",
     "open_records",
     "open_store",
+    "ranked",
     "service_url",
     "sizes_of",
 ]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 from loopwright.errors import InputError, LoopwrightError, ResourceError
+from loopwright.records.limits import check_possible
 from loopwright.records.record import Record
 
 MAX_LINE_BYTES = 16 * 2**20
@@ -15,12 +16,24 @@ MAX_LINE_BYTES = 16 * 2**20
 
 def read_records(file: BinaryIO) -> Iterator[Record]:
     """Each record, verified. The first bad line raises an error that gives its number."""
+    impossible: dict[object, str] = {}
+    refuted: set[object] = set()
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), start=1):
         try:
-            if (record := _read_line(line)) is not None:
-                yield record
+            if (record := _read_line(line)) is None:
+                continue
         except LoopwrightError as error:
             raise type(error)(f"line {number}: {error}") from None
+        try:
+            check_possible(record)
+        except InputError as error:
+            impossible.setdefault((record.slot, record.id), f"line {number}: {error}")
+        refuted.update((record.slot, other) for other in record.refutes)
+        yield record
+    # The backup of a store may hold a false claim together with its refutation.
+    for claim, cause in impossible.items():
+        if claim not in refuted:
+            raise InputError(cause)
 
 
 def _read_line(line: bytes) -> Record | None:

@@ -9,6 +9,7 @@ from typing import BinaryIO
 from loopwright.compute_dag import ComputeDAG
 from loopwright.keywords import checking_keywords
 from loopwright.records import lines
+from loopwright.records.ranking import bests_of, refuted
 from loopwright.records.record import Record, decode_dag
 from loopwright.records.store import (
     Imported,
@@ -79,9 +80,8 @@ class MemoryStore(Store):
         threads: int | None = None,
     ) -> list[Record]:
         wanted = None if keys is None else set(keys)
-        found = self._select(target=target, threads=threads, is_trusted=True)
-        fitting = [record for record in found if wanted is None or record.workload_key in wanted]
-        return [ranked[0] for ranked in _by_slot(fitting)]
+        found = self._select(target=target, threads=threads)
+        return bests_of(r for r in found if wanted is None or r.workload_key in wanted)
 
     def workload(self, key: str) -> ComputeDAG | None:
         return decode_dag(self._dags[key]) if key in self._dags else None
@@ -111,7 +111,9 @@ class MemoryStore(Store):
     def prune(self, keep: int = 1) -> int:
         check_keep(keep)
         with self._lock:
-            return self._drop([r for ranked in _by_slot(self._origins) for r in ranked[keep:]])
+            count = self._drop(list(refuted(self._origins)))
+            surplus = [r for ranked in _by_slot(self._origins) for r in ranked[keep:]]
+            return count + self._drop(surplus)
 
     def _drop(self, records: list[Record]) -> int:
         for record in records:

@@ -6,7 +6,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from loopwright.errors import UnsupportedError
-from loopwright.records.database import describe, use_write_ahead_log, writing
+from loopwright.records.database import choose_journal, describe, writing
 
 _ALEMBIC = threading.Lock()  # its `op` and `context` are global
 
@@ -34,7 +34,7 @@ def migrate(engine: sa.Engine, folder: Path, version_table: str, head: str) -> N
             f"{describe(engine.url)} was written by a later Loopwright (schema {current}, "
             f"where this one reads up to {head}); upgrade Loopwright"
         )
-    use_write_ahead_log(engine)
+    choose_journal(engine)
     with _ALEMBIC, writing(engine, alone=True) as connection:
         settings.attributes.update(connection=connection, version_table=version_table)
         command.upgrade(settings, head)

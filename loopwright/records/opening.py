@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from loopwright.errors import InputError, ResourceError
+from loopwright.errors import InputError, ResourceError, UnsupportedError
 from loopwright.records.store import Store
 
 Records: TypeAlias = str | os.PathLike[str] | Store | Literal[False] | None
@@ -49,10 +50,19 @@ def open_store(records: Records = None, *, create: bool = False) -> Store:
         return MemoryStore()
     if not isinstance(records, str | os.PathLike | None) or records == "":
         raise InputError(f"records= takes a path, a URL, or False for none, not {records!r}")
+    if find_spec("_sqlite3") is None:
+        raise UnsupportedError(
+            "this Python was built without SQLite; pass records=False to keep no records"
+        )
     from loopwright.records.sql import SqlStore
 
-    location = default_location() if records is None else os.fspath(records)
-    where = location if "://" in location else Path(location).expanduser()
+    try:
+        location = default_location() if records is None else os.fspath(records)
+        where = location if "://" in location else Path(location).expanduser().absolute()
+    except (RuntimeError, OSError) as error:  # there is no such home, or no current folder
+        raise ResourceError(f"cannot find the folder of the records: {error}") from None
+    if "\0" in location:
+        raise InputError(f"records= takes a path or a URL, not {location!r}")
     try:
         return SqlStore(where, create=create or records is None)
     except ResourceError as error:

@@ -8,8 +8,8 @@ import math
 import platform
 import re
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
@@ -33,6 +33,13 @@ Status: TypeAlias = Literal["confirmed", "checked", "measured", "failed"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 
 MAX_ERROR_LENGTH = 2000
+# No machine's speed varies more. A drift beyond it came from a comparison with a false time.
+MAX_DRIFT = 4.0
+
+# A record that refutes others names them at the start of its `error`, whatever its status.
+REFUTES = "refutes "
+MAX_REFUTED = 32
+_REFUTED_IDS = re.compile(REFUTES + r"([0-9a-f]{32}(?: [0-9a-f]{32})*):")
 
 
 @checking_keywords
@@ -87,11 +94,25 @@ class Record:
     @property
     def cost(self) -> float:
         """Seconds with the machine's drift taken out; infinite for a failure."""
-        return math.inf if self.latency_seconds is None else self.latency_seconds / self.drift
+        if self.latency_seconds is None:
+            return math.inf
+        credible = 1 / MAX_DRIFT <= self.drift <= MAX_DRIFT
+        return self.latency_seconds / self.drift if credible else self.latency_seconds
+
+    @property
+    def refutes(self) -> list[str]:
+        """The ids of the records of its slot that this measurement keeps from being the best."""
+        found = _REFUTED_IDS.match(self.error or "")
+        return found[1].split() if found else []
+
+    def refuting(self, others: Sequence[Record], reason: str) -> Record:
+        """This measurement, as the refutation of at most MAX_REFUTED others."""
+        ids = " ".join(other.id for other in others)
+        return replace(self, error=f"{REFUTES}{ids}: {reason}"[:MAX_ERROR_LENGTH])
 
     @property
     def is_trusted(self) -> bool:
-        """Whether it may be a best."""
+        """Whether it may be a best, unless another record refutes it."""
         return self.status in ("confirmed", "checked")
 
     @property

@@ -16,7 +16,8 @@ from loopwright.keywords import checking_keywords
 from loopwright.records import database, lines, schema
 from loopwright.records.files import prepare_file
 from loopwright.records.migrating import migrate, revision_of
-from loopwright.records.record import STATUSES, Record, decode_dag, is_label
+from loopwright.records.ranking import bests_of, refuted
+from loopwright.records.record import MAX_DRIFT, REFUTES, STATUSES, Record, decode_dag, is_label
 from loopwright.records.schema import RANK, SLOT, bests, dags, records, workloads
 from loopwright.records.store import (
     Imported,
@@ -31,11 +32,17 @@ from loopwright.records.store import (
 T = TypeVar("T")
 Row = Mapping[Any, Any]
 
-BATCH = 1000
+BATCH = 900  # before version 3.32, SQLite takes at most 999 values in a statement
 _LAST_TRUSTED = STATUSES.index("checked")
 
 _RECORDS = sa.select(records, dags.c.json).join_from(records, dags, records.c.dag_id == dags.c.id)
 _BESTS = _RECORDS.join(bests, bests.c.id == records.c.id)
+
+_REFUTING = records.c.error_json.startswith(f'"{REFUTES}')
+# Version 0.1.0 stored a cost that took out any drift, however large.
+_MISPRICED = sa.and_(
+    ~records.c.drift.between(1 / MAX_DRIFT, MAX_DRIFT), records.c.cost != records.c.latency_seconds
+)
 
 
 @checking_keywords
@@ -45,7 +52,7 @@ class SqlStore(Store):
         self.location = database.describe(self.url)
         if file := database.file_of(self.url):
             create = prepare_file(file, create)
-        self.engine = database.connect(self.url)
+        self.engine, self._is_first_write = database.connect(self.url), True
         # Closing folds SQLite's log into the file, so that copying the one file is a backup.
         weakref.finalize(self, self.engine.dispose)
         self._reader = database.connect(self.engine.url, reading=True)
@@ -75,8 +82,13 @@ class SqlStore(Store):
     @contextmanager
     def _writing(self) -> Iterator[sa.Connection]:
         """One writer at a time: a transaction is a few milliseconds, and none can deadlock."""
-        with database.reporting(self.location), database.writing(self.engine, alone=True) as to:
-            yield to
+        with database.reporting(self.location):
+            if self._is_first_write:  # the file may have been made elsewhere, and moved here
+                self._reader.dispose()
+                database.choose_journal(self.engine)
+                self._is_first_write = False
+            with database.writing(self.engine, alone=True) as connection:
+                yield connection
 
     def add(self, records: Iterable[Record], origin: str = "local") -> int:
         check_origin(origin)
@@ -184,14 +196,11 @@ class SqlStore(Store):
     ) -> int:
         check_some_filter(origin, machine, key, target)
         doomed = _matching(records, origin=origin, machine=machine, workload_key=key, target=target)
-        losing = bests.delete().where(bests.c.id.in_(sa.select(records.c.id).where(*doomed)))
+        matters = records.c.id.in_(sa.select(bests.c.id)) | _REFUTING
         with self._writing() as connection:
-            keys = set(connection.scalars(losing.returning(bests.c.workload_key)))
+            keys = _keys(connection, *doomed, matters)
             count = connection.execute(records.delete().where(*doomed)).rowcount
-            for group in _batches(keys):
-                ranked = _ranked(records.c.workload_key.in_(group))
-                leaders = connection.execute(sa.select(ranked).where(ranked.c.place == 1))
-                _offer(connection, list(leaders.mappings()))
+            _rank_again(connection, keys)
         return count
 
     def prune(self, keep: int = 1) -> int:
@@ -199,8 +208,16 @@ class SqlStore(Store):
         ranked = _ranked()
         surplus = sa.select(ranked.c.position).where(ranked.c.place > keep)
         with self._writing() as connection:
+            count, keys = 0, _keys(connection, _REFUTING | _MISPRICED)
+            _rank_again(connection, keys)
+            for key in keys:
+                found = connection.execute(_RECORDS.where(records.c.workload_key == key))
+                for ids in _batches(r.id for r in refuted(map(schema.from_row, found.mappings()))):
+                    count += connection.execute(
+                        records.delete().where(records.c.id.in_(ids))
+                    ).rowcount
             done = connection.execute(records.delete().where(records.c.position.in_(surplus)))
-            return done.rowcount
+            return count + done.rowcount
 
 
 def _batches(items: Iterable[T]) -> Iterator[list[T]]:
@@ -233,11 +250,11 @@ def _best_query(filters: tuple[str, ...]) -> sa.Executable:
     return _RECORDS.where(records.c.id == winner.scalar_subquery())
 
 
-def _ranked(*wanted: sa.ColumnElement[bool]) -> sa.Subquery:
+def _ranked() -> sa.Subquery:
     """Records with their `place` in their slot."""
     slot, rank = [records.c[name] for name in SLOT], [records.c[name] for name in RANK]
     place = sa.func.row_number().over(partition_by=slot, order_by=rank).label("place")
-    return sa.select(records.c.position, *slot, *rank, place).where(*wanted).subquery()
+    return sa.select(records.c.position, place).subquery()
 
 
 def _upsert(connection: sa.Connection, table: sa.Table) -> Any:
@@ -251,14 +268,41 @@ def _upsert(connection: sa.Connection, table: sa.Table) -> Any:
 
 
 def _insert(connection: sa.Connection, new: Iterable[Record], origin: str) -> int:
-    added = 0
-    statement = _upsert(connection, records).on_conflict_do_nothing().returning(records.c.position)
+    """The caller is the only writer, so what is missing now is still missing at the insert."""
+    added, contested = 0, set()
     for batch in _batches(new):
         _insert_dags(connection, [(record.workload_key, record.dag_json) for record in batch])
-        rows = [schema.to_row(record, origin) for record in batch]
-        added += len(connection.execute(statement, rows).all())
-        _offer(connection, rows)
+        missing = {record.id: record for record in batch}
+        for known in connection.scalars(sa.select(records.c.id).where(records.c.id.in_(missing))):
+            del missing[known]
+        if rows := [schema.to_row(record, origin) for record in missing.values()]:
+            connection.execute(records.insert(), rows)
+            _offer(connection, rows)
+        added += len(rows)
+        contested |= {r.workload_key for r in missing.values() if r.is_trusted or r.refutes}
+    # Comparing a new row with the best is enough, except where rows bear on one another.
+    for group in _batches(contested):
+        tangled = _keys(connection, records.c.workload_key.in_(group), _REFUTING | _MISPRICED)
+        _rank_again(connection, tangled)
     return added
+
+
+def _keys(connection: sa.Connection, *wanted: sa.ColumnElement[bool]) -> list[str]:
+    return list(connection.scalars(sa.select(records.c.workload_key).where(*wanted).distinct()))
+
+
+def _rank_again(connection: sa.Connection, keys: list[str]) -> None:
+    """Work out these workloads' bests from their histories."""
+    for group in _batches(keys):
+        theirs = records.c.workload_key.in_(group)
+        repriced = records.update().where(theirs, _MISPRICED).values(cost=records.c.latency_seconds)
+        connection.execute(repriced)
+        connection.execute(bests.delete().where(bests.c.workload_key.in_(group)))
+    for key in keys:
+        relevant = (records.c.tier <= _LAST_TRUSTED) | _REFUTING
+        found = connection.execute(_RECORDS.where(records.c.workload_key == key, relevant))
+        leaders = bests_of(map(schema.from_row, found.mappings()))
+        _offer(connection, [schema.to_row(record, origin="") for record in leaders])
 
 
 def _insert_dags(connection: sa.Connection, pairs: list[tuple[str, str]]) -> None:

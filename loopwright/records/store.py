@@ -28,8 +28,8 @@ class Store(ABC):
     """Safe to share between threads, and many processes may use one database.
 
     A *slot* is a workload key, target, thread count and sizes. Each slot has at most one best:
-    its trusted record of lowest `Record.rank`. Filters that are None match everything. A store
-    that cannot be reached raises ResourceError.
+    its trusted record of lowest `Record.rank` that no other refutes. Filters that are None match
+    everything. A store that cannot be reached raises ResourceError.
     """
 
     location: str  # for people: a path, or a URL without its password
@@ -94,7 +94,7 @@ class Store(ABC):
 
     @abstractmethod
     def prune(self, keep: int = 1) -> int:
-        """Keep the `keep` first by rank in each slot, hence every best; returns how many went."""
+        """Keep the `keep` first unrefuted records of each slot; returns how many went."""
 
     @abstractmethod
     def import_lines(self, file: BinaryIO, origin: str | None = None) -> Imported:

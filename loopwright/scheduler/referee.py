@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from loopwright.loop_state import Schedule
 from loopwright.records import Record, Status, Store
+from loopwright.records.record import MAX_REFUTED
 from loopwright.scheduler.ledger import Ledger, Standing, Trial
 from loopwright.scheduler.measure.binary import Binary
-from loopwright.scheduler.measure.measurer import Measurer
+from loopwright.scheduler.measure.measurer import Measurer, unhurried_seconds
 from loopwright.scheduler.measure.process import Failure
 from loopwright.scheduler.measure.race import Rules
 from loopwright.scheduler.settling import Entry, settle
@@ -23,6 +24,7 @@ _HEAT_SECONDS = 0.1  # for one run of each contender, at every size
 _TRIAL_ROUNDS = 25
 _REPEATS = 32  # candidates in a row with known code, after which the space counts as exhausted
 _MAX_FAILURES = 10
+_AGREEMENT = 1.5  # a stored best that is further than this from its timing here is refuted
 
 
 class Referee:
@@ -37,12 +39,64 @@ class Referee:
             self._unsaved = []
 
     def prepare(self, ledger: Ledger) -> None:
-        """Compile and check the yardsticks that came from the records."""
-        while stale := {
-            s.yardstick for s in ledger.standings if s.yardstick and not s.yardstick.checked
-        }:
-            for trial in self._compiled(ledger, stale):
-                self._passes(ledger, trial)
+        """Verify the stored bests, check the yardsticks, and then take in the history."""
+        while True:
+            if claimed := next((s for s in ledger.standings if s.unverified), None):
+                self._verify(ledger, claimed)
+            elif stale := {
+                s.yardstick for s in ledger.standings if s.yardstick and not s.yardstick.checked
+            }:
+                for trial in self._compiled(ledger, stale):
+                    self._passes(ledger, trial)
+            else:
+                break
+        ledger.recall()
+
+    def _verify(self, ledger: Ledger, standing: Standing) -> None:
+        """Check and time the stored best. If its time is false, ours takes its place."""
+        claim, trial, place = standing.stored, standing.champion, standing.place
+        assert claim is not None and trial is not None
+        if not (self._compiled(ledger, [trial]) and self._passes(ledger, trial)):
+            return
+        if place not in trial.timed and not self._time_alone(ledger, standing, trial, claim.cost):
+            return
+        if not standing.is_timed or trial.costs[place] < standing.best_cost:
+            standing.leader = trial
+        if standing.yardstick is None or _outruns_yardstick(standing):
+            standing.yardstick = standing.leader
+        ours = standing.record(trial.schedule, trial.costs[place], claim.status)
+        standing.pace = trial.costs[place] / claim.cost
+        if _agree(ours, claim):
+            standing.verified.add(claim.id)
+        else:
+            self._store_claim(standing, ours, [claim], f"it claims {claim.cost:.3g} s")
+            ledger.unconfirmed = True
+            ledger.adopt(standing)
+        if not standing.unverified:
+            standing.first_cost = standing.first_cost or standing.best_cost
+
+    def _time_alone(self, ledger: Ledger, standing: Standing, trial: Trial, claimed: float) -> bool:
+        """Not beside the yardstick, which may be the far slower schedule of another claim."""
+        assert trial.binary is not None
+        rules, cost = Rules(_TRIAL_SECONDS, 3, _TRIAL_ROUNDS), math.inf
+        expected = unhurried_seconds(standing.flops)
+        for _ in range(2):  # a disturbance only adds time, so a claim gets a second chance
+            timings = self._measurer.race(standing.problem, [trial.binary], rules, expected)
+            if isinstance(timings, Failure):
+                self._fail(ledger, standing, trial, timings)
+                return False
+            if (cost := min(cost, timings.seconds / standing.drift)) <= _AGREEMENT * claimed:
+                break
+        trial.set_cost(standing.place, cost)
+        return True
+
+    def _store_claim(
+        self, standing: Standing, record: Record, refuted: Sequence[Record], reason: str
+    ) -> None:
+        groups = [refuted[i : i + MAX_REFUTED] for i in range(0, len(refuted), MAX_REFUTED)]
+        for made in [record.refuting(group, reason) for group in groups] or [record]:
+            standing.claim(made)
+            self._unsaved.append(made)
 
     def judge(self, ledger: Ledger, heat: Sequence[tuple[Schedule, Binary | Failure]]) -> None:
         """A trial for each candidate whose code is new. They share the runs of the yardstick."""
@@ -88,7 +142,7 @@ class Referee:
             standing.drift = timings.seconds / scale
         for place, trial in enumerate(trials, len(beside)):
             unit = scale if beside else timings.seconds
-            trial.costs[standing.place] = unit * timings.ratio(place)
+            trial.set_cost(standing.place, unit * timings.ratio(place))
         return trials
 
     def _conclude(self, ledger: Ledger, trial: Trial, timed: bool) -> None:
@@ -118,8 +172,13 @@ class Referee:
 
     def _fail(self, ledger: Ledger, standing: Standing, trial: Trial, failure: Failure) -> None:
         if failure.kind != "resources":  # which says nothing about the schedule
-            record = standing.record(trial.schedule, math.inf, "failed", failure.message)
-            self._unsaved.append(record)
+            for each in ledger.standings:
+                claims = ledger.claims_for(each, trial.schedule)
+                if claims or each is standing:
+                    record = each.record(trial.schedule, math.inf, "failed", failure.message)
+                    # A time limit may be missed only because the machine is busy.
+                    refuted = claims if failure.kind in ("bug", "illegal") else []
+                    self._store_claim(each, record, refuted, failure.message)
         ledger.failure = ledger.failure or failure
         ledger.discard(trial)
         summary = f"{ledger.task.name}: {failure.message.splitlines()[0]}"
@@ -175,7 +234,7 @@ class Referee:
             scale = yardstick.costs[standing.place]
             standing.drift = timings.seconds / scale
             for place, trial in enumerate(field):
-                trial.costs[standing.place] = scale * timings.ratio(place)
+                trial.set_cost(standing.place, scale * timings.ratio(place))
             doubts = {trial: timings.doubt(place) for place, trial in enumerate(field)}
             field.sort(key=lambda trial: trial.costs[standing.place])
             if leader := next((trial for trial in field if self._passes(ledger, trial)), None):
@@ -201,24 +260,25 @@ class Referee:
             if not winners:
                 return
         for standing, winner in zip(raced, winners, strict=True):
-            self._crown(standing, winner)
+            self._crown(ledger, standing, winner)
         ledger.unconfirmed = False
         self.save()
 
-    def _crown(self, standing: Standing, winner: Trial) -> None:
-        stored, place = standing.stored, standing.place
+    def _crown(self, ledger: Ledger, standing: Standing, winner: Trial) -> None:
+        stored = standing.stored
         standing.leader = standing.yardstick = winner
-        if stored is not None and stored.status == "confirmed":
-            if winner is standing.champion:
-                return
-            # The store keeps the lowest cost, and a winner may have been preferred to a rival
-            # that is no slower. Moving the scale leaves the measured time as it is.
-            cost = min(winner.costs[place], stored.cost * 0.999)
-            standing.drift *= winner.costs[place] / cost
-            winner.costs[place] = cost
-        standing.stored = standing.record(winner.schedule, winner.costs[place], "confirmed")
-        standing.champion = winner
-        self._unsaved.append(standing.stored)
+        record = standing.record(winner.schedule, winner.costs[standing.place], "confirmed")
+        holds = winner is standing.champion and stored is not None and _agree(record, stored)
+        if holds and stored is not None and stored.status == "confirmed":
+            return
+        # The store keeps the lowest cost, which may be that of a slower schedule on a faster day.
+        ahead = [r for r in standing.claims if r.rank[:2] <= record.rank[:2] and ledger.usable(r)]
+        self._store_claim(standing, record, ahead, "this won when it was timed beside the best")
+        ledger.adopt(standing)
+
+
+def _agree(ours: Record, claim: Record) -> bool:
+    return 1 / _AGREEMENT <= ours.cost / claim.cost <= _AGREEMENT
 
 
 def heat_size(ledger: Ledger) -> int:
@@ -238,6 +298,8 @@ def _field(ledger: Ledger, standing: Standing, finalists: int) -> list[Trial]:
     """The yardstick, the stored best, the best few, and what could be shared with other sizes."""
     ranked = ledger.ranked(standing)
     field = [standing.yardstick, standing.champion, standing.leader, *ranked[:finalists]]
+    if finalists > 1:  # a record's word must not keep the default out
+        field += [trial for trial in ranked if ledger.is_untimed_default(trial)]
     for other in ledger.standings:
         if other.leader in ranked and other.leader and (theirs := other.leader.binary):
             alike = (t for t in ranked if t.binary and t.binary.packing == theirs.packing)

@@ -33,6 +33,7 @@ _LONG_WAIT_SECONDS = 2.0
 _WAITED = "another process is timing kernels on this machine; waiting for it counts as tuning time"
 _BATCH_PER_CORE = 4
 _USUAL_TRIAL_SECONDS = 0.15
+_VERIFY_SHARE = 0.25  # of the time, to time the stored bests before the search picks kernels
 _CONFIRM_SHARE = 0.1  # of the time
 _CONFIRM_SECONDS = 2.0  # the most that one kernel at one size gets
 _CLOSING_SHARE = 0.2  # of the search, for coordinate descent
@@ -139,6 +140,7 @@ class Tuner:
     def _search(self, ledgers: list[Ledger], budget: Budget, report: Callable[[], object]) -> Stop:
         before = self._trials()
         try:
+            self._verify(ledgers, budget)
             while (trials_left := budget.trials - (self._trials() - before)) > 0:
                 candidates = [x for x in ledgers if allocation.is_open(x, budget.trials < math.inf)]
                 if not candidates:
@@ -153,6 +155,21 @@ class Tuner:
         except OutOfBudget as stop:
             return stop.reason
         return "trials"
+
+    def _verify(self, ledgers: list[Ledger], budget: Budget) -> None:
+        """A kernel whose stored time is far too short would never seem worth a trial."""
+
+        def claimed_rate(ledger: Ledger) -> float:
+            claims = [(s, s.unverified) for s in ledger.standings]
+            return max(((s.flops + 1) / claim.cost for s, claim in claims if claim), default=0.0)
+
+        for ledger in sorted(filter(claimed_rate, ledgers), key=claimed_rate, reverse=True):
+            with self._machine(budget, 0):
+                budget.check(0)
+                self._referee.prepare(ledger)
+            self._referee.save()
+            if budget.elapsed > _VERIFY_SHARE * budget.seconds:
+                return
 
     @contextlib.contextmanager
     def _machine(self, budget: Budget, reserve: float) -> Iterator[None]:
@@ -202,6 +219,7 @@ class Tuner:
         model = self._model if worthwhile or self._model.is_loaded else None
         jobs = {}
         for ledger, count in self._allot(candidates, seconds_left, trials_left).items():
+            self._referee.prepare(ledger)
             schedules = self._explorers[ledger].propose(count, model, **options)
             if not schedules:
                 ledger.exhausted = True

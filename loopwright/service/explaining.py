@@ -9,7 +9,7 @@ from typing import Any
 from loopwright.compute_dag import ComputeDAG, Extent, Tensor
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import InputError, LoopwrightError, suggest
-from loopwright.records import Record, Store
+from loopwright.records import Record, Store, ranked
 from loopwright.records.record import decode_dag
 from loopwright.target import resolve_target, resolve_threads, threads_for
 
@@ -111,9 +111,11 @@ def find_best(
 def _history(store: Store, best: Record) -> list[Json]:
     leaders: list[Record] = []
     slot: Json = {"target": best.target, "threads": best.threads, "sizes": best.sizes}
-    for record in store.find(best.workload_key, **slot):
+    history = list(store.find(best.workload_key, **slot))
+    standing = set(ranked(history))
+    for record in history:
         lowest = leaders[-1].cost if leaders else math.inf
-        if record.is_trusted and (record.cost < lowest or record.id == best.id):
+        if record in standing and (record.cost < lowest or record.id == best.id):
             if leaders and leaders[-1].schedule_json == record.schedule_json:
                 leaders.pop()  # it was only timed again
             leaders.append(record)

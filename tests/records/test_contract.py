@@ -207,3 +207,36 @@ def test_threads_share_a_store(store):
         assert sum(pool.map(store.add, orders)) == len(records)
     assert store.bests() == records[:3]
     assert sorted(map(Record.to_line, store.find())) == sorted(map(Record.to_line, records))
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_refuted_claim_is_not_the_best_while_its_refutation_stays(store, backwards):
+    false, honest = record(0.001, status="confirmed"), record(2, tile=8)
+    refutation = record(9).refuting([false], "it claims 1 us")
+    elsewhere = record(1, m=3).refuting([honest], "this is another slot")
+    additions = [([false], "theirs"), ([honest, elsewhere], "ours"), ([refutation], "referee")]
+    for records, origin in additions[:: -1 if backwards else 1]:
+        store.add(records, origin)
+    assert store.best(KEY, AVX2) == honest
+    store.delete(origin="referee")
+    assert store.best(KEY, AVX2) == false
+    store.add([record(None).refuting([false], "it gave a wrong result")])
+    assert store.best(KEY, AVX2) == honest
+    assert store.prune() == 2
+    assert set(store.find()) == set(store.bests()) == {honest, elsewhere}
+
+
+def test_a_drift_that_no_machine_has_is_not_taken_out(store):
+    store.add([record(3, drift=7e7), fastest := record(1, drift=1e-7), record(2)])
+    assert store.best(KEY, AVX2) == fastest
+
+
+@pytest.mark.parametrize(
+    "false",
+    [record(1e-12), record(1e-6, dag=matmul(64, 64, 64)), record(1, m=10**12)],
+    ids=["a femtosecond", "a nanosecond", "a millisecond"],
+)
+def test_a_time_past_the_limits_of_the_machine_is_refused(store, false):
+    with pytest.raises(lw.InputError, match=r"line 2: it claims .* past the limits of cpu:znver3"):
+        store.import_lines(file_of(record(1), false))
+    assert list(store.find()) == []

@@ -106,18 +106,22 @@ def _as_upload(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Iter
 
     model, folder = read_model(source), folder_of(source)
     external = sorted(_external_files(model)) if folder else []
-    with tempfile.TemporaryFile() as file:
-        if folder is None or not external:
-            file.write(model.SerializeToString())
-        else:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(zipfile.ZipInfo("model.onnx"), model.SerializeToString())
-                for name in external:
-                    # A model must not be able to make its user upload their other files.
-                    what = f"the model keeps data in the file {name!r}"
-                    archive.write(external_file(folder, name, what), name)
-        file.seek(0)
-        yield file
+    try:
+        with tempfile.TemporaryFile() as file:
+            if folder is None or not external:
+                file.write(model.SerializeToString())
+            else:
+                # Some package managers date their files 1970, which a zip file cannot say.
+                with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+                    archive.writestr(zipfile.ZipInfo("model.onnx"), model.SerializeToString())
+                    for name in external:
+                        # A model must not be able to make its user upload their other files.
+                        what = f"the model keeps data in the file {name!r}"
+                        archive.write(external_file(folder, name, what), name)
+            file.seek(0)
+            yield file
+    except OSError as error:
+        raise ResourceError(f"cannot pack the model for its upload: {error}") from error
 
 
 def _external_files(model: onnx.ModelProto) -> set[str]:

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import httpx
+from socksio import SOCKSError
 
 from loopwright import errors
 from loopwright.errors import InputError, LoopwrightError, ResourceError
+from loopwright.records.proxies import proxy_for
 
 
 class NotFoundError(InputError):
@@ -22,13 +24,25 @@ class ServiceClient:
             raise InputError("LOOPWRIGHT_TOKEN must be printable ASCII")
         try:
             base = httpx.URL(url)
-        except httpx.InvalidURL as error:
-            raise InputError(f"the service's URL is malformed: {error}") from None
-        if not base.host:
-            raise InputError(f"the service's URL {url!r} names no host")
+            host = base.host
+        except (httpx.InvalidURL, ValueError):
+            host = ""
+        if not host or not 0 <= (base.port or 0) <= 65535:
+            # The text is left out, since it may hold a password.
+            raise InputError("the service's URL is malformed; one example is http://host:8642")
         self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
+        variable, proxy = proxy_for(base) or ("", None)
+        self._route = f" through the proxy {proxy.url} of {variable}" if proxy else ""
+        try:
+            # Plain HTTP needs no certificates, and must work where they are missing.
+            transport = httpx.HTTPTransport(proxy=proxy, verify=base.scheme == "https")
+        except OSError as error:
+            raise ResourceError(
+                f"cannot load the trusted certificates: {error}; check SSL_CERT_FILE"
+            ) from None
         self._http = httpx.Client(
             base_url=base,
+            transport=transport,
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=httpx.Timeout(900, connect=10),  # an import or a compile answers at its end
         )
@@ -45,9 +59,11 @@ class ServiceClient:
                     response.read()
                     raise self._refusal(response)
                 yield response
-        except httpx.RequestError as error:
+        except (httpx.RequestError, SOCKSError, UnicodeError) as error:
             cause = str(error) or type(error).__name__
-            raise ResourceError(f"cannot reach the service at {self.url}: {cause}") from error
+            raise ResourceError(
+                f"cannot reach the service at {self.url}{self._route}: {cause}"
+            ) from error
 
     def request(self, method: str, path: str, **options: Any) -> httpx.Response:
         with self.stream(method, path, **options) as response:
@@ -65,7 +81,7 @@ class ServiceClient:
 
     def stranger(self, response: httpx.Response) -> ResourceError:
         return ResourceError(
-            f"{self.url} does not answer like a Loopwright service: "
+            f"{self.url}{self._route} does not answer like a Loopwright service: "
             f"{response.request.method} {response.url.path} gave {response.status_code} "
             f"with {response.headers.get('content-type', 'no content type')}"
         )

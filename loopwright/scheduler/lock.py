@@ -4,7 +4,7 @@ import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from loopwright.errors import ResourceError
 
@@ -34,7 +34,12 @@ def _locked(path: str, while_waiting: Callable[[], None]) -> Iterator[None]:
             except BlockingIOError:
                 while_waiting()
                 time.sleep(_POLL_SECONDS)
-        yield
+            except OSError as error:  # as on some network file systems
+                raise _unusable(path, error) from None
+        try:
+            yield
+        finally:  # closing is not enough while a forked child has the descriptor too
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
     finally:
         os.close(descriptor)
 
@@ -44,9 +49,16 @@ def _open(path: str) -> int:
         try:  # Linux refuses O_CREAT on another user's file in /tmp
             return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
         except FileNotFoundError:
-            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT, 0o644)
+            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT, 0o644)
     except OSError as error:
-        raise ResourceError(
-            f"cannot open the timing lock {path}: {error.strerror}; "
-            "set LOOPWRIGHT_LOCK to a file that every tuner on this machine can read"
-        ) from None
+        raise _unusable(path, error) from None
+    with suppress(OSError):  # a strict umask would keep every other user from tuning
+        os.fchmod(descriptor, 0o644)
+    return descriptor
+
+
+def _unusable(path: str, error: OSError) -> ResourceError:
+    return ResourceError(
+        f"cannot open the timing lock {path}: {error.strerror}; "
+        "set LOOPWRIGHT_LOCK to a local file that every tuner on this machine can read"
+    )

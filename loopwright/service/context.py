@@ -1,14 +1,15 @@
 """What the routes share: the database, and the child processes that handle users' input."""
 
 import asyncio
+import shutil
 import threading
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryFile
 from typing import Any
 
 from fastapi import Request
@@ -20,6 +21,7 @@ from loopwright.service.fleet import Fleet
 from loopwright.service.jobs import Jobs
 from loopwright.service.models import Models
 from loopwright.service.sandbox import Sandbox, SandboxDiedError, SandboxTimeoutError
+from loopwright.service.scratch import scratch_folder, sweep
 from loopwright.service.settings import LimitError, Limits
 from loopwright.target import host_target
 
@@ -70,6 +72,7 @@ class Errands:
 
 class Service:
     def __init__(self, database: Database, limits: Limits) -> None:
+        sweep()
         self.database = database
         self.store = database.store
         self.limits = limits
@@ -93,14 +96,17 @@ class Service:
     @asynccontextmanager
     async def upload(self, request: Request) -> AsyncIterator[Path]:
         """The request's body, as a file in a folder of its own."""
-        with TemporaryDirectory(prefix="loopwright-") as folder:
-            path = Path(folder, "upload")
+        with ExitStack() as stack:
             try:
-                with path.open("wb") as file:
+                with TemporaryFile() as body:  # it has no name until it is whole
                     async for chunk in request.stream():
-                        size = file.tell() + len(chunk)
+                        size = body.tell() + len(chunk)
                         self.limits.check("upload_bytes", size, "the body has at least {} bytes")
-                        await run_in_threadpool(file.write, chunk)
+                        await run_in_threadpool(body.write, chunk)
+                    body.seek(0)
+                    path = stack.enter_context(scratch_folder()) / "upload"
+                    with path.open("wb") as file:
+                        await run_in_threadpool(shutil.copyfileobj, body, file)
             except OSError as error:
                 raise ResourceError(f"cannot keep the upload: {error.strerror}") from error
             yield path

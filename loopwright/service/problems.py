@@ -12,8 +12,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from loopwright.errors import LoopwrightError, ResourceError
+from loopwright.records.database import explain
+from loopwright.service.database import log
 from loopwright.service.jobs import ConflictError, QueueFullError
-from loopwright.service.sandbox_child import public_name
+from loopwright.service.sandbox_child import public_name, system_failure
 from loopwright.service.settings import LimitError
 
 MEDIA_TYPE = "application/problem+json"
@@ -49,9 +51,8 @@ def from_error(error: LoopwrightError) -> Response:
 
 
 def install_handlers(app: FastAPI) -> None:
-    database_errors = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError)
     expected = (LoopwrightError, HTTPException, RequestValidationError, ClientDisconnect)
-    for kind in (*expected, *database_errors, Exception):
+    for kind in (*expected, exc.SQLAlchemyError, OSError, Exception):
         app.add_exception_handler(kind, _handle)
 
 
@@ -65,8 +66,12 @@ async def _handle(request: Request, error: Exception) -> Response:
             return problem(422, _explain(error.errors()))
         case ClientDisconnect():
             return problem(400, "the connection closed before the body was complete")
-        case exc.OperationalError() | exc.InterfaceError() | exc.TimeoutError():
-            return from_error(ResourceError("the service cannot reach its database; try again"))
+        case OSError():
+            return from_error(system_failure(error))
+    if explained := explain(error, "the service"):
+        return from_error(explained)
+    if isinstance(error, exc.SQLAlchemyError):  # any other is raised again, and logged then
+        log.error("a request failed", exc_info=error)
     return problem(500, "a bug in Loopwright; the server's log has the details", "InternalError")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer, EnqueueOptions
 from dbos import error as dbos_error
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection
 
 from loopwright.errors import ResourceError
 
@@ -18,8 +18,8 @@ POLL_SECONDS = 0.25
 
 
 class Queue:
-    def __init__(self, engine: Engine) -> None:
-        self._url = engine.url.render_as_string(hide_password=False)
+    def __init__(self, url: str) -> None:
+        self._url = url
         DBOS.migrate(self._url)
         self._client = DBOSClient(
             system_database_url=self._url,

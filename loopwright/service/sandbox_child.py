@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 import traceback
 from functools import cache
 from importlib import import_module
@@ -14,7 +15,8 @@ from queue import SimpleQueue
 from types import ModuleType
 from typing import Any, TextIO
 
-from loopwright.errors import LoopwrightError
+from loopwright.errors import LoopwrightError, ResourceError
+from loopwright.service.scratch import sweep
 from loopwright.service.settings import LimitError
 
 #: Set when the parent wants the running call to return early.
@@ -61,7 +63,9 @@ def _listen(requests: SimpleQueue[dict[str, Any]]) -> None:
             else:
                 STOP.clear()
                 requests.put(message)
-    finally:  # The parent is gone, perhaps by kill -9: leave nothing running.
+    finally:  # The parent is gone, perhaps by kill -9: leave no file, and nothing running.
+        time.sleep(0.05)  # the system may close its pipes before it drops its locks
+        sweep()
         if os.getpgrp() == os.getpid():
             os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(0)
@@ -72,11 +76,18 @@ def _answer(module: ModuleType, request: dict[str, Any]) -> dict[str, Any]:
         return {"result": getattr(module, request["function"])(**request["arguments"])}
     except LoopwrightError as error:
         return {"error": public_name(error), "message": str(error)}
+    except OSError as error:
+        return {"error": "ResourceError", "message": str(system_failure(error))}
     except MemoryError:
         return {"error": "MemoryError", "message": "out of memory"}
     except Exception as error:
         traceback.print_exc()
         return {"error": "InternalError", "message": f"{type(error).__name__}: {error}"}
+
+
+def system_failure(error: OSError) -> ResourceError:
+    """A full disk, say. The file's name is left out, since it means nothing to a client."""
+    return ResourceError(f"the service cannot do this now: {error.strerror or error}")
 
 
 def public_name(error: LoopwrightError) -> str:

@@ -1,5 +1,6 @@
 """From an upload to a model on disk: an ONNX file, or a zip of one with its external data."""
 
+import errno
 import hashlib
 import shutil
 import zipfile
@@ -9,12 +10,14 @@ from pathlib import Path, PurePosixPath
 from sqlalchemy import select
 
 from loopwright.errors import InputError
+from loopwright.records.database import reporting
 from loopwright.records.sql import SqlStore
 from loopwright.service.settings import Limits
 from loopwright.service.tables import model_chunks
 
 _ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")  # no ONNX file starts so
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def hash_of(upload: Path) -> str:
@@ -25,7 +28,7 @@ def hash_of(upload: Path) -> str:
 def fetch(store: SqlStore, model: str, path: Path) -> None:
     """Write the upload to `path`, one chunk in memory at a time."""
     chunk = select(model_chunks.c.data).where(model_chunks.c.model == model)
-    with store.engine.connect() as connection, path.open("wb") as file:
+    with reporting(store.location), store.engine.connect() as connection, path.open("wb") as file:
         place = 0
         while data := connection.scalar(chunk.where(model_chunks.c.place == place)):
             file.write(data)
@@ -52,6 +55,8 @@ def unpack(upload: Path, limits: Limits) -> Path:
     except InputError:
         raise
     except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            raise
         raise InputError(f"cannot unpack the zip file: {error}") from None
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from tempfile import TemporaryDirectory
 from typing import Annotated
 
 from fastapi import Header, HTTPException, Request, Response
@@ -16,6 +15,7 @@ from loopwright.service.database import OUTAGES
 from loopwright.service.jobs import ACTIVE
 from loopwright.service.routes import Cursor, Id, PageSize, new_router
 from loopwright.service.routes.models import find_model
+from loopwright.service.scratch import scratch_folder
 
 router = new_router("Jobs")
 
@@ -39,12 +39,12 @@ async def submit_job(
         await run_in_threadpool(service.jobs.check_room)
         model = await run_in_threadpool(find_model, service, body.model) if body.model else None
         errands = service.model_errands if model else service.errands
-        with TemporaryDirectory(prefix="loopwright-") as folder:
+        with scratch_folder() as folder:
             plan = await errands.run(
                 *("plan_job", "checking the job", "parse_seconds"),
                 request=dict(body),
                 model=model.model_dump() if model else None,
-                folder=folder,
+                folder=str(folder),
             )
         job = await run_in_threadpool(service.jobs.submit, body, plan, idempotency_key)
     response.headers["Location"] = f"/v1/jobs/{job}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated, BinaryIO
 
 from fastapi import HTTPException, Query, Request, Response
@@ -12,6 +11,7 @@ from fastapi.responses import StreamingResponse
 from loopwright.service import schemas
 from loopwright.service.context import Service, service_of
 from loopwright.service.routes import Cursor, Id, PageSize, binary, new_router
+from loopwright.service.scratch import scratch_folder
 from loopwright.service.uploads import hash_of
 
 router = new_router("Models")
@@ -69,12 +69,12 @@ async def compile_model(
     """The `.lwx` executable, built from the best records."""
     service = service_of(request)
     await run_in_threadpool(find_model, service, id)
-    with TemporaryDirectory(prefix="loopwright-") as folder:
+    with scratch_folder() as folder:
         made = await service.model_errands.run(
             *("compile_model", "compiling the model", "compile_seconds"),
             model=id,
             options={} if body is None else body.model_dump(exclude_defaults=True),
-            folder=folder,
+            folder=str(folder),
         )
         headers = {
             "Content-Length": str(Path(made).stat().st_size),

@@ -1,0 +1,49 @@
+"""Temporary folders for requests, which do not outlive a server that is killed.
+
+A folder is locked while it is in use. The system drops the lock with its process, so any folder
+that can be locked was left behind.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+_PREFIX = "loopwright-request-"
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    while True:
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        with _claimed(folder) as is_ours:
+            if is_ours:  # or else a sweep came between making it and locking it
+                yield folder
+                return
+
+
+def sweep() -> None:
+    """Remove the folders of servers that have died."""
+    with contextlib.suppress(OSError):
+        for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+            with contextlib.suppress(OSError), _claimed(folder):  # it may be another user's
+                pass
+
+
+@contextlib.contextmanager
+def _claimed(folder: Path) -> Iterator[bool]:
+    """Whether the folder could be locked. If so, it is removed at the end."""
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (FileNotFoundError, BlockingIOError):
+            is_ours = False
+        else:
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            is_ours = folder.exists()
+        yield is_ours

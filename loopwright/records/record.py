@@ -173,10 +173,13 @@ class Record:
                     "upgrade Loopwright"
                 )
             _check_names(data)
+            # Tools that rewrite JSON turn 2 into 2.0, and 1.0 into 1. Neither makes a new record.
+            data["threads"] = _whole(data["threads"])
+            if type(data["sizes"]) is list:
+                data["sizes"] = list(map(_whole, data["sizes"]))
             _check(data)
             plain: dict[str, Any] = {name: data[name] for name in _PLAIN}
             plain["sizes"] = tuple(data["sizes"])
-            # Tools that rewrite JSON turn 1.0 into 1, which must not make a second record.
             plain |= {name: data[name] + 0.0 for name in _REAL if data[name] is not None}
             return cls(
                 **plain,
@@ -231,6 +234,10 @@ def _check_replays(dag_json: str, schedule_json: str) -> None:
 
 def _canonical(data: Any) -> str:
     return json.dumps(data, separators=(",", ":"), sort_keys=True, allow_nan=False)
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
 def _is_number(value: Any, low: float, high: float) -> bool:

@@ -168,7 +168,8 @@ def test_workload_keys_page(store):
 
 def test_import_takes_files_as_people_save_them(store):
     one, two, three = records = [record(1), record(2), record(3)]
-    rewritten = json.dumps(json.loads(one.to_line()) | {"drift": 1}, sort_keys=True)
+    respelt = {"drift": 1, "threads": 2.0, "sizes": [16.0]}
+    rewritten = json.dumps(json.loads(one.to_line()) | respelt, sort_keys=True)
     text = (
         f"\ufeff{one.to_line()}\r\n\r\n  \n{rewritten}\n\ufeff{two.to_line()}\r\n{three.to_line()}"
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,8 @@ def as_array(value: Any, dtype: str, what: str) -> np.ndarray:
 
 
 def _view_of(value: Any, what: str) -> np.ndarray:
-    if isinstance(value, np.ma.MaskedArray):
+    # Naming `np.ma` would import it, and a child that is forked during an import hangs on it.
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise InputError(f"{what} is a masked array; pass array.filled(value)")
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
@@ -67,7 +67,7 @@ def _is_lossless(source: np.dtype, wanted: np.dtype) -> bool:
 
 
 def _narrow(array: np.ndarray, wanted: np.dtype, what: str) -> np.ndarray:
-    with warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"):
         result = array.astype(wanted)
     if array.dtype.kind == wanted.kind == "f":
         fits = np.array_equal(np.isfinite(result), np.isfinite(array))

@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -7,9 +9,11 @@ from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import loopwright as lw
+from loopwright import graph as g
 from loopwright.compute_dag import dag as dag_module
 from loopwright.lowering.llvm import backend
 from loopwright.runtime import forking
@@ -127,3 +131,57 @@ def test_a_child_computes_a_cached_property_that_a_thread_was_computing(monkeypa
     monkeypatch.setattr(dag_module, "Slow", Slow, raising=False)
     with repeating(check):
         assert in_child(check) == 0
+
+
+@pytest.mark.parametrize("executor", ["vm", "debug"])
+def test_a_child_gets_the_state_of_a_whole_call(executor):
+    first, second = (g.state(np.zeros(1 << 18, np.float32), name=name) for name in "ab")
+
+    def step(x):
+        a = g.assign(first, g.fetch(first) + x)
+        return g.max(g.abs(a - g.assign(second, g.fetch(second) + x + 0 * g.tanh(a))))
+
+    module = g.trace(step, g.TensorType(()))
+    model = lw.compile(module, records=False, threads=2, executor=executor)
+
+    def check():
+        assert model.run([1])[0] == 0
+        assert np.array_equal(*model.state.values())
+        model.reset()
+
+    with repeating(lambda: model.run([1]), lambda: model.profile([1], repeat=2)):
+        assert [in_child(check) for _ in range(5)] == [0] * 5
+
+
+def test_a_child_draws_random_numbers():
+    source = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["" : 17]> noise (float[n] x) => (float[n] y)'
+        "{ y = RandomUniformLike(x) }"
+    )
+    model, x = lw.compile(source, records=False), np.zeros(1 << 18, np.float32)
+
+    def check():
+        assert model.run([x])[0].mean() == pytest.approx(0.5, abs=0.01)
+
+    with repeating(check):
+        assert [in_child(check) for _ in range(3)] == [0] * 3
+
+
+USE_OF_A_LOADED_MODEL = """
+import contextlib, sys, numpy as np, loopwright as lw
+model, error = lw.load(sys.argv[1]), lw.InputError
+before = set(sys.modules)
+for x in ([1, 2], np.ones(2, np.float16), np.ones(4, np.float32)[::2], np.ones(2), "text"):
+    with contextlib.suppress(error):
+        model.run({"x": x})
+model.profile([[1, 2]], repeat=1), model.state, model.reset(), model.to_bytes()
+assert set(sys.modules) == before, set(sys.modules) - before
+"""
+
+
+def test_using_a_model_imports_nothing(tmp_path):
+    """Python locks a module while it is imported, and a child would inherit that lock."""
+    total = g.state(np.zeros(2, np.float32))
+    module = g.trace(lambda x: g.assign(total, g.fetch(total) + x), g.TensorType((2,)))
+    lw.compile(module, records=False).save(tmp_path / "m.lwx")
+    subprocess.run([sys.executable, "-c", USE_OF_A_LOADED_MODEL, tmp_path / "m.lwx"], check=True)

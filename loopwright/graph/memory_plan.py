@@ -9,7 +9,6 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial, reduce
 
 from loopwright.compute_dag import Dim, Expr, Extent, index
 from loopwright.graph.ir import Block
@@ -19,6 +18,8 @@ from loopwright.lowering.abi import ALIGNMENT
 
 #: A tensor does not take a slot that is many times its size, which a large one may soon need.
 _MAX_WASTE = 8
+#: Sizes in one maximum. Simplifying it compares every pair, so a longer one is taken in parts.
+_MAX_TERMS = 8
 
 
 @dataclass(eq=False)
@@ -97,8 +98,12 @@ def _lay_out(arena: Arena, slots: list[_Slot], names: Iterator[Dim]) -> None:
     for slot in sorted(slots, key=lambda s: any(isinstance(size, Expr) for size in s.sizes)):
         for storage in slot.tenants:
             storage.offset = arena, end
-        sizes = map(index.as_index, slot.sizes)
-        largest = reduce(partial(index.extremum, "max"), sizes, index.as_index(0))
+        largest = index.as_index(0)
+        for count, size in enumerate(slot.sizes, start=1):
+            largest = index.extremum("max", largest, index.as_index(size))
+            if count % _MAX_TERMS == 0 and largest.args:
+                arena.offsets.append((next(names), largest))
+                largest = arena.offsets[-1][0]
         end = index.as_extent(index.ceildiv(largest, ALIGNMENT) * ALIGNMENT + end)
         if isinstance(end, Expr):
             arena.offsets.append((next(names), end))

@@ -11,7 +11,7 @@ from loopwright.frontend import import_model
 from loopwright.frontend.frame import Frame
 from loopwright.graph.pipeline import kernels_of, prepare
 from tests.frontend.models import assert_agrees, ints, parse
-from tests.peer import values
+from tests.peer import model_of, values
 
 
 @pytest.mark.parametrize(("count", "condition"), [*itertools.product(["", "count"], ["", "go"])])
@@ -101,6 +101,26 @@ def test_equal_steps_share_one_kernel(read, shape):
     np.testing.assert_allclose(model.run([h, x])[0], expected, atol=1e-5)
     with pytest.raises(lw.ShapeError):
         model.run([h, x[:, :11]])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "x{t} = Gather <axis = 1> (x, at{t})",
+        "p{t} = Slice(x, from{t}, to{t}, one) x{t} = Squeeze(p{t}, one)",
+    ],
+)
+def test_the_steps_of_an_exported_model_share_one_kernel(read):
+    step = read + " m{t} = MatMul(h{t}, w) s{t} = Add(m{t}, x{t}) h{next} = Tanh(s{t})\n"
+    constants = {"w": WEIGHTS, "one": ints([1])}
+    for t in range(10):
+        constants |= {f"at{t}": ints(t), f"from{t}": ints([t]), f"to{t}": ints([t + 1])}
+    body = "".join(step.format(t=t, next=t + 1) for t in range(10))
+    model = model_of(body, "float[n, length, 8] x, float[n, 8] h0", "h10", **constants)
+    compiled = assert_agrees(model, (values((3, 11, 8)), values((3, 8))))
+    assert len(compiled.kernels) == 1
+    with pytest.raises(lw.ShapeError):
+        compiled.run([values((3, 9, 8)), values((3, 8))])
 
 
 def test_a_hundred_steps_have_the_key_of_ten():

@@ -13,11 +13,12 @@ from loopwright.frontend.specializing import NeedsValues
 from loopwright.frontend.tensors import dtype_of
 from loopwright.graph import ir, ops
 from loopwright.graph.broadcasting import broadcast_shapes
-from loopwright.graph.builder import constant, holds, require
+from loopwright.graph.builder import constant, holds, require, shape_now
+from loopwright.graph.operator import is_apply
 from loopwright.graph.ops.axes import normalize_axes, size_list
 from loopwright.graph.ops.movement import PAD_MODES
 from loopwright.graph.types import dims_in
-from loopwright.graph.values import from_sizes, sizes_of, view
+from loopwright.graph.values import as_node, from_sizes, sizes_of, view
 
 _CONSTANT_DTYPES = {
     "value": None,
@@ -90,11 +91,19 @@ def flatten(node: Node) -> ir.Node:
     return ops.flatten(node[0], node.attr("axis"))
 
 
+def _sliced_again(x: ir.Node) -> ir.Node:
+    """A slice anew, now that guards have fixed its length; only then can its reader fuse it."""
+    if isinstance(x, ir.Apply) and is_apply(x, "slice") and x.shape != shape_now(x):
+        return as_node(x.op.apply(x.args, x.attrs))
+    return x
+
+
 @converter("Squeeze")
 def squeeze(node: Node) -> ir.Node:
     axes = node.ints(1) if node.opset >= 13 else node.attr("axes")
     if axes:
-        return ops.squeeze(node[0], axes)
+        squeezed = ops.squeeze(node[0], axes)
+        return view(_sliced_again(node[0]), squeezed.shape)
     doubtful = [e for e in node.shape(0) if isinstance(e, Expr) and not holds(e != 1)]
     if doubtful:
         demand = node.frame.model.demand("the rank of the result", dims_in(doubtful))

@@ -12,6 +12,7 @@ from loopwright.target import host_target
 class Runner:
     def __init__(self, schedule, threads=2, target=None):
         self.dag, target = schedule.dag, target or host_target()
+        self.winograd = schedule.uses_winograd
         self.lowered = lower(schedule, target)
         self.function = LoadedFunction(compile_function(self.lowered.main, target), threads)
 

@@ -79,20 +79,11 @@ def special(s, stage, random):
 
 
 def vectorize(s, stage, random):
-    loop, definition = s.loops(stage)[-1], s._stage(stage).definition
-    # Dozens of gathers, each under its own tests, take LLVM minutes.
-    across = not definition.axes or loop.partition(".")[0] != definition.axes[-1].name
-    return s if len(definition.loads) > 16 and (across or "@" in loop) else s.vectorize(stage, loop)
+    return s.vectorize(stage, s.loops(stage)[-1])
 
 
 def unroll(s, stage, random):
-    loops = s.loops(stage)
-    loop = random.choice(loops[-3:])
-    own = s._stage(stage)
-    copies = own.bounds()[loop]
-    for other in own.loops:
-        copies *= own.bounds()[other.name] if other.kind == "unrolled" else 1
-    return s.unroll(stage, loop) if copies <= 16 else s  # more would only slow the tests
+    return s.unroll(stage, random.choice(s.loops(stage)[-3:]))
 
 
 REWRITES = (

@@ -15,6 +15,7 @@ from loopwright.api.model_cache import Evidence, ModelEntry, WatchedStore
 from loopwright.api.model_sizes import scenarios
 from loopwright.api.origin import Origin
 from loopwright.api.recompiling import Recompiler
+from loopwright.api.winograd_kernels import winograd_kernels
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, suggest
 from loopwright.graph import ir
@@ -217,9 +218,8 @@ def program_for(
         uses = {key: use for key, use in uses.items() if key in gpu.keys}
     with open_records(options.records) as store:
         asked = cast(Store, WatchedStore(store, evidence)) if evidence else store
-        chooser = ScheduleChooser(
-            asked, target, options.threads, options.dims, winograd=options.winograd
-        )
+        winograd = options.winograd and winograd_kernels(prepared)
+        chooser = ScheduleChooser(asked, target, options.threads, options.dims, winograd=winograd)
         chooser.prefetch(use.kernel.dag for use in uses.values())
         choices = {k: chooser(use.kernel.dag, _sizes_of(use, estimates)) for k, use in uses.items()}
     misses = [key for key, choice in choices.items() if choice.source != "tuned"]
@@ -249,7 +249,7 @@ def _sizes_of(use: KernelUse, estimates: Sequence[Estimates]) -> list[dict[str, 
 
 def _choose_for_host(options: Options, dag: ComputeDAG) -> Choice:
     host = host_target()
-    with open_chooser(options.records, host, options.threads, winograd=options.winograd) as choose:
+    with open_chooser(options.records, host, options.threads, winograd=False) as choose:
         return choose(dag, [])
 
 

@@ -11,7 +11,7 @@ from loopwright.keywords import require_flag
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.choice import Choice, Variant
 from loopwright.runtime.forking import postponing_fork
-from loopwright.runtime.kernel import Kernel
+from loopwright.runtime.kernel import Kernel, constant_arrays
 from loopwright.scheduler.sizes import Dims, expand_dims
 from loopwright.target import Target, resolve_target, resolve_threads
 from loopwright.target.cuda import CudaTarget
@@ -40,7 +40,9 @@ def build(
     machine, count = resolve_target(target), resolve_threads(threads)
     if schedule is None:
         from loopwright.scheduler.chooser import open_chooser
+        from loopwright.scheduler.winograd_safety import may_use_winograd
 
+        winograd = winograd and may_use_winograd(dag, constant_arrays(dag, constants))
         with open_chooser(records, machine, count, dims=dims, winograd=winograd) as choose:
             choice = choose(dag)
     else:

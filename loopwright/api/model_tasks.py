@@ -9,6 +9,7 @@ from typing import Any
 
 from loopwright.api.compiling import Options, count_calls, program_for, require_onnx, weight_bytes
 from loopwright.api.model_sizes import scenarios
+from loopwright.api.winograd_kernels import winograd_kernels
 from loopwright.errors import InputError
 from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates, named_dims
@@ -55,12 +56,13 @@ def model_tasks(
     else:
         combinations, runs = _observe(prepared, samples, resolve_threads(threads))
         defaulted = {}
-    tasks, footprint = [], weight_bytes(prepared)
+    tasks, footprint, safe = [], weight_bytes(prepared), winograd_kernels(prepared)
     for use in uses:
         seen = [run.get(use.kernel.dag.workload_key, Counter()) for run in runs]
         found = [Use(i, *item) for i, calls in enumerate(seen) for item in _thinned(calls).items()]
         if found:
-            tasks.append(Task(use.kernel.dag, use.kernel.name, tuple(found), footprint))
+            dag, name = use.kernel.dag, use.kernel.name
+            tasks.append(Task(dag, name, tuple(found), footprint, dag.workload_key in safe))
     return ModelTasks(tasks, combinations, defaulted)
 
 

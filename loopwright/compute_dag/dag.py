@@ -150,7 +150,7 @@ def count_operations(body: Expr) -> int:
             count += 1
         elif node.reads and node not in addressing and node.args:
             if isinstance(node, Op):
-                count += node.op not in ("where", "cast", "bitcast", "checked")
+                count += node.op not in ("where", "cast", "bitcast", "checked", "watch")
             elif node.dtype == INDEX and not hasattr(node, "source"):
                 count += len(node.args)
         elif isinstance(node, Op) and node.dtype in FLOATS and node.op not in ("where", "cast"):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopwright.compute_dag import scalar
+from loopwright.compute_dag.dtypes import FLOATS
 from loopwright.compute_dag.expr import Const, Dim, Expr, Extent, Load, Op, Reduce, Sum, Var
 from loopwright.compute_dag.numerics import NUMPY_OPS, NUMPY_REDUCTIONS
 from loopwright.compute_dag.rewrite import substitute_extent
@@ -127,7 +128,9 @@ def _evaluate_tensor(
         if isinstance(body, Reduce):
             initial = scalar.identity_of(body.op, body.dtype).value
             with np.errstate(all="ignore"):
-                chunk = NUMPY_REDUCTIONS[body.op].reduce(chunk, 1, body.dtype, initial=initial)
+                wide = "float64" if body.dtype in FLOATS else body.dtype
+                chunk = NUMPY_REDUCTIONS[body.op].reduce(chunk, 1, wide, initial=initial)
+                chunk = chunk.astype(body.dtype)
         result[start : start + step] = chunk.reshape(-1)
     return result.reshape(shape)
 

@@ -154,13 +154,16 @@ def factored(stage: Stage, loop: str, name: str) -> tuple[Definition, Definition
     reducing = [value < limit for value, limit in limits if value.vars & {*reduce_axes, axes[-1]}]
     renamed: dict[Axis, Expr] = dict(zip(old.axes, axes, strict=False))
     renamed |= {axis: values[axis.name] for axis in old.reduce_axes}
-    nothing = scalar.identity_of(old.reduction, old.dtype)
-    term = scalar.where(scalar.all_of(reducing), substitute(old.term, renamed), nothing)
+    wide = "float32" if old.dtype == "float16" else old.dtype  # only the total is rounded
+    term = substitute(old.term, renamed).astype(wide)
+    term = scalar.where(scalar.all_of(reducing), term, scalar.identity_of(old.reduction, wide))
     term = without_unit_axes(term, axes + reduce_axes)
     partial = Definition(name, axes, term, reduce_axes, old.reduction if rest else None, "rfactor")
     over = Axis(axes[-1].name, axes[-1].extent, reduces=True)
     total = without_unit_axes(partial.at(*old.axes, over), (*old.axes, over))
-    return partial, Definition(old.name, old.axes, total, (over,), old.reduction)
+    return partial, Definition(
+        old.name, old.axes, total, (over,), old.reduction, rounded_to=old.dtype
+    )
 
 
 def slides(position: Expr) -> bool:

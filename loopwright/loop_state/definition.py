@@ -29,10 +29,11 @@ class Definition:
     reduce_axes: tuple[Axis, ...] = ()
     reduction: str | None = None
     role: str = "compute"  # or the step that made it: "pack", "winograd", ...
+    rounded_to: str | None = None  # the dtype of a reduction's result, if narrower than its terms
 
     @property
     def dtype(self) -> str:
-        return self.term.dtype
+        return self.rounded_to or self.term.dtype
 
     @cached_property
     def ref(self) -> Ref:

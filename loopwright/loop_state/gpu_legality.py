@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from loopwright.compute_dag import Axis, Expr, index
+from loopwright.compute_dag.dtypes import FLOATS
 from loopwright.errors import ScheduleError
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.loops import LoopKind
@@ -15,6 +16,8 @@ from loopwright.target.cuda import MAX_BLOCK_THREADS
 def check_gpu(stages: Stages) -> None:
     for stage in stages.values():
         _check_bindings(stage, stages)
+        if stage.definition.role == "winograd_products" and stage.definition.dtype in FLOATS:
+            raise ScheduleError("a GPU does not compute float convolutions by Winograd's algorithm")
         if stage.staging is not None:
             _check_staging(stage, stages)
         if stage.epilogue is not None:

@@ -216,6 +216,8 @@ class Schedule(GpuSteps):
     def winograd(self, stage: StageName, tile: int = 4) -> Schedule:
         """Compute a 3x3 convolution by Winograd's F(tile, 3), in four new stages."""
         own = self._untouched(stage, "winograd")
+        if own.name in self._precomputed():
+            raise ScheduleError(f"{own.name} is computed once, from constants, so it stays direct")
         parts = ("filters", "inputs", "products", "outputs")
         names = tuple(self._new_name(f"{own.name}.{part}") for part in parts)
         *added, view = winograd.transformed(own.definition, _whole_number(tile, "a tile", 2), names)

@@ -8,6 +8,7 @@
 Each transform is one expression that selects on its position in the tile. With those two loops
 unrolled the selections vanish, and the passes along rows are shared between outputs.
 
+Each float in Y is `watch`ed: if one is not finite, the kernel runs again without Winograd.
 For 8-bit integers, U and V hold two channels in each word, and M takes integer dot products.
 """
 
@@ -199,7 +200,7 @@ def transformed(definition: Definition, m: int, names: tuple[str, ...]) -> tuple
     entry = _both_ways(
         on_outputs, m + 2, lambda r, c: products.at(tile, Const(r), Const(c), *kept), y, x
     )
-    entry = entry if floats else transforms.unscaled(m, entry)
+    entry = Op("watch", (entry,), entry.dtype) if floats else transforms.unscaled(m, entry)
     tiles = _stage(names[3], "outputs", [tile, y, x, *kept], entry)
     which = index.flat_offset([*batch, *(p // m for p in positions)], grid)
     view = without_unit_axes(tiles.at(which, *(p % m for p in positions), *kept), definition.axes)

@@ -13,8 +13,7 @@ from loopwright.compute_dag.expr import is_op
 from loopwright.compute_dag.rewrite import transform
 from loopwright.loop_state.loops import LoopKind
 from loopwright.loop_state.windows import window_of
-from loopwright.lowering.ir import Allocate, Block, For, Function, Stmt, Store, map_blocks
-from loopwright.lowering.tiles import guarded
+from loopwright.lowering.ir import Allocate, Block, For, Function, Stmt, Store, guarded, map_blocks
 from loopwright.target import Target
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from loopwright.compute_dag import Dim, Expr, Extent, Load, Var, index, scalar
+from loopwright.compute_dag import Const, Dim, Expr, Extent, Load, Var, index, scalar
 from loopwright.compute_dag.dtypes import INDEX, ITEM_BYTES
 from loopwright.loop_state.loops import LoopKind
 
@@ -141,6 +141,12 @@ class Function:
         from loopwright.lowering.printer import show_function
 
         return show_function(self)
+
+
+def guarded(condition: Expr, body: Block, otherwise: Block = ()) -> Block:
+    if isinstance(condition, Const):
+        return body if condition.value else otherwise
+    return (If(condition, body, otherwise),)
 
 
 def blocks_of(stmt: Stmt) -> tuple[Block, ...]:

@@ -6,12 +6,22 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from loopwright.compute_dag import ComputeDAG, scalar
+from loopwright.compute_dag import ComputeDAG, Const, scalar
 from loopwright.errors import InputError, ScheduleError, UnsupportedError
 from loopwright.loop_state import Choice, Schedule, Variant
-from loopwright.lowering.ir import Block, Buffer, Function, exprs_of, walk
-from loopwright.lowering.nests import NestBuilder
-from loopwright.lowering.tiles import guarded
+from loopwright.loop_state.direct import direct_schedule
+from loopwright.lowering.ir import (
+    Allocate,
+    Block,
+    Buffer,
+    Function,
+    If,
+    Store,
+    exprs_of,
+    guarded,
+    walk,
+)
+from loopwright.lowering.nests import SPOILED, NestBuilder
 from loopwright.target import CudaTarget, Target
 
 # Lowering nests an allocation for each stage that is live. Fusion stays far below this number, so
@@ -51,10 +61,16 @@ def lower(what: Schedule | Choice, target: Target) -> Lowered:
     given = {dag.names[t]: Buffer(dag.names[t], t.dtype, t.shape) for t in dag.inputs + dag.outputs}
     constants = _Constants()
     body: Block = ()
+    watches = False
     for place, variant in enumerate(reversed(variants)):
         builder = _builder(variant.schedule, target, given)
         block = builder.compute(constants.take_from(builder), (), ())
         body = guarded(variant.when if place else scalar.TRUE, block, body)
+        watches |= builder.watches
+    if watches:
+        builder = _builder(direct_schedule(dag), target, given)
+        again = If(SPOILED[()] != 0, builder.compute(constants.take_from(builder), (), ()))
+        body = (Allocate(SPOILED, (Store(SPOILED, (), Const(0, SPOILED.dtype)), *body, again)),)
     return _assemble(dag, given, constants, body)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from loopwright.compute_dag import Dim, Extent
+from loopwright.lowering.code_size import CodeTooLargeError, rolled
 from loopwright.lowering.ir import Function
 from loopwright.lowering.llvm import backend
 from loopwright.lowering.llvm.functions import emit_function
@@ -25,16 +26,22 @@ class NativeFunction:
 
 
 def llvm_text(function: Function, target: Target, symbol: str = "kernel") -> str:
-    return _emit(finish(function, target), target, symbol)
+    return _emit(function, target, symbol)[1]
 
 
 def compile_function(function: Function, target: Target, symbol: str = "kernel") -> NativeFunction:
-    done = finish(function, target)
-    code = backend.object_code(_emit(done, target, symbol), target)
+    done, text = _emit(function, target, symbol)
+    code = backend.object_code(text, target)
     return NativeFunction(symbol, code, done.dims, done.shared_workspace, done.thread_workspace)
 
 
-def _emit(function: Function, target: Target, symbol: str) -> str:
-    module = ModuleText(target)
-    emit_function(module, function, symbol)
-    return module.render()
+def _emit(function: Function, target: Target, symbol: str) -> tuple[Function, str]:
+    """The function after its passes, and its LLVM IR."""
+    while True:
+        done, module = finish(function, target), ModuleText(target)
+        try:
+            emit_function(module, done, symbol)
+        except CodeTooLargeError as error:
+            function = rolled(function, error.buffer)
+        else:
+            return done, module.render()

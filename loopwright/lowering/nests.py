@@ -8,17 +8,19 @@ from functools import lru_cache
 from loopwright.compute_dag import Expr, Extent, Load, Op, index, scalar
 from loopwright.compute_dag.expr import is_op
 from loopwright.compute_dag.prover import proves, running
-from loopwright.compute_dag.rewrite import rebuild, replace_loads, substitute
+from loopwright.compute_dag.rewrite import rebuild, substitute, transform
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.bounds import BoundLoop, BoundStage, infer_bounds
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.stage import Site, enclosing
-from loopwright.lowering.ir import Allocate, Block, Buffer, Store
+from loopwright.lowering.ir import Allocate, Block, Buffer, Store, guarded
 from loopwright.lowering.prefetch import prefetches
-from loopwright.lowering.tiles import Nest, guarded, plain_nest, reduction_nest
+from loopwright.lowering.tiles import Nest, plain_nest, reduction_nest
 from loopwright.target import Target
 
 _NESTED = 16  # stages whose allocations may all lie inside each other
+#: Set when Winograd's algorithm meets a value that it would spread past its window.
+SPOILED = Buffer("spoiled", "int32", ())
 
 
 def storage_shape(own: BoundStage) -> tuple[Extent, ...]:
@@ -36,6 +38,7 @@ class NestBuilder:
         self.bound = infer_bounds(schedule._stages)
         self.buffers = dict(buffers)
         self.external = set(buffers)
+        self.watches = False  # whether any code that it has built may set SPOILED
         for name, own in self.bound.items():
             if name not in self.buffers:
                 self.buffers[name] = Buffer(name, own.stage.definition.dtype, storage_shape(own))
@@ -79,9 +82,7 @@ class NestBuilder:
         own = self.bound[name]
         stage, definition = own.stage, own.stage.definition
         shapes = tuple(self.schedule._shape_of(source) for source in definition.reads)
-        term = replace_loads(
-            substitute(with_selects(definition, shapes), own.values), self._element
-        )
+        term = transform(substitute(with_selects(definition, shapes), own.values), self._placed)
         element = self._element(definition.at(*(own.values[axis] for axis in definition.axes)))
         guests = [
             [other for other, b in self.bound.items() if b.stage.site == Site(name, loop.name)]
@@ -106,6 +107,12 @@ class NestBuilder:
         }
         block = reduction_nest(nest, store, definition, padded, self.target)
         return guarded(own.guard, block)
+
+    def _placed(self, node: Expr) -> Expr:
+        if is_op(node, "watch"):
+            self.watches = True
+            return Op("watch", (node.args[0], SPOILED[()]), node.dtype)
+        return self._element(node) if isinstance(node, Load) else node
 
     def _is_whole(self, name: str) -> bool:
         """Whether all of it exists before its readers start; otherwise it is fresh in the cache."""

@@ -18,8 +18,10 @@ from loopwright.compute_dag.expr import is_op
 from loopwright.loop_state.bounds import BoundLoop
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.legality import MAX_TILE_WIDTH
-from loopwright.loop_state.loops import LoopKind
-from loopwright.lowering.ir import Allocate, Block, Buffer, For, If, Store
+from loopwright.loop_state.loops import Loop, LoopKind
+from loopwright.lowering import summation
+from loopwright.lowering.ir import Allocate, Block, Buffer, For, Store, guarded
+from loopwright.lowering.summation import Blocking, add_to, assign
 from loopwright.lowering.vectorize import lanes_for
 from loopwright.target import Target
 
@@ -33,12 +35,6 @@ class Nest(NamedTuple):
     loops: tuple[BoundLoop, ...]
     enter: Callable[[int, Block], Block]  # adds what else happens in the loop at that place
     hosted: int  # no other stage is computed in the loops from this place on
-
-
-def guarded(condition: Expr, body: Block, otherwise: Block = ()) -> Block:
-    if isinstance(condition, Const):
-        return body if condition.value else otherwise
-    return (If(condition, body, otherwise),)
 
 
 def plain_nest(nest: Nest, store: Store) -> Block:
@@ -127,25 +123,83 @@ def reduction_nest(
     while start < len(loops) and not (loops[start].loop.reduces and loops[start].var is not None):
         start += 1
     outer = [b.var for b in loops[:start] if b.loop.reduces and b.var is not None]
-    nothing = scalar.identity_of(definition.reduction, store.value.dtype)
+    result = Load(store.buffer, store.indices)
+    partials = _PartialResults(nest, outer, definition, result) if outer else None
 
     def commit(value: Expr) -> Store:
-        if outer:
-            first = scalar.all_of([var == 0 for var in outer])
-            before = scalar.where(first, nothing, Load(store.buffer, store.indices))
-            value = _combine(definition, before.astype(value.dtype), value)
-        return Store(store.buffer, store.indices, value.astype(store.buffer.dtype))
+        return assign(result, value) if partials is None else partials.combine(value)
 
     if start == len(loops):
         block = plain_nest(nest, commit(store.value))
     else:
         tile = _RegisterTile(nest, start, definition, store.value, commit, padded, target)
         block = _wrap(nest, list(range(start)), {}, tile.build())
-    if not outer:
+    if partials is None:
         return block
     spatial = [place for place, bound in enumerate(loops) if not bound.loop.reduces]
-    fill = _wrap(_bare(nest), spatial, {}, (Store(store.buffer, store.indices, nothing),))
-    return guarded(scalar.all_of([a.extent > 0 for a in definition.reduce_axes]), block, fill)
+    nothing = scalar.identity_of(definition.reduction, result.dtype)
+    fill = _wrap(_bare(nest), spatial, {}, (assign(result, nothing),))
+    has_terms = scalar.all_of([a.extent > 0 for a in definition.reduce_axes])
+    return guarded(has_terms, partials.completed(block), fill)
+
+
+class _PartialResults:
+    """What the reduce loops outside the register tile, `outer`, accumulate in memory."""
+
+    def __init__(self, nest: Nest, outer: list[Axis], definition: Definition, result: Load) -> None:
+        self.nest, self.outer, self.definition, self.result = nest, outer, definition, result
+        # float16 is rounded once, so its partial results need a wider place than the result's.
+        self.running = self._scratch("running", "float32") if result.dtype == "float16" else result
+
+    def _inside(self, var: Axis) -> list[int]:
+        """The places of the spatial loops inside a reduce loop."""
+        loops = self.nest.loops
+        start = next(place for place, bound in enumerate(loops) if bound.var is var)
+        return [place for place in range(start, len(loops)) if not loops[place].loop.reduces]
+
+    def _scratch(self, purpose: str, dtype: str) -> Load:
+        """An element of a new buffer, which holds all that is accumulated at one time."""
+        loops = [self.nest.loops[place] for place in self._inside(self.outer[0])]
+        at = tuple(bound.var for bound in loops if bound.var is not None)
+        shape = tuple(index.as_extent(var.extent) for var in at)
+        return Buffer(f"{self.definition.name}.{purpose}", dtype, shape)[at]
+
+    def _each(self, var: Axis, store: Store) -> Block:
+        """The store, for each element that a reduce loop accumulates."""
+        plain = tuple(
+            b if b.loop.kind is LoopKind.VECTOR else b._replace(loop=Loop(*b.loop[:2]))
+            for b in self.nest.loops
+        )
+        return _wrap(_bare(self.nest)._replace(loops=plain), self._inside(var), {}, (store,))
+
+    def combine(self, value: Expr) -> Store:
+        first = scalar.all_of([var == 0 for var in self.outer])
+        nothing = scalar.identity_of(str(self.definition.reduction), self.running.dtype)
+        before = scalar.where(first, nothing, self.running)
+        value = value.astype(self.running.dtype)
+        return assign(self.running, _combine(self.definition, before, value))
+
+    def completed(self, block: Block) -> Block:
+        """The block, which calls `combine`, with whatever it takes to arrive at the result."""
+        top, running = self.outer[0], self.running
+
+        def whole(loop: For) -> Block:
+            if running is self.result:
+                return self._in_blocks(loop)
+            rounding = self._each(top, assign(self.result, running))
+            return (Allocate(running.source, self._in_blocks(loop) + rounding),)
+
+        return summation.around_loop(block, top, whole)
+
+    def _in_blocks(self, loop: For) -> Block:
+        if (blocking := Blocking.of(self.definition, self.outer, summation.PLAIN)) is None:
+            return (loop,)
+        top, running, totals = self.outer[0], self.running, self._scratch("totals", "float64")
+        stores = add_to(totals, running), assign(running, 0)
+        flush = tuple(stmt for store in stores for stmt in self._each(blocking.var, store))
+        start = guarded(blocking.is_long, self._each(top, assign(totals, 0)))
+        finish = guarded(blocking.is_long, self._each(top, assign(running, totals)))
+        return (Allocate(totals.source, start + blocking.apply((loop,), flush) + finish),)
 
 
 def _bare(nest: Nest) -> Nest:
@@ -190,6 +244,8 @@ class _RegisterTile:
             self.overruns = plain and _can_overrun(term, lane, padded)
         dtype = "float32" if term.dtype == "float16" else term.dtype
         self.sums = Buffer(f"{definition.name}.tile", dtype, tuple(shape))
+        adding = [var for p, var in real.items() if p not in self.spatial and p != self.vector]
+        self.blocking = Blocking.of(definition, adding, summation.limits_for(definition))
 
     def _whole_vectors(self, count: int) -> int:
         return -(-count // self.lanes) * self.lanes
@@ -214,27 +270,36 @@ class _RegisterTile:
             row = Load(self.sums, (*self.indices[:-1], index.ZERO))
             op = scalar.COMBINERS[str(self.definition.reduction)]
             result = Op(f"across_{op}", (row, index.as_index(self.sums.shape[-1])), own.dtype)
+        element, over_tile = self._whole_tile(extents)
+        adding = _loops(self.nest, self.places, summing, (update,))
+        if self.blocking is not None:
+            adding = summation.in_register_blocks(adding, self.blocking, element, over_tile)
+        nothing = scalar.identity_of(str(self.definition.reduction), self.sums.dtype)
         body = (
-            *self._clear(extents),
-            *_loops(self.nest, self.places, summing, (update,)),
+            *over_tile(assign(element, nothing)),
+            *adding,
             *_loops(_bare(self.nest), self.spatial, extents, (self.commit(result),)),
         )
         spare = self.vector in self.spatial
         return (Allocate(self.sums, body, in_registers=True, spare_lanes=spare),)
 
-    def _clear(self, extents: Extents) -> Block:
-        nothing = scalar.identity_of(str(self.definition.reduction), self.sums.dtype)
+    def _whole_tile(self, extents: Extents) -> tuple[Load, Callable[[Store], Block]]:
+        """An element of the tile, and the loops that take it over whole vectors of every row."""
         indices = self.indices
         if self.vector is not None:
             indices = (*indices[:-1], Axis("lane", self.sums.shape[-1], serial=-1))
-        block: Block = (Store(self.sums, indices, nothing),)
-        if self.vector is not None:
-            block = (For(indices[-1], indices[-1].extent, block, LoopKind.VECTOR),)
-        for place, var in reversed(self.rows.items()):
-            count = extents.get(place)
-            rows = count if isinstance(count, Const) else Const(var.extent.hi)
-            block = (For(var, rows, block, LoopKind.UNROLLED),)
-        return block
+
+        def over_tile(store: Store) -> Block:
+            block: Block = (store,)
+            if self.vector is not None:
+                block = (For(indices[-1], indices[-1].extent, block, LoopKind.VECTOR),)
+            for place, var in reversed(self.rows.items()):
+                count = extents.get(place)
+                rows = count if isinstance(count, Const) else Const(var.extent.hi)
+                block = (For(var, rows, block, LoopKind.UNROLLED),)
+            return block
+
+        return Load(self.sums, indices), over_tile
 
 
 def _can_overrun(term: Expr, lane: Axis, padded: Set[Buffer]) -> bool:

@@ -49,7 +49,7 @@ class Kernel:
         constants: Mapping[str, Any] | None = None,
     ) -> None:
         self.dag, self.choice, self.target, self.threads = dag, choice, target, threads
-        given = _constant_arrays(dag, {} if constants is None else constants)
+        given = constant_arrays(dag, constants)
         with lowering.refusing_depth(dag):
             self._lowered = lowered = lowering.lower(choice, target)
             self._dims = self._compile()
@@ -194,7 +194,8 @@ def _load(prepare: NativeFunction) -> LoadedFunction:
     return LoadedFunction(prepare, threads=1)
 
 
-def _constant_arrays(dag: ComputeDAG, given: Mapping[str, Any]) -> dict[Tensor, np.ndarray]:
+def constant_arrays(dag: ComputeDAG, given: Mapping[str, Any] | None) -> dict[Tensor, np.ndarray]:
+    given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise InputError(f"constants= takes a dict from name to array, not {type(given).__name__}")
     tensors = {dag.names[tensor]: tensor for tensor in dag.inputs if tensor.constant}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,9 +14,10 @@ from loopwright.compute_dag import ComputeDAG, Expr, index, scalar
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import LoopwrightError
 from loopwright.loop_state.choice import Choice, Variant
-from loopwright.records import Record, Records, Store, open_records
+from loopwright.records import Record, Records, Store, open_records, ranked
 from loopwright.scheduler.borrowing import adapt, nearest_records
 from loopwright.scheduler.sizes import DEFAULT_SIZE, Dims, Sizes, expand_dims
+from loopwright.scheduler.winograd_safety import may_use_winograd
 from loopwright.target import Target, threads_for
 
 if TYPE_CHECKING:
@@ -56,8 +57,9 @@ class ScheduleChooser:
         threads: int,
         dims: Dims = None,
         *,
-        winograd: bool = True,
+        winograd: bool | Container[str] = True,
     ) -> None:
+        """`winograd` may list the workload keys that are allowed it."""
         self._store, self._target, self._threads = store, target, threads_for(target, threads)
         self._dims, self._winograd = dims, winograd
         self._bests: dict[str, list[Record]] = {}
@@ -92,13 +94,17 @@ class ScheduleChooser:
     def _space(self, dag: ComputeDAG, sizes: Sizes) -> Space:
         from loopwright.scheduler.space import Space
 
-        return Space(dag, self._target, self._threads, sizes, winograd=self._winograd)
+        return Space(dag, self._target, self._threads, sizes, winograd=self._allows(dag))
+
+    def _allows(self, dag: ComputeDAG) -> bool:
+        allowed = self._winograd
+        return allowed if isinstance(allowed, bool) else dag.workload_key in allowed
 
     def _tuned(self, dag: ComputeDAG) -> list[Anchor]:
         self.prefetch([dag])
         anchors = []
         for best in self._bests[dag.workload_key]:
-            if found := first_usable(dag, self._by_rank(best), winograd=self._winograd):
+            if found := first_usable(dag, self._by_rank(best), winograd=self._allows(dag)):
                 anchors.append(Anchor(best.dims_for(dag), found[1]))
         return anchors
 
@@ -108,7 +114,7 @@ class ScheduleChooser:
         history = self._store.find(
             best.workload_key, target=best.target, threads=best.threads, sizes=best.sizes
         )
-        yield from sorted((r for r in history if r.is_trusted and r != best), key=lambda r: r.rank)
+        yield from (record for record in ranked(history) if record != best)
 
     def _serving(
         self, dag: ComputeDAG, anchors: list[Anchor], wanted: Sequence[Sizes], largest: Sizes
@@ -132,7 +138,7 @@ def first_usable(
         except LoopwrightError as error:
             log.warning("skipping record %s, which cannot be replayed: %s", record.id, error)
             continue
-        if winograd or not schedule.uses_winograd:
+        if not schedule.uses_winograd or (winograd and may_use_winograd(dag)):
             return record, schedule
     return None
 

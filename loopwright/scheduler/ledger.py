@@ -7,7 +7,7 @@ import json
 import math
 import platform
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -166,6 +166,7 @@ class Standing:
 
 class Ledger:
     def __init__(self, task: Task, setting: Setting, model: CostModel) -> None:
+        setting = replace(setting, winograd=setting.winograd and task.winograd)
         self.task, self.setting, self._model = task, setting, model
         self.standings = [Standing(task, place, setting) for place in range(len(task.points))]
         self.elite: list[Trial] = []

@@ -15,6 +15,7 @@ from loopwright.scheduler.gpu_rules import GPU_RULES
 from loopwright.scheduler.rules import RULES
 from loopwright.scheduler.rules.decisions import Decider, Decision, Value
 from loopwright.scheduler.rules.draft import Draft
+from loopwright.scheduler.winograd_safety import may_use_winograd
 from loopwright.target import CudaTarget, Target
 
 __all__ = ["Candidate", "Decision", "Space", "Value", "register_rule"]
@@ -73,7 +74,8 @@ class Space:
         sizes: Mapping[str, int],
         winograd: bool = True,
     ) -> None:
-        self.dag, self.target, self.threads, self.winograd = dag, target, threads, winograd
+        self.dag, self.target, self.threads = dag, target, threads
+        self.winograd = winograd and may_use_winograd(dag)
         self.sizes = dict(sizes)
         self._memo: dict[Any, Any] = {}
 

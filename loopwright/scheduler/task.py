@@ -34,6 +34,7 @@ class Task:
     name: str
     uses: tuple[Use, ...]
     footprint: int = 0  # bytes of all the model's weights, which pass between two calls
+    winograd: bool = True  # whether the model's weights and later layers allow it
 
     @staticmethod
     def of(dag: ComputeDAG, combinations: Sequence[Mapping[str, int]]) -> Task:
@@ -58,12 +59,14 @@ class Task:
     def to_json(self) -> dict[str, Any]:
         uses = [[use.scenario, list(use.sizes), use.calls] for use in self.uses]
         dag = json.loads(self.dag.to_json())
-        return {"dag": dag, "name": self.name, "uses": uses, "footprint": self.footprint}
+        rest = {"name": self.name, "footprint": self.footprint, "winograd": self.winograd}
+        return {"dag": dag, "uses": uses, **rest}
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Task:
         uses = tuple(Use(scenario, tuple(sizes), calls) for scenario, sizes, calls in data["uses"])
-        return Task(ComputeDAG.from_json(data["dag"]), data["name"], uses, data["footprint"])
+        dag = ComputeDAG.from_json(data["dag"])
+        return Task(dag, data["name"], uses, data["footprint"], data.get("winograd", True))
 
 
 @dataclass(frozen=True, slots=True)

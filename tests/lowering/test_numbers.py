@@ -153,3 +153,20 @@ def test_a_chain_of_hundreds_of_stored_stages_compiles_and_reuses_memory():
     runner = Runner(lw.Schedule(lw.ComputeDAG([x, stages[-1]])))
     np.testing.assert_array_equal(runner(want[0])[0], want[-1])
     assert runner.function.workspace_bytes(()) < 64 * want[0].nbytes
+
+
+@pytest.mark.parametrize("kinds", [("int8", "uint8"), ("uint8", "int8"), ("int16", "int16")])
+@pytest.mark.parametrize("depth", [2, 4, 8, 16, 32, 64])
+def test_a_vector_of_narrow_products_is_summed_whole(kinds, depth):
+    x, w = lw.placeholder((3, depth), kinds[0], "x"), lw.placeholder((depth, 2), kinds[1], "w")
+    k = lw.reduce_axis(depth, "k")
+
+    def element(i, j):
+        a, b = x[i, k].astype("int32"), w[k, j].astype("int32")
+        return lw.sum(a * b, k)
+
+    dag = lw.ComputeDAG([x, w, lw.compute((3, 2), element, "y")])
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(0, 256, t.shape).astype(t.dtype) for t in (x, w))
+    got = lw.build(dag, lw.Schedule(dag).vectorize("y", "k"))(a, b)
+    np.testing.assert_array_equal(got, a.astype(int) @ b)

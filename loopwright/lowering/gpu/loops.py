@@ -9,8 +9,7 @@ from loopwright.compute_dag import Axis, Const, Expr, index, scalar
 from loopwright.compute_dag.expr import is_op
 from loopwright.loop_state.gpu_plan import Field
 from loopwright.loop_state.loops import LoopKind
-from loopwright.lowering.ir import Block, For, Store
-from loopwright.lowering.tiles import guarded
+from loopwright.lowering.ir import Block, For, Store, guarded
 
 _MAX_VECTOR = 16  # a longer vector loop is an ordinary one
 

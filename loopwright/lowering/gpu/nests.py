@@ -30,6 +30,7 @@ from loopwright.lowering.gpu.math import require_gpu_code
 from loopwright.lowering.gpu.reductions import across_threads
 from loopwright.lowering.ir import Allocate, Barrier, Block, Buffer, For, Let, Store
 from loopwright.lowering.nests import NestBuilder, with_selects
+from loopwright.lowering.summation import Blocking, in_register_blocks, limits_for
 from loopwright.target import Target, host_target
 
 _BOUND = (LoopKind.BLOCK, LoopKind.THREAD)
@@ -204,9 +205,16 @@ class _StageCode:
         tile = [Level(b.var, b.loop.kind) for b in loops if b.var in {*indices}]
         mask = sum(field.mask for field in self.plan.own_fields(self.stage, reduces=True))
         update = Store(sums, indices, _accumulated(reduction, sums[indices], term))
+        adding = nest(self._levels(loops[first:]), self._may_accumulate(), (update,))
+        own = [b for b in loops if b.loop.reduces and b.loop.kind not in _BOUND]
+        in_turn = [b.var for b in own if b.var is not None]
+        if blocking := Blocking.of(self.definition, in_turn, limits_for(self.definition)):
+            adding = in_register_blocks(
+                adding, blocking, sums[indices], lambda s: nest(tile, [], (s,)), LoopKind.SERIAL
+            )
         body = (
             *nest(tile, [], (Store(sums, indices, scalar.identity_of(reduction, dtype)),)),
-            *nest(self._levels(loops[first:]), self._may_accumulate(), (update,)),
+            *adding,
             *across_threads(sums[indices], tile, reduction, self.launch.thread, mask),
             *nest(tile, self._may_store(), (self._store(sums[indices]),)),
         )

@@ -15,8 +15,7 @@ from loopwright.loop_state.gpu_plan import TILE_PADDING, SharedTile, span
 from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering.gpu import abi
 from loopwright.lowering.gpu.loops import Level, nest, vector_or_zero
-from loopwright.lowering.ir import Allocate, Barrier, Block, Buffer, For, Store
-from loopwright.lowering.tiles import guarded
+from loopwright.lowering.ir import Allocate, Barrier, Block, Buffer, For, Store, guarded
 
 _SOME_SIZE = 64  # stands for any run-time size when strides are compared
 _MAX_UNROLLED_ROUNDS = 16

@@ -12,7 +12,7 @@ from functools import lru_cache, reduce
 from typing import TypeAlias, cast
 
 from loopwright.compute_dag import Const, Expr, Load, Op, Sum, Var, index, scalar
-from loopwright.compute_dag.dtypes import INDEX, ITEM_BYTES, wrap
+from loopwright.compute_dag.dtypes import FLOATS, INDEX, ITEM_BYTES, SIGNED, wrap
 from loopwright.compute_dag.expr import is_op
 from loopwright.lowering import abi
 from loopwright.lowering.ir import Buffer, Store
@@ -26,7 +26,8 @@ from loopwright.lowering.llvm.arithmetic import (
 )
 from loopwright.lowering.llvm.memory import Memory, Predicate
 from loopwright.lowering.llvm.scopes import ScopedText
-from loopwright.lowering.llvm.text import Value, i32, i64, vector_of
+from loopwright.lowering.llvm.text import Value, element_of, i32, i64, vector_of
+from loopwright.lowering.llvm.watching import Watcher
 
 Known: TypeAlias = Value | int  # an int is a folded int64 or bool
 
@@ -46,6 +47,7 @@ class Expressions:
         self.text, self.context = text, context
         self.math = Arithmetic(text)
         self.memory = Memory(self.math)
+        self.watcher = Watcher(self.memory)
         self.variables: dict[Expr, Known] = {}
         self.pointers: dict[Buffer, Value] = {}
         self.registers: dict[Buffer, bool] = {}  # and whether their spare lanes may be overwritten
@@ -105,7 +107,7 @@ class Expressions:
         """Whether the node decides for itself how its operands are evaluated."""
         if node.op in ("lt", "le"):
             return self.lane in node.vars and index.can_subtract(node)
-        return node.op in ("where", "select", "checked") or node.op.startswith("across_")
+        return node.op in ("where", "select", "checked", "watch") or node.op.startswith("across_")
 
     def _special(self, node: Expr) -> Known:
         if isinstance(node, Const):
@@ -126,6 +128,10 @@ class Expressions:
             return self._compare_lanes(node)
         if node.op == "checked":
             return self._checked(*node.args)
+        if node.op == "watch":
+            value, flag = self._operand(node.args[0]), self.pointers[node.args[1].loads()[0].source]
+            self.watcher.watch(value, node.dtype, self.predicate, flag)
+            return value
         return self._across(node) if node.op.startswith("across_") else self._choose(node)
 
     def _add(self, a: Value, b: Value) -> Value:
@@ -255,6 +261,12 @@ class Expressions:
         while len(parts) > 1:
             parts.append(self.math.operate(op, row.dtype, parts.pop(0), parts.pop(0)))
         value = parts[0]
+        if row.dtype not in FLOATS:
+            # LLVM 22 takes the halving shuffles below for a dot product of bytes, and then drops
+            # all but four of its terms. Its own intrinsic it gets right.
+            sign = ("s" if row.dtype in SIGNED else "u") if op in ("min", "max") else ""
+            name = f"llvm.vector.reduce.{sign}{op}.{suffix(value.type)}"
+            return self.math.call(element_of(value.type), name, value)
         while (lanes := lanes // 2) > 0:
             halves = [self.math.shuffle(value, value, range(at, at + lanes)) for at in (0, lanes)]
             value = self.math.operate(op, row.dtype, *halves)

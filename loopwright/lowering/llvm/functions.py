@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 from loopwright.compute_dag import Axis, Expr, index
 from loopwright.compute_dag.expr import is_op
 from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering import abi, ir
+from loopwright.lowering.code_size import MAX_INSTRUCTIONS, CodeTooLargeError
 from loopwright.lowering.llvm.expressions import Expressions
 from loopwright.lowering.llvm.memory import Predicate
 from loopwright.lowering.llvm.scopes import ScopedText
@@ -50,6 +52,7 @@ class _Statements:
         self.exprs = Expressions(text, context)
         self.workspace = NULL  # the shared part, or in a parallel task the thread's own
         self.exits: list[dict[str, str]] = []  # where `break` and `continue` go
+        self.flat_depth = 0  # how many unrolled and vector loops are open
 
     def block(self, block: ir.Block) -> None:
         for stmt in block:
@@ -59,13 +62,15 @@ class _Statements:
         text, exprs = self.text, self.exprs
         match stmt:
             case ir.Store():
-                exprs.store(stmt)
+                self.store(stmt)
             case ir.For(kind=LoopKind.SERIAL):
                 self.serial(stmt, i64(0), exprs.value(stmt.extent))
             case ir.For(kind=LoopKind.UNROLLED):
-                self.unrolled(stmt)
+                with self.straight_line():
+                    self.unrolled(stmt)
             case ir.For(kind=LoopKind.VECTOR):
-                self.vector(stmt)
+                with self.straight_line():
+                    self.vector(stmt)
             case ir.For():
                 self.parallel(stmt)
             case ir.If():
@@ -88,6 +93,24 @@ class _Statements:
             case ir.Jump(jump):
                 text.jump(self.exits[-1][jump])
                 text.may_leave()
+
+    def store(self, stmt: ir.Store) -> None:
+        before, counts = self.text.size, self.text.module.flat_code
+        self.exprs.store(stmt)
+        if not self.flat_depth:
+            self.exprs.watcher.report()
+            return
+        counts[stmt.buffer] += self.text.size - before
+        if counts[stmt.buffer] > MAX_INSTRUCTIONS:
+            raise CodeTooLargeError(stmt.buffer)
+
+    @contextmanager
+    def straight_line(self) -> Iterator[None]:
+        self.flat_depth += 1
+        yield
+        self.flat_depth -= 1
+        if not self.flat_depth:
+            self.exprs.watcher.report()
 
     def with_variable(self, var: Expr, value: Value | int, body: ir.Block) -> None:
         variables = self.exprs.variables

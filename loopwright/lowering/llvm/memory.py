@@ -11,6 +11,7 @@ from loopwright.lowering.llvm.arithmetic import Arithmetic, constant_vector, mem
 from loopwright.lowering.llvm.text import Value, i32, lanes_of, vector_of
 
 _ZEROS = "@.zeros = private constant [128 x i8] zeroinitializer, align 64"
+_PER_MASKED_LANE = 6  # instructions, where LLVM makes a branch for each lane of a gather
 
 
 class Predicate(NamedTuple):
@@ -88,6 +89,7 @@ class Memory:
     def gather(self, buffer: Buffer, addresses: Value, predicate: Predicate) -> Value:
         lanes = lanes_of(addresses.type) or 1
         type_ = vector_of(memory_type(buffer.dtype), lanes)
+        self.text.size += _PER_MASKED_LANE * lanes
         return self._masked_load("gather", buffer, addresses, type_, self.mask_of(predicate, lanes))
 
     def _masked_load(self, how: str, buffer: Buffer, at: Value, type_: str, mask: Value) -> Value:
@@ -103,6 +105,7 @@ class Memory:
         lanes = lanes_of(value.type)
         if lanes is not None and (predicate.mask is not None or address.type != "ptr"):
             how = "store" if address.type == "ptr" else "scatter"
+            self.text.size += _PER_MASKED_LANE * lanes * (how == "scatter")
             name = f"llvm.masked.{how}.{suffix(value.type)}.{suffix(address.type)}"
             self.text.call("void", name, value, address, i32(align), self.mask_of(predicate, lanes))
         elif lanes is not None and predicate.active < lanes:

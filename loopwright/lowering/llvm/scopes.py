@@ -141,5 +141,6 @@ class ScopedText(FunctionText):
             value = Value(type_, self.fresh("%v"))
             scope.preheader.append(f"  {value.ref} = {instruction}")
             self._depths[value.ref] = home
+            self.size += 1
         scope.values[key] = value
         return value

@@ -6,7 +6,8 @@ Registers and labels are numbered, and strings are escaped, so no user's name re
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
@@ -55,6 +56,7 @@ class ModuleText:
         self.functions: list[FunctionText] = []
         self._declarations: dict[str, str] = {}
         self._strings: dict[str, Value] = {}
+        self.flat_code: Counter[Hashable] = Counter()  # instructions in unrolled and vector loops
 
     def define(
         self, name: str, result: str, parameters: Sequence[str], linkage: str = "", traits: str = ""
@@ -121,6 +123,7 @@ class FunctionText:
         self.lines = self._all  # where instructions go
         self.block = "entry"  # the label of the current block
         self.terminated = False
+        self.size = 0  # about how many machine instructions it has
         self._count = 0
 
     @property
@@ -145,6 +148,7 @@ class FunctionText:
         if self.terminated:
             self.start(self.fresh())  # unreachable, but the text must still be well formed
         self.lines.append(f"  {instruction}")
+        self.size += 1
 
     def reserve(self) -> Lines:
         """A place in the current block that can be filled later."""
@@ -157,6 +161,12 @@ class FunctionText:
     def alloca(self, type_: str, align: int = 8) -> Value:
         pointer = Value("ptr", self.fresh("%v"))
         self._allocas.append(f"  {pointer.ref} = alloca {type_}, align {align}")
+        return pointer
+
+    def variable(self, initial: Value) -> Value:
+        """A place for one value, which holds `initial` when the function starts."""
+        pointer = self.alloca(initial.type)
+        self._allocas.append(f"  store {initial}, {pointer}, align 8")
         return pointer
 
     def binary(self, op: str, a: Value, b: Value) -> Value:

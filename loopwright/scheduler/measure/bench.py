@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from loopwright import lowering
-from loopwright.compute_dag.dtypes import ITEM_BYTES
+from loopwright.compute_dag.dtypes import FLOATS, ITEM_BYTES
 from loopwright.errors import InternalError, ResourceError, ShapeError
 from loopwright.loop_state import Schedule
 from loopwright.lowering.native import NativeFunction
@@ -22,6 +22,7 @@ from loopwright.runtime.function import LoadedFunction
 from loopwright.runtime.kernel import prepare_constants
 from loopwright.scheduler.measure.binary import Binary
 from loopwright.scheduler.measure.inputs import (
+    HARD_INPUTS,
     bytes_at,
     index_checks,
     random_inputs,
@@ -56,10 +57,10 @@ class Bench:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._dag = problem, decode_dag(problem.dag_json)
         self._sizes = {d.name: n for d, n in zip(self._dag.dims, problem.sizes, strict=True)}
-        self.nbytes = sum(
-            bytes_at(t, self._sizes) for t in self._dag.inputs + 2 * self._dag.outputs
-        )
-        if 3 * self.nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        fed = tuple(tensor for tensor in self._dag.inputs if not tensor.constant)
+        held = self._dag.inputs + len(HARD_INPUTS) * fed + 2 * self._dag.outputs
+        self.nbytes = sum(bytes_at(tensor, self._sizes) for tensor in held)
+        if 2 * self.nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
             raise ResourceError(
                 f"its arrays take {self.nbytes / 2**30:.1f} GiB, too much to measure it on this "
                 "machine; tune it at smaller sizes"
@@ -86,6 +87,19 @@ class Bench:
             reference = Reference(self._dag, [g.array for g in self._inputs], self._sizes)
         return reference
 
+    @cached_property
+    def _hard_cases(self) -> dict[str, tuple[list[buffers.Guarded], Reference]]:
+        """The ordinary inputs, with hard values in the floats that are given at each call."""
+        fed = [t.dtype in FLOATS and not t.constant for t in self._dag.inputs]
+        cases = {}
+        for name, harden in HARD_INPUTS.items() if any(fed) else ():
+            inputs = [
+                buffers.Guarded.holding(harden(held.array)) if changes else held
+                for held, changes in zip(self._inputs, fed, strict=True)
+            ]
+            cases[name] = inputs, Reference(self._dag, [g.array for g in inputs], self._sizes)
+        return cases
+
     def check(self, binary: Binary) -> None:
         try:
             self._check(binary)
@@ -100,22 +114,32 @@ class Bench:
 
     def _check(self, binary: Binary) -> None:
         reference = self._reference
-        schedule = Schedule.from_json(self._dag, binary.schedule_json)
+        winograd = Schedule.from_json(self._dag, binary.schedule_json).uses_winograd
         prepared = [buffers.Guarded.holding(a) for a in self._prepared(binary)]
+        results = self._run(binary, self._inputs, prepared)
+        if problem := reference.mismatch(results, winograd=winograd):
+            raise InternalError(f"the kernel gave a wrong result: {problem}")
+        for name, (inputs, reference) in self._hard_cases.items():
+            try:
+                results = self._run(binary, inputs, prepared)
+            except ShapeError:  # an index is computed from floats, and these put it out of range
+                continue
+            if problem := reference.mismatch(results, winograd=winograd):
+                raise InternalError(f"the kernel gave a wrong result on {name} inputs: {problem}")
+
+    def _run(
+        self, binary: Binary, inputs: list[buffers.Guarded], prepared: list[buffers.Guarded]
+    ) -> list[np.ndarray]:
+        """The outputs of one call, which must write nowhere else."""
         outputs = self._fresh_outputs()
-        arrays = self._arguments(binary, [g.array for g in prepared + outputs])
+        given = [None if i in binary.unused else g.array for i, g in enumerate(inputs)]
+        arrays = [*given, *(g.array for g in prepared + outputs)]
         call = _load(binary, self._problem.threads).bind(arrays, self._problem.sizes, guarded=True)
         call()
         if not call.workspace_intact():
             raise InternalError("the kernel wrote outside its workspace")
-        self._check_guards(prepared + outputs)
-        results = [output.array for output in outputs]
-        if problem := reference.mismatch(results, winograd=schedule.uses_winograd):
-            raise InternalError(f"the kernel gave a wrong result: {problem}")
-
-    def _check_guards(self, others: list[buffers.Guarded]) -> None:
-        if not all(guarded.intact() for guarded in self._inputs + others):
-            raise InternalError("the kernel wrote outside its arrays")
+        _require_intact(inputs + prepared + outputs)
+        return [output.array for output in outputs]
 
     def _prepared(self, binary: Binary) -> list[np.ndarray]:
         if not binary.packing:
@@ -134,7 +158,7 @@ class Bench:
         footprint = self._problem.footprint if part >= _COLD_BYTES else 0
         calls = [self._bind(*pair, part, footprint) for pair in zip(binaries, weights, strict=True)]
         timings = run_race(calls, rules)
-        self._check_guards(self._outputs)
+        _require_intact(self._inputs + self._outputs)
         return timings
 
     def _replaceable(self, binary: Binary) -> dict[int, int]:
@@ -163,6 +187,11 @@ class Bench:
         call = function.bind(arrays, sizes)
         call.rotate(list(weights), starts)
         return ColdCall(call, _ring, part, len(starts))
+
+
+def _require_intact(arrays: list[buffers.Guarded]) -> None:
+    if not all(guarded.intact() for guarded in arrays):
+        raise InternalError("the kernel wrote outside its arrays")
 
 
 _ring = WeightRing()

@@ -13,6 +13,7 @@ from loopwright.compute_dag import Expr, Op, Reduce, scalar
 from loopwright.compute_dag.dtypes import FLOATS, INTEGER_RANGE
 from loopwright.compute_dag.evaluate import apply_node
 from loopwright.compute_dag.numerics import NUMPY_REDUCTIONS
+from loopwright.lowering.summation import CONTRACTION, PLAIN
 
 # Winograd's error, relative to the root of the sum of the squared terms. One dropped term of
 # 4,608 is 30 times as large.
@@ -71,7 +72,7 @@ def apply(node: Expr, args: Sequence[Bounded]) -> Bounded:
 
 
 def reduce(node: Reduce, terms: Bounded, winograd: bool) -> Bounded:
-    """Along axis 1, allowing for any order of the terms."""
+    """Along axis 1, allowing for any order of the terms, but not for a long running total."""
     wide = np.float64 if node.dtype in FLOATS else node.dtype
     initial = scalar.identity_of(node.op, node.dtype).value
     value = NUMPY_REDUCTIONS[node.op].reduce(terms.value, 1, wide, initial=initial)
@@ -85,9 +86,13 @@ def reduce(node: Reduce, terms: Bounded, winograd: bool) -> Bounded:
     if node.op == "sum":
         scale = magnitudes.sum(1)
         # Roundings of mixed sign add up like a random walk; equal terms can all round one way.
-        error = eps * ((4 + math.sqrt(count)) * scale + count / 4 * np.abs(value))
+        run = _longest_run(count, node.dtype)
+        adding = min(eps, float(np.finfo(np.float32).eps))  # float16 is added up in float32
+        error = adding * ((4 + math.sqrt(run)) * scale + run / 4 * np.abs(value))
+        error = error + (eps > adding) * (eps * np.abs(value) + float(info.tiny))
         if winograd:  # a tile's error reaches all of its outputs, the smallest too
-            error = error + WINOGRAD_ERROR * np.sqrt(np.square(magnitudes).sum(1).max(initial=0))
+            squares = np.square(magnitudes).sum(1)
+            error = error + WINOGRAD_ERROR * np.sqrt(squares[np.isfinite(squares)].max(initial=0))
         inherited = None if terms.error is None else terms.error.sum(1)
     else:
         scale = np.maximum(magnitudes, 1).prod(1)  # no partial product is larger
@@ -97,6 +102,12 @@ def reduce(node: Reduce, terms: Bounded, winograd: bool) -> Bounded:
             inherited = distance((magnitudes + terms.error).prod(1), np.abs(value))
     error = np.where(scale > float(info.max), np.inf, error)
     return Bounded(value, _plus(inherited, np.where(np.isfinite(value), error, 0)))
+
+
+def _longest_run(count: int, dtype: str) -> float:
+    """How many additions in a row a blocked sum of this many terms may make."""
+    blocks = count / PLAIN.block if dtype == "float64" else 0  # totals are no wider than that
+    return min(count, CONTRACTION.longest + PLAIN.longest + blocks)
 
 
 def _plus(a: Any, b: Any) -> Any:

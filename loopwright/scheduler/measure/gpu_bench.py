@@ -8,8 +8,8 @@ from functools import lru_cache
 import numpy as np
 
 from loopwright.errors import InternalError
-from loopwright.loop_state import Schedule
 from loopwright.lowering.gpu.abi import GpuFunction
+from loopwright.runtime.buffers import Guarded
 from loopwright.runtime.cuda.device import Handle, the_device
 from loopwright.runtime.cuda.function import LoadedGpuFunction
 from loopwright.scheduler.measure.bench import Bench
@@ -86,19 +86,20 @@ class GpuBench(Bench):
         prepared = [_Guarded.holding(array) for array in self._prepared(binary)]
         return _Call(binary, [*inputs, *prepared, *outputs], self._problem.sizes)
 
-    def _check(self, binary: Binary) -> None:
-        reference, device = self._reference, the_device()
-        results = [guarded.array for guarded in self._fresh_outputs()]
+    def _run(
+        self, binary: Binary, inputs: list[Guarded], prepared: list[Guarded]
+    ) -> list[np.ndarray]:
+        device, results = the_device(), [guarded.array for guarded in self._fresh_outputs()]
         with device.turn():
             outputs = [_Guarded.holding(array) for array in results]
-            call = self._call(binary, outputs)
+            held = [_Guarded.holding(guarded.array) for guarded in inputs + prepared]
+            given = [None if i in binary.unused else each for i, each in enumerate(held)]
+            call = _Call(binary, [*given, *outputs], self._problem.sizes)
             call.launch()
             call.require_intact()
             for array, output in zip(results, outputs, strict=True):
                 device.driver.download(array, output.address)
-        winograd = Schedule.from_json(self._dag, binary.schedule_json).uses_winograd
-        if problem := reference.mismatch(results, winograd=winograd):
-            raise InternalError(f"the kernel gave a wrong result: {problem}")
+        return results
 
     def race(self, binaries: Sequence[Binary], rules: Rules) -> Timings:
         with the_device().turn():

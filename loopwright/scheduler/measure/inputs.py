@@ -55,6 +55,23 @@ def random_inputs(
     return arrays
 
 
+def nearly_flat(array: np.ndarray) -> np.ndarray:
+    """Far from zero for its spread, so that a long sum or a variance that loses digits shows."""
+    return np.asarray(0.7 + array / 1000, array.dtype)
+
+
+def sparse_with_holes(array: np.ndarray) -> np.ndarray:
+    """Half zeros, with a NaN and an infinity that must reach the outputs that read them, only."""
+    flat = np.where(np.abs(array) < 0.5, 0, array).reshape(-1)
+    if flat.size:
+        flat[flat.size * 5 // 13], flat[flat.size * 6 // 7] = np.nan, np.inf
+    return flat.reshape(array.shape)
+
+
+#: Each turns an ordinary float input into a hard one.
+HARD_INPUTS = {"nearly flat": nearly_flat, "sparse, NaN and infinite": sparse_with_holes}
+
+
 def fill_periodically(flat: np.ndarray, block: np.ndarray) -> None:
     for start in range(0, flat.size, max(block.size, 1)):
         flat[start : start + block.size] = block[: flat.size - start]

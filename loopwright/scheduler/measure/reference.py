@@ -63,7 +63,7 @@ class Reference:
         found = {}
         for place, (tensor, output) in enumerate(zip(self._dag.outputs, outputs, strict=True)):
             if self._accepted is None:
-                gaps = 1.0 * np.isnan(output).reshape(-1)
+                gaps = 1.0 * ~np.isfinite(output).reshape(-1)
             else:
                 gaps = distance(output, self._accepted[place]).reshape(-1)
             if (largest := gaps.max(initial=0)) > 0:

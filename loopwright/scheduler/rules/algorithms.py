@@ -20,7 +20,7 @@ def choose_algorithms(draft: Draft) -> None:
         definition = draft.definition(name)
         if definition.reduction is None or not draft.is_free(name) or draft.stage(name).layout:
             continue
-        if draft.allows_winograd and _winograd(draft, name):
+        if draft.allows_winograd and name not in draft.constants() and _winograd(draft, name):
             continue
         if narrow_operands(definition) is not None:
             _dot_product(draft, name)

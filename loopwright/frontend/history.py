@@ -27,6 +27,10 @@ class History:
         self._list.case("Start")
         self._types: list[TensorType] = []  # of the stacked results
 
+    @property
+    def has_types(self) -> bool:
+        return bool(self._types)
+
     def start(self) -> ir.Node:
         return as_node(self._list["Start"]())
 

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from loopwright.compute_dag import Expr
-from loopwright.errors import InputError
+from loopwright.errors import InputError, ShapeError
 from loopwright.frontend.history import History
-from loopwright.frontend.lists import Lists, covering, element_types, is_list, is_sequence
+from loopwright.frontend.lists import (
+    Lists,
+    MixedRanks,
+    covering,
+    element_types,
+    is_list,
+    is_sequence,
+)
 from loopwright.graph import ir
-from loopwright.graph.builder import current, label
+from loopwright.graph.builder import Scope, current, fresh_dim, label
 from loopwright.graph.conform import alike
 from loopwright.graph.control import while_loop
 from loopwright.graph.retracing import LoopSite
@@ -29,8 +37,13 @@ def repeat(
     step: Callable[[Expr, Values], Values],
     initial: Values,
     lists: Lists,
+    stacks: bool = False,
+    declared: Mapping[int, TensorType] | None = None,
 ) -> tuple[Values, Values]:
     """The final state, and the stacked results that `step` gives after each next state.
+
+    `stacks` says that there are such results. `declared` has the types of the elements of the
+    sequences in the state, by their place, where the model states them.
 
     A sequence in the state stays a tuple for as long as `step` keeps its length.
     """
@@ -64,6 +77,17 @@ def repeat(
         following = carried(state, results[: len(state)])
         return turn + 1, history.append(past, results[len(state) :]), *following
 
+    def as_lists() -> dict[int, TensorType]:
+        """The types of element of the sequences that have so far entered as tuples."""
+        found = {}
+        for place, value in enumerate(initial):
+            if is_sequence(value) and not is_list(value) and place not in site.types:
+                stated = [declared[place]] if declared and place in declared else []
+                if types := element_types(value) or stated:
+                    with suppress(MixedRanks):
+                        found[place] = covering(types, outside)
+        return found
+
     while True:
         history = History()
         try:
@@ -75,4 +99,14 @@ def repeat(
                 )
         except _WiderElements:
             continue
+        except ShapeError:
+            # The body may read a position that exists only once the sequence has grown.
+            if not (more := as_lists()):
+                raise
+            site.types.update(more)
+            continue
+        if stacks and not history.has_types:  # the loop never runs, so its body was not traced
+            with Scope(current()) as unused:
+                unused.known.bind(turn := fresh_dim())
+                history.append(past, step(turn, final)[len(final) :])
         return final, history.stacked(past, count)

@@ -29,6 +29,18 @@ def test_the_body_can_stop_every_form_of_loop(count, condition):
     assert_agrees(model, *calls)
 
 
+def test_a_loop_that_is_known_never_to_run_stacks_nothing():
+    model = parse("""m (float[2] x) => (float[2] y, float[?, 2] steps) <int64 count = {0}> {
+        y, steps = Loop(count, , x)
+            <body = b (int64 i, bool c, float[2] v) => (bool d, float[2] w, float[2] seen) {
+                d = Identity(c)
+                w = Neg(v)
+                seen = Abs(v)
+            }>
+    }""")
+    assert_agrees(model, [values((2,))])
+
+
 def nested(depth, variable):
     """Each level has a variable of its own that keeps its size, grows, or is a growing list."""
     start, change, finish = {

@@ -132,6 +132,27 @@ def test_nested_loops_share_a_list_and_index_a_tuple():
     assert_agrees(source, *[(values((3, 2)), ints(count)) for count in (0, 1, 4)])
 
 
+@pytest.mark.parametrize("start", ["SequenceEmpty()", "SequenceConstruct(x)"])
+def test_a_body_may_read_what_only_later_turns_have(start):
+    source = model(
+        "float[2] x, int64 count",
+        f"""start = {start}
+        one = Constant <value_int = 1> ()
+        all = Loop(count, , start) <body = b (int64 i, bool c, seq(float[2]) s) => (bool d, t) {{
+            d = Identity(c)
+            turns = Sub(i, one)
+            sum = Loop(turns, , x) <body = inner (int64 j, bool e, float[2] u) => (bool f, v) {{
+                f = Identity(e)
+                second = SequenceAt(s, one)
+                v = Add(u, second)
+            }}>
+            t = SequenceInsert(s, sum)
+        }}>
+        y = ConcatFromSequence <axis = 0, new_axis = 1> (all)""",
+    )
+    assert_agrees(source, *[(values((2,)), ints(count)) for count in (1, 5)])
+
+
 def test_tensors_of_different_ranks_need_known_positions():
     pair = "pair = SequenceConstruct(x, scalar)\n"
     inputs = "float[2] x, float scalar, int64 count"

@@ -14,6 +14,7 @@ from loopwright.frontend.loops import Values, repeat
 from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
 from loopwright.frontend.specializing import NeedsValues
+from loopwright.frontend.tensors import DTYPES
 from loopwright.graph import ir, ops
 from loopwright.graph.builder import (
     Scope,
@@ -30,6 +31,7 @@ from loopwright.graph.conform import alike
 from loopwright.graph.control import branches
 from loopwright.graph.facts import negation
 from loopwright.graph.ops.slicing import select
+from loopwright.graph.types import ANY, TensorType
 from loopwright.graph.values import as_condition, as_node, sizes_of, view
 
 
@@ -104,8 +106,20 @@ def loop(node: Node) -> Values:
             raise InputError("the first output of its body must be the condition")
         return view(results[0], ()), *results[1:]
 
-    final, stacked = repeat(goes_on, step, [flag, *node.operands(2)], node.frame.model.lists)
+    initial, lists = [flag, *node.operands(2)], node.frame.model.lists
+    stacks = len(node.outputs) >= len(initial)
+    final, stacked = repeat(goes_on, step, initial, lists, stacks, _declared_elements(node))
     return [*final[1:], *stacked]
+
+
+def _declared_elements(node: Node) -> dict[int, TensorType]:
+    """The rank and dtype that a Loop's body states for the elements of its sequences."""
+    found = {}
+    for place, value in enumerate(node.attr("body").input[1:]):
+        tensor = value.type.sequence_type.elem_type.tensor_type
+        if tensor.elem_type in DTYPES and tensor.HasField("shape"):
+            found[place] = TensorType([ANY] * len(tensor.shape.dim), DTYPES[tensor.elem_type])
+    return found
 
 
 def _scan(
@@ -119,7 +133,8 @@ def _scan(
     def step(turn: Expr, state: Values) -> Values:
         return body(*state, *(select(x, turn, a) for x, a in zip(sequences, axes, strict=True)))
 
-    final, stacked = repeat(lambda turn, _: turn < length, step, initial, node.frame.model.lists)
+    lists = node.frame.model.lists
+    final, stacked = repeat(lambda turn, _: turn < length, step, initial, lists, stacks=True)
     for result in stacked:
         same(result.shape[0], length, "a scan of {} steps gave {}", length, result.shape[0])
     return final, stacked

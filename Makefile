@@ -1,15 +1,18 @@
-# Each target sets up what it needs in .venv. Only Python 3.11 or later and make are required.
+# Each target sets up what it needs in .venv or build/. Only Python 3.11 or later and make are required.
 
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 VENV ?= .venv
+MODELS ?= models
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python $(PIP)
+EXPORT := build/export/bin/python benchmarks/export_models.py --models $(MODELS)
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 # Tests start many processes, which is slow where Python is told not to cache bytecode.
 BYTECODE := $(BIN)/python -m compileall -q loopwright
 
-.PHONY: help demo test test-slow test-gpu test-wheel lint peers
+.PHONY: help demo test test-slow test-gpu test-wheel lint models peers peers-gpu
 
 help:
 	@echo "make demo        tune MiniLM for a minute, and compare it with onnxruntime"
@@ -18,7 +21,9 @@ help:
 	@echo "make test-gpu    the CUDA tests on a real GPU, in place of the mock driver"
 	@echo "make test-wheel  run the main job outside the checkout, from a wheel and from a git URL"
 	@echo "make lint        ruff, mypy and import-linter"
-	@echo "make peers       add OpenVINO, for the scripts in benchmarks/"
+	@echo "make models      export and quantise the real models of test-slow and benchmarks/ (2 GB)"
+	@echo "make peers       those, SmolLM2, OpenVINO and TVM, for the scripts in benchmarks/"
+	@echo "make peers-gpu   add PyTorch for CUDA, for benchmarks/cuda.py and test-gpu"
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py $(ARGS)
@@ -29,7 +34,7 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	@$(BYTECODE)
-	$(PYTEST) -m slow
+	LOOPWRIGHT_MODELS=$(MODELS) $(PYTEST) -m slow
 
 test-gpu: $(VENV)/.dev
 	@$(BYTECODE)
@@ -44,9 +49,33 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Without its dependencies, which leaves out its telemetry.
-peers: $(VENV)/.dev
+models: $(MODELS)/.quantized
+
+# OpenVINO comes without its dependencies, which leaves out its telemetry.
+peers: $(VENV)/.dev models $(MODELS)/smollm2_int4.onnx build/tvm/.installed
 	$(INSTALL) --no-deps "openvino>=2026.5"
+
+peers-gpu: $(VENV)/.dev
+	$(INSTALL) torch transformers
+
+$(MODELS)/.exported: benchmarks/export_models.py benchmarks/export-requirements.txt | build/export/.installed
+	$(EXPORT) resnet18 resnet50 mobilenetv2 distilbert distilgpt2_kv
+	$(EXPORT) --dynamo resnet18 resnet50 distilbert distilgpt2_kv
+	@touch $@
+
+$(MODELS)/.quantized: benchmarks/quantize_models.py $(MODELS)/.exported | $(VENV)/.dev
+	$(BIN)/python benchmarks/quantize_models.py --models $(MODELS)
+	@touch $@
+
+$(MODELS)/smollm2_int4.onnx: | build/export/.installed
+	build/export/bin/python $(PIP) onnxruntime-genai==0.18.0
+	$(EXPORT) smollm2 smollm2_int4
+
+# The exporter and TVM each have an environment of their own, so that their pins bind nothing else.
+build/export/.installed build/tvm/.installed: build/%/.installed: benchmarks/%-requirements.txt
+	$(PYTHON) -m venv build/$*
+	build/$*/bin/python $(PIP) --requirement $<
+	@touch $@
 
 $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: make PYTHON=/path/to/it"; exit 1; }

@@ -1,9 +1,7 @@
 """Our kernel after 5 s of tuning, against TVM MetaSchedule's after 180 s.
 
-    python -m venv tvm-env
-    tvm-env/bin/pip install apache-tvm==0.27.0.post1 apache-tvm-ffi==0.1.14.post0 \\
-        xgboost-cpu onnx psutil cloudpickle tornado
-    python benchmarks/against_tvm.py --python tvm-env/bin/python --keep tvm-tuned
+    make peers
+    python benchmarks/against_tvm.py --python build/tvm/bin/python --keep build/tvm-tuned
 
 TVM's libraries stay in the --keep folder, and a case that is there is not tuned again.
 """

@@ -3,7 +3,7 @@
 python benchmarks/cuda.py                      # tunes each of four cases for 60 s
 python benchmarks/cuda.py softmax --seconds 0  # only to see that it works
 
-It needs torch, and transformers for MiniLM, which is downloaded unless --models and --checkpoint
+`make peers-gpu` installs PyTorch. MiniLM is downloaded unless --models and --checkpoint
 say where it is. Both sides take tensors that are on the GPU. A "whole call" is timed by the clock
 until its result is complete. An operator is also timed "on the device", by events around a CUDA
 graph, which leaves out both sides' Python.

@@ -1,15 +1,22 @@
 """Export the benchmark's models that are published only for PyTorch.
 
-pip install torch transformers onnx onnxscript      # in an environment of its own
+pip install -r benchmarks/export-requirements.txt      # in an environment of its own
 python benchmarks/export_models.py --models models [--dynamo] [NAME ...]
+
+`make models` does both. SmolLM2 also needs onnxruntime-genai, whose builder writes it; `make peers`
+installs that and makes it.
 """
 
 import argparse
+import os
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import load_file
 from torch import nn
 
@@ -92,6 +99,19 @@ def resnet50():
     return classifier(FirstOutput(network))
 
 
+def mobilenetv2():
+    """Random weights, with batch norms fitted to random images so that no layer's output fades."""
+    torch.manual_seed(0)
+    config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    network = transformers.MobileNetV2ForImageClassification(config).train()
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        network(torch.randn(4, 3, 224, 224))
+    return classifier(FirstOutput(network))
+
+
 def distilbert():
     network = transformers.DistilBertModel.from_pretrained("distilbert/distilbert-base-uncased")
     mask = torch.ones(2, 9, dtype=torch.long).tril(7)  # padded, so that masking is traced
@@ -116,9 +136,27 @@ def distilgpt2_kv():
 MODELS = {
     "resnet18": lambda: classifier(ResNet18()),
     "resnet50": resnet50,
+    "mobilenetv2": mobilenetv2,
     "distilbert": distilbert,
     "distilgpt2_kv": distilgpt2_kv,
 }
+
+# The precision that onnxruntime-genai's builder is asked for.
+BUILT = {"smollm2": "fp32", "smollm2_int4": "int4"}
+
+
+def build_smollm2(file: Path, precision: str) -> None:
+    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+        command = [
+            *(sys.executable, "-m", "onnxruntime_genai.models.builder"),
+            *("--model_name", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+            *("--precision", precision, "--execution_provider", "cpu"),
+            *("--output", folder, "--cache_dir", constants.HF_HUB_CACHE),
+            *("--extra_options", "hf_token=false", f"filename={file.name}"),
+        ]
+        subprocess.run(command, check=True, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})
+        for name in (f"{file.name}.data", file.name):
+            Path(folder, name).replace(file.with_name(name))
 
 
 def export(name: str, file: Path, dynamo: bool) -> None:
@@ -129,22 +167,27 @@ def export(name: str, file: Path, dynamo: bool) -> None:
     else:
         how = {"dynamic_axes": dict(zip(inputs, axes, strict=True)) | outputs, "opset_version": 17}
     names = {"input_names": list(inputs), "output_names": list(outputs)}
+    partial = file.with_suffix(".part.onnx")  # so that a run that is cut short leaves no model
     torch.onnx.export(
-        module.eval(), examples, file, dynamo=dynamo, external_data=False, **names, **how
+        module.eval(), examples, partial, dynamo=dynamo, external_data=False, **names, **how
     )
+    partial.replace(file)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS | BUILT))
     parser.add_argument("--models", type=Path, default=Path("models"), help="the folder to fill")
     parser.add_argument("--dynamo", action="store_true", help="use PyTorch's newer exporter")
     args = parser.parse_args()
-    if not set(args.names) <= set(MODELS):
-        parser.error(f"the models are {', '.join(MODELS)}")
+    if not set(args.names) <= set(MODELS | BUILT):
+        parser.error(f"the models are {', '.join(MODELS | BUILT)}")
     args.models.mkdir(parents=True, exist_ok=True)
     for name in args.names or MODELS:
-        export(name, file := args.models / f"{name}{'_dynamo' * args.dynamo}.onnx", args.dynamo)
+        if name in BUILT:
+            build_smollm2(file := args.models / f"{name}.onnx", BUILT[name])
+        else:
+            export(name, file := args.models / f"{name}{'_dynamo' * args.dynamo}.onnx", args.dynamo)
         print(file)

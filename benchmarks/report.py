@@ -15,11 +15,12 @@ from loopwright.errors import suggest
 from loopwright.target import default_threads, host_target
 
 
-def parser_for(description: str) -> argparse.ArgumentParser:
+def parser_for(description: str, saves: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--json", type=Path, help="also save the results in this file")
+    if saves:
+        parser.add_argument("--json", type=Path, help="also save the results in this file")
     return parser
 
 

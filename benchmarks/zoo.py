@@ -66,6 +66,13 @@ def continuation(
     return decoding(rng.integers(0, vocabulary, (batch, new)), cache)
 
 
+def smollm2(batch: int, new: int, past: int) -> Feeds:
+    """Its graph takes the positions from the mask."""
+    feeds = continuation(batch, new, past, layers=30, heads=3, vocabulary=49152)
+    del feeds["position_ids"]
+    return feeds
+
+
 def greedy(run: Callable[[Feeds], list], prompt: list[int], start: Feeds) -> list[int]:
     """The 50 likeliest tokens, one after another. `start` are feeds with an empty cache."""
     cache = [value for name, value in start.items() if name.startswith("past")]
@@ -92,11 +99,15 @@ class Entry:
     dims: dict | None  # to tune for; None tunes from the inputs of the first timed case
     timed: dict[str, tuple[tuple[int, ...], float]]  # label -> arguments of `feeds`, and the bar
     checked: list[tuple[int, ...]]
-    amplifies_rounding: bool = False
+    # For a model that magnifies rounding, which oracle.py judges layer by layer: the float tensors
+    # to cut it at, besides the 8-bit ones.
+    cuts: tuple[str, ...] | None = None
 
 
 _SENTENCES = [(1, 1), (1, 2), (2, 7), (3, 16), (4, 33), (5, 64), (6, 127), (7, 200), (8, 128)]
 _LENGTHS = {"batch_size": 1, "sequence_length": [16, 128]}
+# What enters each of Piper's four flows, and its vocoder.
+_FLOWS = (*(f"/flow/flows.{n}/Split_output_0" for n in (6, 4, 2, 0)), "/Mul_7_output_0")
 
 ZOO = {
     "resnet18": Entry(image, {"batch": 1}, {"": ((1,), 1.6)}, [(1,), (2,), (5,)]),
@@ -120,12 +131,30 @@ ZOO = {
         {"one token after 64": ((1, 1, 64), 1.1)},
         [(1, 7, 0), (1, 1, 64), (2, 3, 5)],
     ),
-    "piper": Entry(speech, None, {"61 phonemes": ((61,), 1.0)}, [(9,), (61,), (140,)], True),
+    "piper": Entry(speech, None, {"61 phonemes": ((61,), 1.0)}, [(9,), (61,), (140,)], _FLOWS),
     "minilm_quantized": Entry(
         sentence,
         _LENGTHS,
         {"16 tokens": ((1, 16), 1.0), "128 tokens": ((1, 128), 1.0)},
-        [(3, 37), *((1, length) for length in range(8, 136, 2))],  # chance decides each error
-        True,
+        [(3, 37), *((1, length) for length in range(8, 136, 2))],
+        cuts=(),
     ),
+}
+
+# What quantize_models.py makes.
+QUANTIZED = {
+    "minilm_int8": ZOO["minilm_quantized"],
+    **{
+        f"{network}_{form}": Entry(image, {"batch": 1}, {"": ((1,), 1.0)}, [(1,), (2,)], cuts=())
+        for network in ("resnet18", "resnet50", "mobilenetv2")
+        for form in ("int8", "uint8")
+    },
+}
+
+_NEXT_TOKEN = {"one token after 64": ((1, 1, 64), 1.0)}
+
+LANGUAGE_MODELS = {
+    "smollm2": Entry(smollm2, None, _NEXT_TOKEN, [(1, 7, 0), (1, 1, 64)]),
+    # This file lets onnxruntime round its activations to 8 bits, so that is no reference for it.
+    "smollm2_int4": Entry(smollm2, None, _NEXT_TOKEN, []),
 }

@@ -1,6 +1,6 @@
 """Does the learning earn its place? The full search, search without the model, and random picks.
 
-    python benchmarks/learning.py                       # nine workloads, four seeds; 12 minutes
+    python benchmarks/learning.py                       # every workload, four seeds
     python benchmarks/learning.py dense conv matmul --trials 200 --seeds 5
 
 Each run's best schedule after so many trials is timed again, with all the others interleaved, and
@@ -63,6 +63,10 @@ def bests_by_trials(dag, strategy, seed, marks, threads):
     return [leaders[max(spent for spent in leaders if spent <= mark)] for mark in marks]
 
 
+def median_and_range(speeds):
+    return f"{statistics.median(speeds):.2f}x ({min(speeds):.2f}-{max(speeds):.2f})"
+
+
 def compare(report, name, args):
     dag = WORKLOADS[name]()
     marks = sorted({max(args.trials // parts, 1) for parts in (8, 4, 2, 1)})
@@ -81,9 +85,7 @@ def compare(report, name, args):
     for strategy, seeds in runs.items():
         cells = {"": STRATEGIES[strategy]}
         for mark, schedules in zip(marks, zip(*seeds, strict=True), strict=True):
-            speeds = [speed[schedule] for schedule in schedules]
-            spread = f"({min(speeds):.2f}-{max(speeds):.2f})"
-            cells[f"{mark} trials"] = f"{statistics.median(speeds):.2f}x {spread}"
+            cells[f"{mark} trials"] = median_and_range([speed[each] for each in schedules])
         report.row(cells)
     return {
         mark: {
@@ -92,6 +94,15 @@ def compare(report, name, args):
         }
         for place, mark in enumerate(marks)
     }
+
+
+def tabulate(report, names, workloads, trials):
+    report.table(f"Every workload after {trials} trials")
+    for name, workload in zip(names, workloads, strict=True):
+        cells = {"workload": name}
+        for strategy, logs in workload[trials].items():
+            cells[STRATEGIES[strategy]] = median_and_range(list(map(math.exp, logs)))
+        report.row(cells)
 
 
 def summarize(report, workloads):
@@ -111,12 +122,7 @@ def summarize(report, workloads):
 def main():
     parser = parser_for(__doc__)
     add = parser.add_argument
-    add(
-        "workloads",
-        nargs="*",
-        default=[name for name in WORKLOADS if name not in ("dense", "conv", "attention")],
-        help=", ".join(WORKLOADS),
-    )
+    add("workloads", nargs="*", help=", ".join(WORKLOADS))
     add("--trials", type=int, default=40, help="in each run")
     add("--seeds", type=int, default=4)
     add("--threads", type=int, default=min(2, default_threads()))
@@ -124,6 +130,7 @@ def main():
     report = Report(args)
     names = choose(parser, args.workloads, list(WORKLOADS))
     workloads = [compare(report, name, args) for name in names]
+    tabulate(report, names, workloads, args.trials)
     if args.seeds > 1:
         summarize(report, workloads)
 

@@ -1,14 +1,16 @@
 """Real models against onnxruntime and OpenVINO. Each model is tuned once, for all the parts:
 
     speed      tuned and untuned, against the faster library
-    agreement  with onnxruntime at several sizes; DistilGPT-2's greedy tokens; MiniLM's limit
+    agreement  with onnxruntime at several sizes; DistilGPT-2's greedy tokens; MiniLM's limit.
+               Piper and the quantised models are judged layer by layer against float64
     startup    seconds to compile and to load, and peak memory (MiniLM and ResNet-50)
     serving    MiniLM on one thread, and on shuffled traffic of sizes that it has not seen
 
     python benchmarks/models.py --models DIR --records r.db
     python benchmarks/models.py minilm --records r.db --seconds 0 --parts speed   # time it again
 
-MiniLM and Piper are downloaded if DIR lacks them; export_models.py makes the others.
+MiniLM and Piper are downloaded if DIR lacks them; `make peers` makes the others.
+SmolLM2 and those that end in int8 or uint8 run only when they are named.
 """
 
 import os
@@ -22,6 +24,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
+from oracle import FLOAT_TOLERANCE, MAGNIFIED_TOLERANCE, STEP_TOLERANCE, Oracle, worst_errors
 from report import (
     Report,
     add_timing_flags,
@@ -33,11 +37,12 @@ from report import (
     verdict,
     workspace,
 )
-from zoo import ZOO, Entry, continuation, greedy, locate, sentence
+from zoo import LANGUAGE_MODELS, QUANTIZED, ZOO, Entry, continuation, greedy, locate, sentence
 
 import loopwright as lw
 from loopwright.api.bench import OURS, Contender, Match, relative_error, replay_traffic
 
+ENTRIES = ZOO | QUANTIZED | LANGUAGE_MODELS
 TOLERANCE = 1e-4
 UNTUNED_BAR = 0.8
 PROMPT = [464, 3139, 286, 4881, 318]  # "The capital of France is"
@@ -85,6 +90,12 @@ def check(subject, what, found, allowed, holds):
 
 def agreement(subject, args, folder):
     cases = [subject.entry.feeds(*sizes) for sizes in subject.entry.checked]
+    if not cases:
+        note(f"{subject.name}: there is no reference to check it against")
+        return
+    if subject.entry.cuts is not None:
+        yield from layer_by_layer(subject, args, cases)
+        return
     with Contender("onnxruntime", subject.file, args.threads) as reference:
         expected = outputs_of(reference, cases)
         if subject.name.startswith("distilgpt2"):
@@ -94,14 +105,10 @@ def agreement(subject, args, folder):
             yield check(
                 subject, "greedy tokens from an empty past", f"{same} equal", 50, same == 50
             )
-    allowed = TOLERANCE
-    if subject.entry.amplifies_rounding:  # as closely as onnxruntime agrees with itself
-        with Contender("onnxruntime", subject.file, args.threads, optimize=False) as plain:
-            allowed = max(allowed, *map(relative_error, outputs_of(plain, cases), expected))
     for kind, model in subject.models.items():
         error = max(map(relative_error, map(model.run, cases), expected))
-        what = f"{kind}, worst error at {len(cases)} sizes"
-        yield check(subject, what, f"{error:.1e}", f"{allowed:.1e}", error <= allowed)
+        what = f"{kind}, worst difference from onnxruntime at {len(cases)} sizes"
+        yield check(subject, what, f"{error:.1e}", f"{TOLERANCE:.0e}", error <= TOLERANCE)
     if subject.name == "minilm":
         try:
             subject.best.run(sentence(1, 513))
@@ -111,13 +118,35 @@ def agreement(subject, args, folder):
             yield check(subject, "513 tokens", "a result", "an error", False)
 
 
+def layer_by_layer(subject, args, cases):
+    source = onnx.load(subject.file)
+    oracle = Oracle(source, subject.entry.cuts)
+    for kind, model in subject.models.items():
+        records = kind == "tuned" and args.records
+        exposed = lw.compile(oracle.exposed, records=records, threads=args.threads)
+        errors = [worst_errors(oracle.audit(feeds, exposed.run(feeds))) for feeds in cases]
+        steps, share = np.max(errors, axis=0)
+        found = {"worst float layer against float64": (share, FLOAT_TOLERANCE)}
+        if subject.entry.cuts:
+            whole = Oracle(source)
+            error = max(whole.audit(feeds, model.run(feeds))[0].error for feeds in cases)
+            found["whole model against float64"] = error, MAGNIFIED_TOLERANCE
+        else:
+            found["8-bit values, steps past a tie"] = steps, STEP_TOLERANCE
+            moved = (relative_error(model.run(feeds), exposed.run(feeds)[:1]) for feeds in cases)
+            found["change of the output when the layers are outputs too"] = max(moved), 0
+        for what, (error, bar) in found.items():
+            what = f"{kind}, {what}, at {len(cases)} sizes"
+            yield check(subject, what, f"{error:.1e}", f"{bar:g}", error <= bar)
+
+
 def outputs_of(contender, cases):
     contender.feed(cases)
     return [contender.outputs(case) for case in range(len(cases))]
 
 
 def startup(subject, args, folder):
-    if not subject.name.startswith(("minilm", "resnet50")) or "quantized" in subject.name:
+    if subject.name not in ("minilm", "resnet50"):
         return
     records = args.records if "tuned" in subject.models else False
     script = (
@@ -188,7 +217,7 @@ def traffic(count: int) -> list[tuple[int, int]]:
 
 PARTS = {
     "speed": (speed, "Milliseconds, and speed against the faster library (quartiles)"),
-    "agreement": (agreement, "Agreement with onnxruntime, as a share of the largest output"),
+    "agreement": (agreement, "Agreement, as a share of the largest output"),
     "startup": (startup, "Compiling, loading and memory"),
     "serving": (serving, "Serving, against the faster library"),
 }
@@ -196,7 +225,7 @@ PARTS = {
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("names", nargs="*", help=f"prefixes of: {', '.join(ZOO)}")
+    parser.add_argument("names", nargs="*", help=f"prefixes of: {', '.join(ENTRIES)}")
     parser.add_argument(
         "--models", type=Path, default=Path("models"), help="the ONNX files' folder"
     )
@@ -211,12 +240,12 @@ def main() -> None:
     report, rows = Report(args), {part: [] for part in args.parts}
     try:
         with workspace(args) as folder:
-            for name in choose(parser, args.names, list(ZOO)):
+            for name in choose(parser, args.names, list(ENTRIES)) if args.names else ZOO:
                 if (file := locate(name + "_dynamo" * args.dynamo, args.models)) is None:
-                    note(f"{name}: skipped, since export_models.py has not put it in {args.models}")
+                    note(f"{name}: skipped, since `make peers` has not put it in {args.models}")
                     continue
                 if args.seconds:
-                    tune(file, ZOO[name], args, args.threads, args.seconds)
+                    tune(file, ENTRIES[name], args, args.threads, args.seconds)
                 models = {
                     kind: lw.compile(file, records=used and args.records, threads=args.threads)
                     for kind, used in records.items()
@@ -225,7 +254,9 @@ def main() -> None:
                     sources = Counter(kernel.source for kernel in models["tuned"].kernels)
                     note(f"{name}: kernels {dict(sources)}")
                 for part, found in rows.items():
-                    for row in PARTS[part][0](Subject(name, file, ZOO[name], models), args, folder):
+                    for row in PARTS[part][0](
+                        Subject(name, file, ENTRIES[name], models), args, folder
+                    ):
                         note("  " + " | ".join(map(str, row[0].values())))
                         found.append(row)
     finally:
@@ -234,7 +265,7 @@ def main() -> None:
             for cells, data in rows[part]:
                 report.row(cells, **data)
     if any(cells["verdict"] != verdict(True) for cells, _ in rows.get("agreement", ())):
-        sys.exit("a model does not agree with onnxruntime")
+        sys.exit("a model does not agree with its reference")
 
 
 if __name__ == "__main__":

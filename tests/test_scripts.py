@@ -43,3 +43,12 @@ def test_the_operator_suite_agrees_with_onnxruntime(tmp_path):
 def test_the_records_benchmark_gets_right_answers():
     sizes = ["--count=500", "--workloads=5", "--lookups=20", "--clients=4", "--seconds=0.5"]
     assert run("benchmarks/records.py", "--databases=sqlite", *sizes).endswith("| 0 |\n")
+
+
+def test_a_quantised_models_difference_is_traced(tmp_path):
+    run("benchmarks/quantize_models.py", "minilm_int8", "--models", tmp_path)
+    flags = ["--models", tmp_path, "--json", saved := tmp_path / "results.json"]
+    run("benchmarks/trace_difference.py", "minilm_int8", "--sizes", "4,128", *flags)
+    (difference,), (ours, _) = json.loads(saved.read_text())["tables"].values()
+    assert ours["first layer at fault"] == "none"
+    assert abs(float(difference["float64"]) - int(difference["ours"])) <= 0.501

@@ -1,7 +1,7 @@
-"""Published and exported models agree with onnxruntime, untuned, at several sizes.
+"""Published and exported models agree with onnxruntime or with float64, untuned, at several sizes.
 
-Models that exist only for PyTorch are looked for in $LOOPWRIGHT_MODELS, or else in `models`;
-benchmarks/export_models.py makes them.
+Models that are not published as ONNX are looked for in $LOOPWRIGHT_MODELS, or else in `models`;
+`make models` makes them.
 """
 
 import os
@@ -9,12 +9,13 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import loopwright as lw
 from benchmarks import zoo
+from benchmarks.oracle import MAGNIFIED_TOLERANCE, Oracle, faults
 from loopwright import frontend
-from loopwright.api.bench import relative_error
 from loopwright.graph import ir
 from loopwright.graph.pipeline import prepare
 from loopwright.graph.traversal import nodes_in
@@ -30,11 +31,11 @@ def file_of(name):
         file = zoo.locate(name, Path(os.environ.get("LOOPWRIGHT_MODELS", "models")))
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
-    return file or pytest.skip(f"{name} has not been exported")
+    return file or pytest.skip(f"{name} is missing; `make models` makes it")
 
 
 def feeds_of(name):
-    entry = zoo.ZOO[name.removesuffix("_dynamo")]
+    entry = (zoo.ZOO | zoo.QUANTIZED)[name.removesuffix("_dynamo")]
     return [entry.feeds(*sizes) for sizes in entry.checked]
 
 
@@ -46,29 +47,40 @@ def test_agrees_to_a_ten_thousandth(name):
         assert_close(model.run(feeds), peer.run(None, feeds), 1e-4)
 
 
-def distances(name, all_sizes):
-    """For each input: ours from the nearer of onnxruntime's two answers, and theirs apart."""
-    file = file_of(name)
-    model, peers = lw.compile(file, records=False), (session_of(file), session_of(file, True))
-    rows = []
-    for sizes in all_sizes:
-        feeds = zoo.ZOO[name].feeds(*sizes)
-        ours, plain, fast = model.run(feeds), *(peer.run(None, feeds) for peer in peers)
-        nearer = min(relative_error(ours, plain), relative_error(ours, fast))
-        rows.append((nearer, relative_error(fast, plain)))
-    return np.transpose(rows)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "minilm_quantized",
+        "minilm_int8",
+        "resnet18_int8",
+        "resnet50_uint8",
+        "mobilenetv2_int8",
+        "mobilenetv2_uint8",
+    ],
+)
+def test_every_8_bit_value_is_a_rounding_of_the_exact_one(name):
+    oracle = Oracle(onnx.load(file := file_of(name)))
+    model, exposed = (lw.compile(source, records=False) for source in (file, oracle.exposed))
+    for feeds in feeds_of(name)[::8]:
+        layers = oracle.audit(feeds, exposed.run(feeds))
+        assert sum(layer.is_rounded for layer in layers) >= 30
+        assert faults(layers) == {}
+        # So the layers that were judged are those of the model as users compile it.
+        np.testing.assert_array_equal(model.run(feeds)[0], layers[-1].found)
 
 
-def test_quantised_minilm_agrees_as_closely_as_onnxruntime_does_with_itself():
-    """An input's error is either float32's or, once any rounding flips, some percent."""
-    ours, theirs = distances("minilm_quantized", zoo.ZOO["minilm_quantized"].checked)
-    assert ours.mean() <= theirs.mean()
-    assert np.quantile(ours, 0.1) <= 1e-6
+def test_each_stage_of_piper_agrees_with_float64():
+    oracle = Oracle(onnx.load(file_of("piper")), zoo.ZOO["piper"].cuts)
+    exposed = lw.compile(oracle.exposed, records=False)
+    for feeds in feeds_of("piper"):
+        assert faults(oracle.audit(feeds, exposed.run(feeds))) == {}
 
 
-def test_piper_agrees_as_closely_as_onnxruntime_does_with_itself():
-    ours, theirs = distances("piper", [(9,), (24,), (33,), (47,), (61,)])
-    assert ours.max() <= max(1e-4, theirs.max())
+def test_the_whole_of_piper_agrees_with_float64():
+    oracle, model = Oracle(onnx.load(file := file_of("piper"))), lw.compile(file, records=False)
+    for feeds in feeds_of("piper"):
+        (sound,) = oracle.audit(feeds, model.run(feeds))
+        assert sound.error <= MAGNIFIED_TOLERANCE
 
 
 def test_minilm_refuses_a_length_past_its_position_table():

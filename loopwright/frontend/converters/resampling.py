@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any, TypeVar
 
-import numpy as np
-
-from loopwright.compute_dag import Extent, index
-from loopwright.errors import InputError, ShapeError, UnsupportedError
+from loopwright.compute_dag import Extent, index, where
+from loopwright.errors import InputError, ShapeError
 from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
 from loopwright.graph import ir, ops
-from loopwright.graph.builder import shape_now
+from loopwright.graph.builder import name_size, require, shape_now
 from loopwright.graph.ops import sampling
+from loopwright.graph.ops.resize import Scale
 from loopwright.graph.values import sizes_of
 
 _T = TypeVar("_T")
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
-_POLICIES = {"not_larger": min, "not_smaller": max}
+_POLICIES = ("stretch", "not_larger", "not_smaller")
+#: A length times a scale such as 2 or 0.75 needs no rounding, so the size can stay an expression.
+_EXACT_DENOMINATOR = 64
 
 
 def _given(node: Node, place: int) -> bool:
@@ -39,34 +38,44 @@ def _by_axis(node: Node, what: str, values: Sequence[_T], defaults: Sequence[_T]
 
 
 def _scaled(length: Extent, scale: float) -> Extent:
-    """floor(length * scale). A scale stands for the simplest ratio that rounds to it: 7/10."""
+    """floor(length * scale), with the product rounded to float32 as onnxruntime rounds it."""
     if not 0 < scale < 2**31:
         raise InputError(f"a scale must be positive and finite, not {scale}")
-    ratio = Fraction(scale).limit_denominator(1000)
-    if np.float32(float(ratio)) != np.float32(scale):
-        ratio = Fraction(scale)
-    return index.as_extent(length * ratio.numerator // ratio.denominator)
+    numerator, denominator = scale.as_integer_ratio()
+    if denominator <= _EXACT_DENOMINATOR:
+        return index.as_extent(length * numerator // denominator)
+    product = ops.cast(length, "float32") * scale
+    size: Extent = sizes_of(product.astype("int64"), signed=False)
+    return size
 
 
-def _from_scales(node: Node, given: Sequence[float]) -> tuple[list[Extent], list[float | None]]:
+def _from_scales(node: Node, given: Sequence[float]) -> tuple[list[Extent], list[Scale]]:
     scales = _by_axis(node, "scales", given, [1.0] * node[0].ndim)
     return list(map(_scaled, shape_now(node[0]), scales)), list(scales)
 
 
-def _from_sizes(node: Node) -> tuple[list[Extent], list[float | None]]:
+def _from_sizes(node: Node) -> tuple[list[Extent], list[Scale]]:
     old, policy = shape_now(node[0]), node.attr("keep_aspect_ratio_policy") or "stretch"
     if policy == "stretch":
         return _by_axis(node, "sizes", node.extents(3), old), [None] * len(old)
-    policy = node.choice("keep_aspect_ratio_policy", ["stretch", *_POLICIES])
-    limits: list[Any] = _by_axis(
-        node, "sizes", node.constant(3).ravel().tolist(), [None] * len(old)
-    )
-    known = {a: n for a, n in enumerate(old) if limits[a] is not None and isinstance(n, int) and n}
-    if len(known) < sum(limit is not None for limit in limits):
-        raise UnsupportedError(f"keeping the aspect ratio needs fixed sizes, not {old}")
-    scale = _POLICIES[policy](limits[axis] / length for axis, length in known.items())
-    shape = [math.floor(scale * known[a] + 0.5) if a in known else n for a, n in enumerate(old)]
-    return shape, [scale if axis in known else None for axis in range(len(old))]
+    larger = node.choice("keep_aspect_ratio_policy", _POLICIES) == "not_smaller"
+    limits: list[Any] = _by_axis(node, "sizes", node.extents(3), [None] * len(old))
+    ratios = [pair for pair in zip(limits, old, strict=True) if pair[0] is not None]
+    for _, length in ratios:
+        require(length > 0, "an image of shape {} has no aspect ratio to keep", old)
+    above, below = ratios[0]
+    for limit, length in ratios[1:]:
+        wins = limit * below > above * length if larger else limit * below < above * length
+        above, below = _size(where(wins, limit, above)), _size(where(wins, length, below))
+    shape = [
+        length if limit is None else _size((2 * above * length + below) // (2 * below))
+        for limit, length in zip(limits, old, strict=True)
+    ]
+    return shape, [None if limit is None else (above, below) for limit in limits]
+
+
+def _size(value: Extent) -> Extent:
+    return name_size(index.as_extent(value))
 
 
 @converter("Resize", "Upsample")
@@ -81,7 +90,7 @@ def resize(node: Node) -> ir.Node:
         else _from_sizes(node)
     )
     coordinates, regions = node.attr("coordinate_transformation_mode"), []
-    if coordinates == "tf_crop_and_resize":
+    if coordinates == "tf_crop_and_resize" and _given(node, 1):
         roi = node.constant(1).ravel().tolist()
         pairs = list(zip(roi, roi[len(roi) // 2 :], strict=False))
         regions = _by_axis(node, "roi", pairs, [(0.0, 1.0)] * len(shape))
@@ -105,9 +114,8 @@ def _upsample(node: Node) -> ir.Node:
     given = node.attr("scales") if node.opset < 9 else node.constant(1).ravel().tolist()
     shape, scales = _from_scales(node, given)
     mode = _OLD_MODES.get(node.attr("mode"), node.attr("mode"))
-    rounding = "ceil" if max(given, default=1) <= 1 else "floor"
     y: ir.Node = ops.resize(
-        node[0], shape=shape, scales=scales, mode=mode, coordinates="asymmetric", rounding=rounding
+        node[0], shape=shape, scales=scales, mode=mode, coordinates="asymmetric", rounding="simple"
     )
     return y
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from loopwright.compute_dag import Expr, Extent, Tensor, cast, compute, index, reduce_axis, where
 from loopwright.compute_dag import functions as fn
-from loopwright.compute_dag.dtypes import FLOATS, INDEX, INTEGER_RANGE
+from loopwright.compute_dag.dtypes import FLOATS, INDEX, INTEGER_RANGE, ITEM_BYTES
 from loopwright.compute_dag.scalar import TRUE, all_of
 from loopwright.errors import InputError, suggest
 from loopwright.graph.builder import require
@@ -31,23 +31,33 @@ _ROUNDINGS = {
     "ceil": fn.ceil,
 }
 _RADIUS = {"linear": 1, "cubic": 2}
+_TIE = 1e-6  # how far from a half onnxruntime lets a float32 coordinate be, and still be a tie
+
+#: A float32 number, a numerator and a denominator, or None for the ratio of the lengths.
+Scale = float | tuple[Extent, Extent] | None
 
 
 @dataclass(frozen=True, slots=True)
 class _Stretch:
-    """How one axis is resized. Without a `scale`, it is the ratio of the lengths."""
+    """How one axis is resized."""
 
     old: Extent
     new: Extent
-    scale: float | None
+    scale: Scale
     coordinates: str
     region: Sequence[float]
 
+    @property
+    def ratio(self) -> tuple[Extent, Extent]:
+        """The scale as a numerator and a denominator, where it is not a number."""
+        return self.scale if isinstance(self.scale, tuple) else (self.new, self.old)
+
     def shrink(self, x: Expr) -> Expr:
         """x / scale, with ties kept exact where the scale is a ratio."""
-        if self.scale is None:
-            return x * cast(self.old, x.dtype) / cast(self.new, x.dtype)
-        return x / self.scale
+        if isinstance(self.scale, float | int):
+            return x / self.scale
+        numerator, denominator = self.ratio
+        return x * cast(denominator, x.dtype) / cast(numerator, x.dtype)
 
     def source(self, position: Expr, dtype: str = "float64") -> Expr:
         """The coordinate in the input that an output position samples."""
@@ -57,7 +67,7 @@ class _Stretch:
             case "half_pixel":
                 return centred
             case "half_pixel_symmetric":
-                return (old - self.shrink(new)) / 2 + centred
+                return self._margin(old, new) + self.shrink(x + 0.5) - 0.5
             case "pytorch_half_pixel":
                 return where(new > 1, centred, 0)
             case "align_corners":
@@ -69,6 +79,12 @@ class _Stretch:
         start, end = self.region
         along = where(new > 1, x * (end - start) * (old - 1) / (new - 1), 0)
         return where(new > 1, start, (start + end) / 2).astype(dtype) * (old - 1) + along
+
+    def _margin(self, old: Expr, new: Expr) -> Expr:
+        """Half of the input that rounding the output's length leaves out."""
+        if isinstance(self.scale, float | int):
+            return old / 2 * (1 - new / (old * self.scale))
+        return (old - self.shrink(new)) / 2
 
     def inside(self, position: Expr) -> Expr:
         if self.coordinates != "tf_crop_and_resize":
@@ -89,7 +105,7 @@ def resize(
     x: Tensor,
     *,
     shape: Sequence[Extent],
-    scales: Sequence[float | None] = (),
+    scales: Sequence[Scale] = (),
     regions: Sequence[Sequence[float]] = (),
     mode: str = "nearest",
     coordinates: str = "half_pixel",
@@ -99,8 +115,12 @@ def resize(
     exclude_outside: bool = False,
     fill: float = 0.0,
 ) -> Tensor:
-    """`x` resampled to `shape`, as ONNX's Resize defines it; `scales` and `regions` are by axis."""
-    for given, known in ((mode, MODES), (coordinates, COORDINATES), (rounding, _ROUNDINGS)):
+    """`x` resampled to `shape`, as ONNX's Resize defines it; `scales` and `regions` are by axis.
+
+    The `rounding` "simple" is that of opset 10: up on an axis that shrinks, and otherwise down.
+    """
+    roundings = (*_ROUNDINGS, "simple")
+    for given, known in ((mode, MODES), (coordinates, COORDINATES), (rounding, roundings)):
         if given not in known:
             raise InputError(f"resize has no mode {given!r}; {suggest(given, known)}")
     scales, regions = scales or [None] * x.ndim, regions or [(0.0, 1.0)] * x.ndim
@@ -130,6 +150,10 @@ def resize(
 
 
 def _nearest(stretch: _Stretch, position: Expr, rounding: str) -> Expr:
+    is_number = isinstance(stretch.scale, float | int)
+    if rounding == "simple":
+        up, down = (_nearest(stretch, position, way) for way in ("ceil", "floor"))
+        return where(stretch.shrink(cast(1, "float64")) > 1, up, down)
     factor = index.as_extent(stretch.new // stretch.old) if stretch.old != 0 else 0
     whole = isinstance(factor, int) and stretch.old * factor == stretch.new
     if whole and stretch.scale in (None, factor):
@@ -137,7 +161,11 @@ def _nearest(stretch: _Stretch, position: Expr, rounding: str) -> Expr:
         if floors or (stretch.coordinates == "half_pixel" and rounding.startswith("round")):
             return position // factor
     # A given scale is a rounded float32, and 11 / 1.1 should still land on 10.
-    source = stretch.source(position, "float64" if stretch.scale is None else "float32")
+    is_single = is_number and stretch.coordinates != "half_pixel_symmetric"
+    source = stretch.source(position, "float32" if is_single else "float64")
+    if is_single and rounding.startswith("round"):
+        half = fn.floor(source) + 0.5
+        source = where(abs(source - half) <= _TIE, half, source)
     return stretch.clamp(_ROUNDINGS[rounding](source))
 
 
@@ -156,11 +184,12 @@ def _interpolate(
     spread = cast(1, "float64")
     if antialias:
         spread = fn.maximum(stretch.shrink(spread), 1)
-        if stretch.scale is None:
-            needed = index.ceildiv(reach * stretch.old, fn.maximum(stretch.new, 1))
-            reach = index.as_extent(fn.maximum(needed, reach))
-        else:
+        if isinstance(stretch.scale, float | int):
             reach = math.ceil(_RADIUS[mode] / min(stretch.scale, 1))
+        else:
+            numerator, denominator = stretch.ratio
+            needed = index.ceildiv(reach * denominator, fn.maximum(numerator, 1))
+            reach = index.as_extent(fn.maximum(needed, reach))
 
     def neighbour(position: Expr, tap: Expr) -> Expr:
         return fn.floor(stretch.source(position)) + cast(tap + 1 - reach, "float64")
@@ -171,7 +200,7 @@ def _interpolate(
         value = fn.maximum(1 - distance, 0) if mode == "linear" else cubic_weight(distance, a)
         return where((at >= 0) & (at < cast(stretch.old, at.dtype)), value, 0) if exclude else value
 
-    dtype = "float64" if x.dtype in ("float64", "int32", "int64") else "float32"
+    dtype = "float32" if x.dtype == "float32" or ITEM_BYTES[x.dtype] < 4 else "float64"
     table = (stretch.new, 2 * reach)
     raw = compute(table, weight, "raw_weights")
     t = reduce_axis(2 * reach, "t")
@@ -184,7 +213,9 @@ def _interpolate(
     def total(*at: Expr) -> Expr:
         k = reduce_axis(2 * reach)
         pixel = x[*at[:axis], stretch.clamp(neighbour(at[axis], k)), *at[axis + 1 :]]
-        return fn.sum(cast(pixel, dtype) * weights[at[axis], k], k)
+        term = cast(pixel, dtype) * weights[at[axis], k]
+        # The table is wider than the filter, and a NaN must not spread to its far ends.
+        return fn.sum(where(weights[at[axis], k] == 0, 0, term) if antialias else term, k)
 
     return compute((*x.shape[:axis], stretch.new, *x.shape[axis + 1 :]), total, f"along_{axis}")
 

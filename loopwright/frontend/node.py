@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from loopwright.compute_dag import Extent
 from loopwright.errors import InputError, ShapeError, UnsupportedError
 from loopwright.frontend import schemas
 from loopwright.frontend.extensions import MICROSOFT
+from loopwright.frontend.precision import convert_promoted, convert_widened
 from loopwright.frontend.source import domain_of
 from loopwright.frontend.tensors import is_four_bit, read_four_bit, read_sparse, read_tensor
 from loopwright.graph import ir
@@ -38,6 +41,8 @@ class Node:
         self.schema = schemas.find_schema(self.domain, self.op_type, self.opset)
         self.outputs = tuple(proto.output)
         self.inputs = [self._input(name) if name else None for name in proto.input]
+        #: The inputs in the model's own types; `inputs` may be wider.
+        self.stored = self.inputs
         self.attributes: dict[str, AttributeProto] = {}
         for attribute in proto.attribute:
             if not attribute.ref_attr_name:
@@ -50,6 +55,12 @@ class Node:
         if is_four_bit(stored) and (self.domain, self.op_type) in _DEQUANTIZERS:
             return constant(read_four_bit(stored, self.frame.model.folder))
         return self.frame.value(name)
+
+    def with_inputs(self, inputs: Sequence[ir.Node | None]) -> Node:
+        """The same node, on the same values in other types."""
+        other = copy.copy(self)
+        other.inputs = list(inputs)
+        return other
 
     def __getitem__(self, place: int) -> ir.Node:
         if (value := self.optional(place)) is None:
@@ -111,11 +122,14 @@ class Node:
 
     def known(self, place: int) -> np.ndarray | None:
         """The input's data, if it is a constant."""
-        return array_of(self.optional(place))
+        if (value := self.optional(place)) is None or isinstance(value, ir.Constant):
+            return array_of(value)
+        array = array_of(self.stored[place])
+        return None if array is None else array.astype(value.dtype)
 
     def constant(self, place: int) -> np.ndarray:
         """The input's data. If the model's inputs decide it, the model is specialised on them."""
-        if (array := array_of(self[place])) is not None:
+        if (array := self.known(place)) is not None:
             return array
         if 0 in (shape := self.shape(place)) and not dims_in(shape):
             return np.zeros([int(e) for e in shape if isinstance(e, int)], self.dtype(place))
@@ -156,8 +170,14 @@ class Node:
 
     def expand(self) -> list[ir.Node | None]:
         """The outputs, by the function with which the standard defines the operator."""
+        results: list[ir.Node | None]
+        results = convert_widened(partial(convert_promoted, Node._call_function), self)
+        return results
+
+    def _call_function(self) -> list[ir.Node | None]:
         schema = schemas.find_function(self.domain, self.op_type, self.opset)
         if schema is None:
             raise UnsupportedError(f"this form of {self.op_type} is not supported")
         body = schema.function(self.resolved(), self.types, self.opset)
-        return self.frame.call(body, self, schema.defaults, standard=True)
+        results: list[ir.Node | None] = self.frame.call(body, self, schema.defaults, standard=True)
+        return results

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from loopwright.frontend import converters
+from loopwright.frontend.precision import convert_widened
 
 if TYPE_CHECKING:
     from loopwright.frontend.node import Node
@@ -21,7 +22,10 @@ _converters: dict[tuple[str, str], Converter] = {}
 
 
 def converter(*names: str, domain: str = "") -> Callable[[_C], _C]:
-    """Registers a function for every version of these operators; it can ask for `node.opset`."""
+    """Registers a function for every version of these operators; it can ask for `node.opset`.
+
+    It is given float32 in place of float16, and its results are rounded back; see precision.py.
+    """
 
     def register(function: _C) -> _C:
         for name in names:
@@ -40,4 +44,5 @@ def _load() -> None:
 
 def find_converter(domain: str, name: str) -> Converter | None:
     _load()
-    return _converters.get((domain, name))
+    found = _converters.get((domain, name))
+    return None if found is None else functools.partial(convert_widened, found)

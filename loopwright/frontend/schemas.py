@@ -36,8 +36,8 @@ class _Input:
 class Schema:
     """One version of a standard operator, read once, since each access to it crosses into C++."""
 
-    def __init__(self, native: defs.OpSchema) -> None:
-        self.native = native
+    def __init__(self, native: defs.OpSchema, is_standard: bool = True) -> None:
+        self.native, self.is_standard = native, is_standard
         attributes: Mapping[str, Any] = native.attributes
         self.kinds = {name: int(a.type) for name, a in attributes.items()}
         self.required = [name for name, a in native.attributes.items() if a.required]
@@ -54,6 +54,13 @@ class Schema:
             for formal in native.inputs
         ]
         self.most_inputs, self.most_outputs = native.max_input, native.max_output
+        self.output_variables = [formal.type_str for formal in native.outputs]
+        self.gives_bool = any("bool" in text for out in native.outputs[:1] for text in out.types)
+
+    def inputs_typed_like(self, output: int) -> list[int]:
+        """The places of the inputs that share their type with an output."""
+        variable = self.output_variables[min(output, len(self.output_variables) - 1)]
+        return [place for place, formal in enumerate(self.inputs) if formal.variable == variable]
 
     @property
     def has_function(self) -> bool:
@@ -151,7 +158,7 @@ def find_schema(domain: str, name: str, opset: int) -> Schema | None:
         return Schema(defs.get_schema(name, opset, domain))
     except (defs.SchemaError, TypeError):  # the second for text or numbers that C++ cannot hold
         native = extension_schema(domain, name)
-        return None if native is None else Schema(native)
+        return None if native is None else Schema(native, is_standard=False)
 
 
 def find_function(domain: str, name: str, opset: int) -> Schema | None:

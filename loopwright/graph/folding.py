@@ -20,7 +20,7 @@ from loopwright.compute_dag import (
     index,
     scalar,
 )
-from loopwright.compute_dag.dtypes import INDEX
+from loopwright.compute_dag.dtypes import FLOATS, INDEX
 from loopwright.compute_dag.evaluate import apply_node, evaluate
 from loopwright.compute_dag.expr import is_op
 from loopwright.compute_dag.numerics import NUMPY_REDUCTIONS
@@ -116,7 +116,8 @@ def _evaluate_strided(stage: Tensor, known: Mapping[Tensor, np.ndarray]) -> np.n
     values = np.broadcast_to(value_of(term), space)
     if isinstance(stage.body, Reduce):
         over = tuple(range(stage.ndim, len(axes)))
-        wide = "float32" if stage.dtype == "float16" else stage.dtype
+        # NumPy keeps one running total unless it sums along the last axis.
+        wide = "float64" if stage.dtype in FLOATS else stage.dtype
         values = NUMPY_REDUCTIONS[stage.body.op].reduce(values, over, wide)
     return np.asarray(values, stage.dtype)
 

@@ -105,6 +105,7 @@ def _store(function: Any, args: Any, out: Any, report: Any, /, **attrs: Any) -> 
     sizes = [size for shape in shapes for size in shape]
     for place, size in enumerate(sizes):
         assert size >= 0, f"the shape function gave the size {size}"
+        assert size % 1 == 0, "the shape function gave a size that is not a whole number"
         out[place + 1] = size
     out[0] = 1
 

@@ -116,6 +116,14 @@ def test_overriding_a_built_in_shape_function(executor):
         run(floats(3), floats(1))
 
 
+def test_a_shape_function_must_give_whole_numbers():
+    g.register_shape_function("exp")(lambda x: (x[0] / 2,))
+    run = lw.compile(g.trace(lambda x: g.exp(x), T((Any,))), records=False)
+    assert run(floats(4)).shape == (2,)
+    with pytest.raises(lw.ShapeError, match="not a whole number"):
+        run(floats(5))
+
+
 def test_a_shape_function_cannot_make_an_operator_read_astray():
     g.register_shape_function("exp")(lambda x: (x[0] + 1,))
     with pytest.raises(lw.ShapeError, match="computes only"):

@@ -142,8 +142,22 @@ def test_attention_is_fused_when_its_mask_has_a_length_of_its_own(keys):
     body = "s = MatMul(q, k) u = Add(s, mask) p = Softmax(u) y = MatMul(p, v)"
     inputs = f"float[n, r, 8] q, float[n, 8, {keys}] k, float[n, t, 8] v, float[n, 1, m] mask"
     model = model_of(body, inputs)
-    assert operators(model) == {"attention": 1, "transpose": 1}
-    assert_agrees(model, *(feeds_for(model, n=2, r=3, t=5, s=5, m=m) for m in (5, 1)))
+    assert (operators(model)["attention"], operators(model)["matmul"]) == (1, 0)
+    assert operators(model)["broadcast_to"] == (keys == "s")  # the mask may stretch one key
+    sizes = [(5, 5), (5, 1), (1, 5)]
+    assert_agrees(model, *(feeds_for(model, n=2, r=3, t=5, s=s, m=m) for s, m in sizes))
+
+
+def test_attention_over_shared_heads_that_an_expand_stretches():
+    body = """
+    wide_k = Expand(k, wide) keys = Reshape(wide_k, merged) t = Transpose<perm = [0, 1, 3, 2]>(keys)
+    wide_v = Expand(v, wide) values = Reshape(wide_v, merged)
+    s = MatMul(q, t) p = Softmax(s) y = MatMul(p, values)
+    """
+    inputs = "float[1, 6, 2, 8] q, float[1, 2, 1, s, 8] k, float[1, 2, 1, t, 8] v"
+    model = model_of(body, inputs, wide=[1, 2, 3, 5, 8], merged=[1, 6, 5, 8])
+    assert operators(model)["attention"] == 1
+    assert_agrees(model, *(feeds_for(model, s=s, t=t) for s, t in [(5, 5), (1, 5), (5, 1)]))
 
 
 def test_repeated_heads_are_read_in_place_behind_a_flattened_transpose():

@@ -49,10 +49,10 @@ def layer_normalization(node: Node) -> list[ir.Node]:
     y = y if (bias := node.optional(2)) is None else y + bias
     if not (node.wants(1) or node.wants(2)):
         return [y]
-    x = x.astype("float64" if node.attr("stash_type") == _DOUBLE else "float32")
+    x, stashed = x.astype("float64"), "float64" if node.attr("stash_type") == _DOUBLE else "float32"
     mean = ops.mean(x, axis=axes, keepdims=True)
     variance = ops.mean((x - mean) * (x - mean), axis=axes, keepdims=True)
-    return [y, mean, 1 / ops.sqrt(variance + epsilon)]
+    return [y, mean.astype(stashed), ops.cast(1 / ops.sqrt(variance + epsilon), stashed)]
 
 
 @converter("RMSNormalization", "SimplifiedLayerNormalization")
@@ -90,10 +90,12 @@ def batch_normalization(node: Node) -> list[ir.Node]:
             raise InputError("only training_mode=1, from opset 14, gives running statistics")
         return [view(ops.batch_norm(x, scale, bias, mean, variance, epsilon), shape)]
     axes, momentum = (0, *range(2, x.ndim)), node.attr("momentum")
-    own_mean = ops.mean(x, axis=axes)
-    own_variance = ops.mean((x - along(own_mean, x)) ** 2, axis=axes)
+    wide = x.astype("float64")
+    own_mean = ops.mean(wide, axis=axes)
+    own_variance = ops.mean((wide - along(own_mean, x)) ** 2, axis=axes)
+    y = ops.batch_norm(wide, scale, bias, own_mean, own_variance, epsilon)
     return [
-        view(ops.batch_norm(x, scale, bias, own_mean, own_variance, epsilon), shape),
+        view(y.astype(x.dtype), shape),
         mean * momentum + own_mean.astype(mean.dtype) * (1 - momentum),
         variance * momentum + own_variance.astype(variance.dtype) * (1 - momentum),
     ]

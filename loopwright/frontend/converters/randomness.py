@@ -14,6 +14,8 @@ from loopwright.frontend.registry import converter
 from loopwright.frontend.tensors import dtype_of
 from loopwright.graph import ir, ops
 from loopwright.graph.control import assign, fetch, state
+from loopwright.graph.ops.elementwise import widened
+from loopwright.graph.ops.numerics import accumulator
 from loopwright.graph.ops.random import random
 
 
@@ -34,9 +36,9 @@ def random_tensor(node: Node) -> ir.Node:
     dtype = dtype_of(code) if (code := node.attr("dtype")) else node.dtype(0)
     if "Normal" in node.op_type:
         scale, mean = float(node.attr("scale")), float(node.attr("mean"))
-        return _draw(node, shape, dtype, normal=True) * scale + mean
+        return (_draw(node, shape, accumulator(dtype), normal=True) * scale + mean).astype(dtype)
     low, high = float(node.attr("low")), float(node.attr("high"))
-    return _draw(node, shape, dtype) * (high - low) + low
+    return (widened(_draw(node, shape, dtype)) * (high - low) + low).astype(dtype)
 
 
 @converter("Bernoulli")

@@ -10,6 +10,7 @@ from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.ops.axes import normalize_axes
+from loopwright.graph.ops.reductions import reduce_l2
 
 Axes = Sequence[int]
 
@@ -43,7 +44,7 @@ _REDUCTIONS: dict[str, Callable[[ir.Node, Axes, bool], ir.Node]] = {
     "ReduceMin": ops.min,
     "ReduceMean": _mean,
     "ReduceL1": lambda x, *how: ops.sum(abs(x), *how),
-    "ReduceL2": lambda x, *how: ops.sqrt(ops.sum(ops.square(_as_float(x)), *how)),
+    "ReduceL2": lambda x, axes, keep: reduce_l2(x, axes=sorted(axes), keepdims=keep),
     "ReduceSumSquare": lambda x, *how: ops.sum(ops.square(x), *how),
     "ReduceLogSum": lambda x, *how: ops.log(ops.sum(_as_float(x), *how)),
     "ReduceLogSumExp": _log_sum_exp,

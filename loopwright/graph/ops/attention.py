@@ -125,7 +125,10 @@ def _apply(steps: Sequence[str], score: Expr, operands: Iterator[Expr]) -> Expr:
 
 
 def _check(query: Tensor, key: Tensor, value: Tensor, group: int) -> None:
-    check_floats("attention", query, key, value)
+    narrow = query.dtype == "float32"  # then the key and the value may be float16
+    check_floats(
+        "attention", query, *(t for t in (key, value) if not narrow or t.dtype != "float16")
+    )
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ShapeError("attention's query, key and value each need a length and a depth axis")
     require(query.shape[-1] == key.shape[-1], "the query and key must have one depth")

@@ -9,6 +9,7 @@ from typing import Any
 
 from loopwright.compute_dag import Expr, Tensor, compute, dtypes, functions, scalar
 from loopwright.graph.broadcasting import elementwise
+from loopwright.graph.builder import SMALL, array_of
 from loopwright.graph.ir import Node
 from loopwright.graph.operator import Operator, Pattern, operator
 from loopwright.graph.values import as_node
@@ -27,11 +28,19 @@ _NORMAL_TAIL = (
 )
 
 
+def _in_float32(rule: Callable[..., Expr], *operands: Expr) -> Expr:
+    """The rule's result. If it takes several steps in float16, only the last one is rounded."""
+    result = rule(*operands)
+    if result.dtype != "float16" or {arg for arg in result.args if arg.args} <= set(operands):
+        return result
+    return scalar.cast(rule(*(scalar.cast(x, "float32") for x in operands)), "float16")
+
+
 def _unary(name: str, rule: Callable[[Expr], Expr] | str) -> Operator:
     element = partial(scalar.apply, rule) if isinstance(rule, str) else rule
 
     def function(x: Tensor) -> Tensor:
-        return compute(x.shape, lambda *at: element(x[at]), name)
+        return compute(x.shape, lambda *at: _in_float32(element, x[at]), name)
 
     function.__name__ = function.__qualname__ = name
     return operator(Pattern.ELEMENTWISE)(function)
@@ -41,7 +50,7 @@ def _binary(name: str, rule: Callable[[Expr, Expr], Expr] | str) -> Operator:
     element = partial(scalar.apply, rule) if isinstance(rule, str) else rule
 
     def function(a: Tensor, b: Tensor) -> Tensor:
-        return elementwise(element, a, b, name=name)
+        return elementwise(partial(_in_float32, element), a, b, name=name)
 
     function.__name__ = function.__qualname__ = name
     return operator(Pattern.BROADCAST)(function)
@@ -170,6 +179,20 @@ def cast(x: Any, dtype: Any) -> Node:
     """The elements converted to another dtype; floats round towards zero."""
     node, name = as_node(x), dtypes.as_dtype(dtype)
     return node if node.dtype == name else as_node(_cast(node, dtype=name))
+
+
+# Folding would store weights at twice their size, before the rewrites know what reads them.
+@operator(Pattern.ELEMENTWISE, name="widen_constant", fold=False)
+def _widen(x: Tensor) -> Tensor:
+    return compute(x.shape, lambda *at: scalar.cast(x[at], "float32"), "widen_constant")
+
+
+def widened(x: Node) -> Node:
+    """float16 as float32, and any other dtype as it is."""
+    if x.dtype != "float16":
+        return x
+    is_large = (array := array_of(x)) is not None and array.size > SMALL
+    return as_node(_widen(x)) if is_large else cast(x, "float32")
 
 
 @operator(Pattern.ELEMENTWISE, name="bitcast")

@@ -2,46 +2,54 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from loopwright.compute_dag import index
+from loopwright.compute_dag import dtypes, index
 from loopwright.errors import InputError, ShapeError
 from loopwright.graph.builder import prefix, require, shape_now
 from loopwright.graph.ir import Node
-from loopwright.graph.ops.elementwise import square
+from loopwright.graph.ops.elementwise import widened
 from loopwright.graph.ops.linear import contract, matmul
 from loopwright.graph.ops.normalization import group_statistics, normalize
 from loopwright.graph.ops.numerics import accumulator
-from loopwright.graph.ops.reductions import mean
+from loopwright.graph.ops.reductions import raw_moment
 from loopwright.graph.ops.shapes import expand_dims
 from loopwright.graph.values import as_node, view
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 
-def _affine(x: Node, scale: Any, bias: Any) -> Node:
-    x = x if scale is None else x * scale
-    return x if bias is None else x + bias
+def _affine(layer: Callable[[Node], Node], x: Any, scale: Any, bias: Any) -> Node:
+    """layer(x) * scale + bias. float16 is rounded once, at the end."""
+    x = as_node(x)
+    y = layer(widened(x))
+    y = y if scale is None else y * scale
+    y = y if bias is None else y + bias
+    given = [as_node(value, x.dtype).dtype for value in (scale, bias) if value is not None]
+    is_half = x.dtype == functools.reduce(dtypes.promote, given, x.dtype) == "float16"
+    return y.astype("float16") if is_half else y
 
 
 def dense(x: Any, weight: Any, bias: Any = None) -> Node:
     """`x @ weight + bias`."""
-    return _affine(matmul(x, weight), None, bias)
+    return _affine(lambda wide: matmul(wide, weight), x, None, bias)
 
 
 def layer_norm(
     x: Any, scale: Any = None, bias: Any = None, axes: Sequence[int] = (-1,), epsilon: float = 1e-5
 ) -> Node:
     """`x` with mean 0 and variance 1 over `axes`, times `scale`, plus `bias`."""
-    return _affine(normalize(x, axes=axes, epsilon=epsilon), scale, bias)
+    return _affine(partial(normalize, axes=axes, epsilon=epsilon), x, scale, bias)
 
 
 def rms_norm(x: Any, scale: Any = None, axes: Sequence[int] = (-1,), epsilon: float = 1e-5) -> Node:
     """`x` with mean square 1 over `axes`, times `scale`."""
-    return _affine(normalize(x, axes=axes, epsilon=epsilon, center=False), scale, None)
+    return _affine(partial(normalize, axes=axes, epsilon=epsilon, center=False), x, scale, None)
 
 
 def group_norm(x: Node, groups: int, epsilon: float) -> Node:
@@ -58,10 +66,18 @@ def group_norm(x: Node, groups: int, epsilon: float) -> Node:
     if channels == groups:
         return view(normalize(rows, axes=(2,), epsilon=epsilon), shape)
     rows = rows.astype(accumulator(x.dtype))
-    means = mean(rows, 2)
-    variances = mean(square(rows - expand_dims(means, 2)), 2)
+    means = raw_moment(rows, order=1, axes=(2,))
+    variances = raw_moment(_minus(rows, means), order=2, axes=(2,))
     center, scale = group_statistics(means, variances, groups=groups, epsilon=epsilon)
-    return view((rows - expand_dims(center, 2)) * expand_dims(scale, 2), shape).astype(x.dtype)
+    y = _minus(rows, center) * expand_dims(scale.astype(rows.dtype), 2)
+    return view(y, shape).astype(x.dtype)
+
+
+def _minus(rows: Node, means: Node) -> Node:
+    """Each row less its float64 mean, in two parts, so that a nearly flat row keeps its digits."""
+    rounded = means.astype(rows.dtype)
+    rest = (means - rounded).astype(rows.dtype)
+    return rows - expand_dims(rounded, 2) - expand_dims(rest, 2)
 
 
 def along(vector: Any, x: Node, axis: int = 1) -> Node:
@@ -77,14 +93,15 @@ def along(vector: Any, x: Node, axis: int = 1) -> Node:
 def batch_norm(
     x: Any, scale: Any, bias: Any, mean: Any, variance: Any, epsilon: float = 1e-5, axis: int = 1
 ) -> Node:
-    """Batch normalisation for inference: one multiplication and one addition for each channel."""
+    """Batch normalisation for inference. The mean goes first, so that no digits cancel later."""
     x = as_node(x)
     wide = "float64" if x.dtype == "float64" else "float32"
     scale, bias, mean, variance = (
         along(vector, x, axis).astype(wide) for vector in (scale, bias, mean, variance)
     )
     factor = scale / (variance + epsilon) ** 0.5
-    return _affine(x.astype(wide), factor, bias - mean * factor).astype(x.dtype)
+    y: Node = (x.astype(wide) - mean) * factor + bias
+    return y.astype(x.dtype)
 
 
 def einsum(equation: str, *operands: Any) -> Node:
@@ -94,6 +111,8 @@ def einsum(equation: str, *operands: Any) -> Node:
     if len(nodes) == 1:
         alone: Node = contract(*nodes, labels=labels, result=result)
         return alone
+    if len(nodes) > 2 and all(node.dtype == "float16" for node in nodes):
+        return einsum(equation, *map(widened, nodes)).astype("float16")
     total, held = nodes[0], labels[0]
     for place in range(1, len(nodes)):
         wanted = set(result).union(*labels[place + 1 :])

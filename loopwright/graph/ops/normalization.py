@@ -9,7 +9,7 @@ from loopwright.compute_dag import functions as fn
 from loopwright.compute_dag.tensor import reduce
 from loopwright.errors import InputError, ShapeError
 from loopwright.graph.operator import Pattern, operator
-from loopwright.graph.ops.numerics import check_floats, widen
+from loopwright.graph.ops.numerics import accumulator, check_floats, double, widen
 
 Index = tuple[Expr, ...]
 
@@ -92,18 +92,22 @@ def normalize(
     Layer, instance and group norms are this, followed by an element-wise scale and bias.
     """
     check_floats("normalize", x)
-    rows = Rows(x, axes)
+    rows, dtype = Rows(x, axes), accumulator(x.dtype)
     if center:
-        total = rows.reduce("sum", lambda i: widen(x[i]), "total")
-        mean = compute(total.shape, lambda *i: total[i] / cast(rows.length, total.dtype), "mean")
+        # In a nearly flat row, the rounding of a float32 mean is as large as the deviations.
+        # So the mean is taken in float64, and subtracted in two parts.
+        total = rows.reduce("sum", lambda i: double(x[i]), "total")
+        exact = compute(total.shape, lambda *i: total[i] / double(rows.length), "exact_mean")
+        mean = compute(total.shape, lambda *i: cast(exact[i], dtype), "mean")
+        rest = compute(total.shape, lambda *i: cast(exact[i] - mean[i], dtype), "mean_rest")
 
     def deviation(at: Index) -> Expr:
-        return widen(x[at]) - mean[rows.of(at)] if center else widen(x[at])
+        return widen(x[at]) - mean[rows.of(at)] - rest[rows.of(at)] if center else widen(x[at])
 
     def reciprocal(*row: Expr) -> Expr:
-        return 1 / fn.sqrt(squares[row] / cast(rows.length, squares.dtype) + epsilon)
+        return cast(1 / fn.sqrt(squares[row] / double(rows.length) + epsilon), dtype)
 
-    squares = rows.reduce("sum", lambda i: fn.square(deviation(i)), "squares")
+    squares = rows.reduce("sum", lambda i: fn.square(double(deviation(i))), "squares")
     scale = compute(squares.shape, reciprocal, "scale")
     return compute(x.shape, lambda *i: cast(deviation(i) * scale[rows.of(i)], x.dtype), "normalize")
 
@@ -138,12 +142,12 @@ def lp_normalize(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     if p not in (1, 2):
         raise InputError(f"lp_normalize takes p = 1 or 2, not {p}")
     rows = Rows(x, [axis])
-    total = rows.reduce("sum", lambda i: abs(widen(x[i])) ** p, "total")
+    total = rows.reduce("sum", lambda i: abs(double(x[i])) ** p, "total")
     norm = total if p == 1 else compute(total.shape, lambda *i: fn.sqrt(total[i]), "norm")
 
     def scaled(*at: Expr) -> Expr:
         divisor = norm[rows.of(at)]
-        return cast(where(divisor == 0, 0, widen(x[at]) / divisor), x.dtype)
+        return cast(where(divisor == 0, 0, double(x[at]) / divisor), x.dtype)
 
     return compute(x.shape, scaled, "lp_normalize")
 

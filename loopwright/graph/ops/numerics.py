@@ -22,6 +22,11 @@ def widen(value: Expr) -> Expr:
     return cast(value, accumulator(value.dtype))
 
 
+def double(value: Extent) -> Expr:
+    """In float64, where the square of any float32 neither overflows nor underflows."""
+    return cast(value, "float64")
+
+
 def narrow(tensor: Tensor, dtype: str) -> Tensor:
     """An accumulated tensor, rounded once to `dtype`."""
     if tensor.dtype == dtype:

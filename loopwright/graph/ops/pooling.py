@@ -12,7 +12,7 @@ from loopwright.errors import InputError, ShapeError
 from loopwright.graph.builder import require
 from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.convolution import output_lengths
-from loopwright.graph.ops.numerics import check_floats, narrow, reduction_over, widen
+from loopwright.graph.ops.numerics import check_floats, double, narrow, reduction_over, widen
 from loopwright.graph.ops.windows import Layout, Window, padded, windows, within
 
 
@@ -159,7 +159,7 @@ def lp_pool(
     if p < 1:
         raise InputError(f"a p-norm needs p >= 1, not {p}")
     layout, sliding = Layout(channels_last), windows(window, strides, dilations, pads)
-    sums = _pool("sum", x, layout, sliding, ceil_mode, lambda value: abs(widen(value)) ** p)
+    sums = _pool("sum", x, layout, sliding, ceil_mode, lambda value: abs(double(value)) ** p)
 
     def root(*at: Expr) -> Expr:
         return cast(fn.sqrt(sums[at]) if p == 2 else sums[at] ** (1 / p), x.dtype)

@@ -7,13 +7,14 @@ from typing import Any
 
 from loopwright.compute_dag import Expr, Tensor, compute, index, reduce_axis, scalar
 from loopwright.compute_dag.dtypes import FLOATS
-from loopwright.compute_dag.functions import isnan
+from loopwright.compute_dag.functions import isnan, sqrt
 from loopwright.compute_dag.tensor import reduce
 from loopwright.graph.builder import concerning, require
 from loopwright.graph.ir import Node
 from loopwright.graph.operator import Operator, Pattern, operator
 from loopwright.graph.ops.axes import normalize_axes, normalize_axis, replaced
 from loopwright.graph.ops.elementwise import cast
+from loopwright.graph.ops.numerics import double
 from loopwright.graph.ops.shapes import flatten
 from loopwright.graph.values import as_node
 
@@ -55,6 +56,21 @@ def _mean(x: Tensor, *, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     total = _accumulated("sum", x, axes, keepdims)
     count = scalar.cast(index.product(x.shape[place] for place in axes), total.dtype)
     return compute(total.shape, lambda *at: scalar.cast(total[at] / count, x.dtype), "mean")
+
+
+@operator(Pattern.REDUCTION)
+def raw_moment(x: Tensor, *, order: int, axes: tuple[int, ...], keepdims: bool = False) -> Tensor:
+    """The mean of x ** order, in float64. A cast before `mean` would be stored by x's producer."""
+    total = _reduced("sum", x, axes, keepdims, lambda at, _: double(x[at]) ** order)
+    count = double(index.product(x.shape[place] for place in axes))
+    return compute(total.shape, lambda *at: total[at] / count, "raw_moment")
+
+
+@operator(Pattern.REDUCTION)
+def reduce_l2(x: Tensor, *, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    """The root of the sum of squares, which stay in range in float64."""
+    total = _reduced("sum", x, axes, keepdims, lambda at, _: double(x[at]) ** 2)
+    return compute(total.shape, lambda *at: scalar.cast(sqrt(total[at]), x.dtype), "reduce_l2")
 
 
 def _along(op: Operator, x: Any, axis: Any, keepdims: bool) -> Node:

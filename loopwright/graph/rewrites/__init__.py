@@ -8,7 +8,7 @@ from loopwright.graph.ir import Module
 from loopwright.graph.operator import is_apply
 from loopwright.graph.rewriter import Rewriter
 from loopwright.graph.rewrites.attention import FuseAttention
-from loopwright.graph.rewrites.halves import WidenHalves
+from loopwright.graph.rewrites.halves import KeepHalvesNarrow, WidenHalves
 from loopwright.graph.rewrites.idioms import RecognizeIdioms
 from loopwright.graph.rewrites.layout import ChooseLayouts, TransposesToViews
 from loopwright.graph.rewrites.quantized import UseIntegerProducts
@@ -37,6 +37,7 @@ REWRITES = (
     _where_found(UseIntegerProducts, "dequantize"),
     _where_found(RecognizeIdioms, "divide", "multiply"),
     _where_found(FuseAttention, "softmax"),
+    _where_found(KeepHalvesNarrow, "cast", dtype="float16"),
     _where_found(FoldIntoWeights, "matmul", "conv", "conv_transpose"),
     _where_found(RectifyWhilePadding, "conv"),
     _where_found(MergeSiblings, "matmul"),

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from loopwright.compute_dag import Extent
 from loopwright.graph import ir
-from loopwright.graph.builder import same, shape_now
+from loopwright.graph.builder import holds, shape_now
 from loopwright.graph.ir import Node
 from loopwright.graph.operator import is_apply
 from loopwright.graph.ops.attention import attention
-from loopwright.graph.ops.movement import swapped
+from loopwright.graph.ops.movement import broadcast_to, swapped
 from loopwright.graph.rewrites.layout import view_then_transpose
 from loopwright.graph.rewrites.matching import Matcher, applied, number, reapply, scaled
 from loopwright.graph.values import view
 
 _MAX_STEPS = 8
+_MAX_SCALE = 2.0**16  # applied after the product, a scale further from 1 could overflow it
 _SINGLE_OR_HALF = ("float32", "float16")  # attention works in float32 on both
 
 
@@ -43,7 +45,7 @@ class FuseAttention(Matcher):
         scale = query_scale * key_scale
         while steps and (leading := scaled(steps[0].node)) is not None:
             scale, steps = scale * leading[1], steps[1:]
-        if not 1e-30 < abs(scale) < 1e30:
+        if not all(1 / _MAX_SCALE < abs(s) < _MAX_SCALE for s in (scale, query_scale, key_scale)):
             return None
         if is_apply(key, "view"):  # one exporter merges the batch axes to transpose the keys
             key = view_then_transpose(key.args[0], shape_now(key))
@@ -51,6 +53,8 @@ class FuseAttention(Matcher):
         value = self.new(old.args[1])
         value = swapped(value) if old.attrs["transpose_b"] else value
         key, value, group = _shared_heads(key, value)
+        if shape_now(scores)[-1] != shape_now(softmax)[-1]:  # a mask may stretch a single key
+            key = _stretched(key, shape_now(softmax)[-1])
         result: Node = attention(
             query,
             key,
@@ -139,8 +143,7 @@ def _steps_to(node: ir.Apply) -> Iterator[tuple[Node, _Step]]:
 def _keeps_shape(scores: Node, after: Node) -> bool:
     """Whether a step leaves the scores as large as they were, by the guards up to the last matmul.
 
-    A mask often has a length of its own, so that it could stretch the scores of a single key.
-    Attention's guard, that there are as many keys as values, rules that out.
+    A mask may still stretch the scores of a single key, since the key can be stretched instead.
     """
     before, now = shape_now(scores), shape_now(after)
     return before == now or (before[:-1] == now[:-1] and not isinstance(before[-1], int))
@@ -174,5 +177,10 @@ def _repeats(x: Node) -> int:
 def _unrepeated(x: Node) -> Node:
     source = x.args[0].args[0]
     *outer, _, length, depth = shape_now(source)
-    message = "attention cannot stretch a sequence of {} keys or values to {}"
-    return view(source, (*outer, same(length, x.shape[-2], message, length, x.shape[-2]), depth))
+    return _stretched(view(source, (*outer, length, depth)), shape_now(x)[-2])
+
+
+def _stretched(x: Node, length: Extent) -> Node:
+    """Keys or values, repeated to this length if there is only one."""
+    *outer, own, depth = shape_now(x)
+    return x if holds(own == length) else broadcast_to(x, (*outer, length, depth))

@@ -62,7 +62,9 @@ class RecognizeIdioms(Matcher):
         """PyTorch's spelling: an instance norm of x as [batch, groups, rest], reshaped back."""
         if not is_apply(old, "view") or old.ndim < 3:
             return None
-        norm = applied(_without_unit_affine(old.args[0]), "normalize")
+        inner = old.args[0]
+        inner = inner.args[0] if is_apply(inner, "cast") and old.dtype == "float16" else inner
+        norm = applied(_without_unit_affine(inner), "normalize")
         if norm is None or (norm.ndim, norm.attrs["axes"], norm.attrs["center"]) != (3, (2,), True):
             return None
         shape, (batch, groups, _) = shape_now(old), shape_now(norm)
@@ -70,7 +72,8 @@ class RecognizeIdioms(Matcher):
             return None
         if shape[0] != batch or not 0 < groups <= channels or channels % groups:
             return None
-        return group_norm(view(self.new(norm.args[0]), shape), groups, norm.attrs["epsilon"])
+        y = group_norm(view(self.new(norm.args[0]), shape), groups, norm.attrs["epsilon"])
+        return y.astype(old.dtype)
 
     def _softmax(self, old: ir.Apply) -> Node | None:
         """e / sum(e), where e = exp(x - max(x))."""

@@ -29,7 +29,7 @@ Order = tuple[int, ...]  # as `transpose` takes it
 
 _CONVOLUTIONS = ("conv", "conv_transpose")
 _POOLS = ("max_pool", "avg_pool", "lp_pool")
-_REDUCTIONS = ("sum", "prod", "max", "min", "mean")
+_REDUCTIONS = ("sum", "prod", "max", "min", "mean", "raw_moment", "reduce_l2")
 #: Operators that keep their rank, and their attributes that have an entry for each axis.
 _BY_AXIS = {
     "slice": ("starts", "steps", "shape"),

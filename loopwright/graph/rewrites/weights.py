@@ -14,6 +14,7 @@ from loopwright.graph.ops.windows import Layout
 from loopwright.graph.rewrites.matching import Matcher, applied, either_way, number, reapply
 
 _LARGEST_COPY = 1 << 24  # elements; such weights may be an embedding table too
+_LARGEST_SCALE = 2.0**16  # a larger one could overflow the terms of a sum that cancels
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +85,9 @@ class FoldIntoWeights(Matcher):
             bias = chain.bias.astype(anchor.dtype)
             changed = weight if unscaled else _scale_outputs(anchor, weight, chain.scale)
         in_range = np.isfinite(changed).all() and np.isfinite(bias).all()
-        if not in_range or np.count_nonzero(changed) != np.count_nonzero(weight):
+        if not in_range or np.abs(chain.scale).max(initial=0) > _LARGEST_SCALE:
+            return None
+        if not unscaled and _loses_digits(weight, changed, chain.scale):
             return None
         changed.flags.writeable = False
         result = reapply(anchor, [anchor.args[0], constant(changed)])
@@ -116,6 +119,13 @@ class FoldIntoWeights(Matcher):
             return None
         args = [self.new(product.args[0]), constant(weight.T)]
         return reapply(product, args, transpose_b=not product.attrs["transpose_b"])
+
+
+def _loses_digits(weight: np.ndarray, scaled: np.ndarray, scale: np.ndarray) -> bool:
+    """Whether the scale, or a weight that was not so before, is subnormal or zero."""
+    tiny = np.finfo(weight.dtype).smallest_normal
+    shrunk = (np.abs(scaled) < tiny) & ((np.abs(weight) >= tiny) | ((scaled == 0) & (weight != 0)))
+    return bool(shrunk.any() or (np.abs(scale) < tiny).any())
 
 
 def _channel_axis(anchor: ir.Apply) -> int:

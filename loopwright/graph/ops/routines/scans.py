@@ -22,7 +22,7 @@ def _scan_script(
 ) -> None:
     x, out = x.around(axis), out.around(axis)
     outer, count, inner = x.shape
-    running = empty(inner, "float32" if out.dtype == "float16" else out.dtype)
+    running = empty(inner, "float64" if out.dtype in FLOATS else out.dtype)
     for o in range(outer):
         for i in range(inner):
             running[i] = int(op == "mul")

@@ -4,16 +4,42 @@ import math
 from typing import Any
 
 from loopwright.compute_dag import Tensor, index, scalar
-from loopwright.compute_dag.dtypes import INTEGERS
+from loopwright.compute_dag.dtypes import FLOATS, INTEGERS
 from loopwright.errors import InputError, UnsupportedError, suggest
 from loopwright.graph.builder import prefix, require, same
-from loopwright.graph.operator import Pattern, operator
+from loopwright.graph.ir import Node
+from loopwright.graph.operator import Operator, Pattern, operator
 from loopwright.graph.ops.axes import normalize_axis, replaced
+from loopwright.graph.ops.elementwise import cast
 from loopwright.graph.ops.routines.defining import each_index, update
+from loopwright.graph.values import as_node, as_operands
 from loopwright.lowering import ir
 from loopwright.lowering.script import Array
 
 _REDUCTIONS = ("none", "add", "mul", "max", "min")
+
+
+def scatter_elements(
+    x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: str = "none"
+) -> Node:
+    """The inverse of `take_along_axis`. A `reduction` (add, mul, max or min) combines instead."""
+    return _scattered(_scatter_elements, x, indices, updates, reduction, axis=axis)
+
+
+def scatter_nd(x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Node:
+    """The inverse of `gather_nd`: the last axis of `indices` holds each part's coordinates."""
+    return _scattered(_scatter_nd, x, indices, updates, reduction)
+
+
+def _scattered(
+    op: Operator, x: Any, indices: Any, updates: Any, reduction: str, **attrs: Any
+) -> Node:
+    """Any number of updates may meet in one place, so floats are combined in float64."""
+    x, indices, updates = as_operands([x, indices, updates])
+    dtype = as_node(x).dtype
+    if reduction in ("add", "mul") and dtype in FLOATS and as_node(updates).dtype == dtype:
+        x, updates = cast(x, "float64"), cast(updates, "float64")
+    return cast(op(x, indices, updates, reduction=reduction, **attrs), dtype)
 
 
 def _check_types(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> None:
@@ -68,11 +94,10 @@ def _scatter_elements_script(
     each_index(indices.shape, visit)
 
 
-@operator(Pattern.OPAQUE)
-def scatter_elements(
+@operator(Pattern.OPAQUE, name="scatter_elements")
+def _scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> ir.Function:
-    """The inverse of `take_along_axis`. A `reduction` (add, mul, max or min) combines instead."""
     _check_types(x, indices, updates, reduction)
     axis = normalize_axis(axis, x.ndim)
     message = "indices of shape {} do not fit the shape {} along axis {}"
@@ -102,11 +127,10 @@ def _scatter_nd_script(
             _put(part, i, updates[row, i], reduction)
 
 
-@operator(Pattern.OPAQUE)
-def scatter_nd(
+@operator(Pattern.OPAQUE, name="scatter_nd")
+def _scatter_nd(
     x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
 ) -> ir.Function:
-    """The inverse of `gather_nd`: the last axis of `indices` holds each part's coordinates."""
     _check_types(x, indices, updates, reduction)
     message = "indices of shape {} do not fit the shape {}"
     require(indices.ndim > 0, message, indices.shape, x.shape)

@@ -133,7 +133,7 @@ def test_weights_of_matmuls_stay_float16(body):
     [
         ('y, k, v = Attention(x, x, x, "", p, q)', "[1, 2, 1, 16]"),
         (
-            "y, k, v = ms.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>(x, x, x, p, q, s, t)",
+            "y, k, v = ms.GroupQueryAttention<num_heads=2, kv_num_heads=2>(x, x, x, p, q, s, t)",
             "[1, 1, 32]",
         ),
     ],

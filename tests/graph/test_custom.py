@@ -116,9 +116,10 @@ def test_overriding_a_built_in_shape_function(executor):
         run(floats(3), floats(1))
 
 
-def test_a_shape_function_must_give_whole_numbers():
+@on_both_executors
+def test_a_shape_function_must_give_whole_numbers(executor):
     g.register_shape_function("exp")(lambda x: (x[0] / 2,))
-    run = lw.compile(g.trace(lambda x: g.exp(x), T((Any,))), records=False)
+    run = compiled(g.trace(lambda x: g.exp(x), T((Any,))), executor)
     assert run(floats(4)).shape == (2,)
     with pytest.raises(lw.ShapeError, match="not a whole number"):
         run(floats(5))

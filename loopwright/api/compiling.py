@@ -56,6 +56,7 @@ class Options:
 
 
 @postponing_fork
+@postponing_fork
 def compile(
     model: Any,
     *,

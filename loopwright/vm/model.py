@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, Never, Protocol
 import numpy as np
 
 from loopwright.compute_dag.serialize import distinct
-from loopwright.errors import InputError, UnsupportedError
+from loopwright.errors import InputError, InternalError, ResourceError, UnsupportedError
 from loopwright.keywords import checking_keywords, require_known
 from loopwright.runtime import buffers
 from loopwright.runtime.files import replacing, write_for_mapping
@@ -26,6 +27,8 @@ from loopwright.vm.executable import Executable
 from loopwright.vm.native.executor import NativeExecutor
 from loopwright.vm.profile import Profile
 from loopwright.vm.program import KernelEntry, Program
+
+log = logging.getLogger(__name__)
 
 
 class Executor(Protocol):
@@ -72,7 +75,10 @@ class Model:
             for item in programs
         ]
         runnable = [v for v in self._variants if not _obstacle(v.program)]
-        chosen = max(runnable, key=_merit) if runnable else self._variants[0]
+        self._executor: Executor | None = None
+        chosen = self._variants[0]
+        if runnable:
+            chosen, self._executor = self._start_best(runnable, executor)
         self.program = program = chosen.program
         self.inputs, self.outputs = list(program.inputs), list(program.outputs)
         #: The kernels that have a workload key. `program.kernels` also has the routines.
@@ -81,19 +87,32 @@ class Model:
         self._lock = Lock()
         self._turn: AbstractContextManager[Any] = self._lock if program.states else nullcontext()
         self._fallback: Fallback | None = None
-        self._executor: Executor | None = None
         self._try_run: Callable[[list[Any]], list[Any] | None] | None = None
-        if runnable and isinstance(program.target, CudaTarget):
-            from loopwright.vm.cuda.executor import GpuExecutor
+        native = self._executor
+        if isinstance(native, NativeExecutor) and native.takes_plain_arrays and not program.states:
+            self._try_run = native.try_run
 
-            self._executor = GpuExecutor(program, self.threads, self.memory_limit)
-        elif runnable and executor:
-            self._executor = executor(program, self.threads, self.memory_limit)
-        elif runnable:
-            native = NativeExecutor(program, chosen.host_code, self.threads, self.memory_limit)
-            self._executor = native
-            if native.takes_plain_arrays and not program.states:
-                self._try_run = native.try_run
+    def _start_best(
+        self,
+        runnable: Sequence[Executable],
+        executor: Callable[[Program, int, int | None], Executor] | None,
+    ) -> tuple[Executable, Executor]:
+        """Only loading PTX shows whether the driver takes it. If not, the next best target runs."""
+        best, *others = sorted(runnable, key=_merit, reverse=True)
+        program, settings = best.program, (self.threads, self.memory_limit)
+        if not isinstance(program.target, CudaTarget):
+            if executor:
+                return best, executor(program, *settings)
+            return best, NativeExecutor(program, best.host_code, *settings)
+        from loopwright.vm.cuda.executor import GpuExecutor
+
+        try:
+            return best, GpuExecutor(program, *settings)
+        except (UnsupportedError, ResourceError, InternalError) as error:
+            if not others:
+                raise
+            log.warning("%s code does not load, so another target runs: %s", program.target, error)
+        return self._start_best(others, executor)
 
     @property
     def target(self) -> Target:

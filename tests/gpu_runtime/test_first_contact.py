@@ -48,6 +48,8 @@ def test_the_cpu_runs_a_file_whose_ptx_does_not_load(mock, monkeypatch, caplog, 
     assert model.target.name.startswith("cpu") and code in caplog.text
     assert_allclose(model.run([X])[0], X * 2)
     assert model.to_bytes() == both
+    assert doubling("cuda:sm_90", "cpu").target == model.target
+    assert pickle.loads(pickle.dumps(model)).target == model.target
     with pytest.raises((lw.LoopwrightError, InternalError), match=code):
         lw.load(alone)
 

@@ -185,3 +185,22 @@ def test_using_a_model_imports_nothing(tmp_path):
     module = g.trace(lambda x: g.assign(total, g.fetch(total) + x), g.TensorType((2,)))
     lw.compile(module, records=False).save(tmp_path / "m.lwx")
     subprocess.run([sys.executable, "-c", USE_OF_A_LOADED_MODEL, tmp_path / "m.lwx"], check=True)
+
+
+FORK_DURING_THE_FIRST_COMPILE = """
+import os, signal, sys, threading, time, loopwright as lw
+compile = lambda: lw.compile(open(sys.argv[1], "rb").read())
+threading.Thread(target=compile).start()
+while "onnx" not in sys.modules:
+    time.sleep(0.001)
+if os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+signal.alarm(60)
+os._exit(int(compile().run([[-1, 2]])[0].tolist() != [0, 2]))
+"""
+
+
+def test_a_child_compiles_though_a_thread_was_importing_the_compiler(tmp_path):
+    text = '<ir_version: 9, opset_import: ["" : 17]> m (float[n] x) => (float[n] y) { y = Relu(x) }'
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "m.onnx")
+    subprocess.run([sys.executable, "-c", FORK_DURING_THE_FIRST_COMPILE, path], check=True)

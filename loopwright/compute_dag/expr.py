@@ -6,12 +6,14 @@ polynomial form: `m + 1 is 1 + m`.
 
 `a == b` builds a comparison. Its truth value is `a is b`, so tuples of extents compare as one
 expects; but inside a `compute` body, a Python `if` on an index or an element is an error.
+In a user's function that is being traced, it is the true answer for the sizes, or an error.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+import sys
 import threading
 import zlib
 from collections.abc import Callable, Hashable, Iterator
@@ -30,6 +32,10 @@ Operand: TypeAlias = "Expr | Number | np.generic"
 Extent: TypeAlias = "int | Expr"  # a size: a plain int whenever it is known
 
 in_compute_body: ContextVar[bool] = ContextVar("in_compute_body", default=False)
+#: While a graph is traced: the value that a comparison of sizes is sure to have, or else None.
+size_test: ContextVar[Callable[[Expr], bool | None] | None] = ContextVar("size_test", default=None)
+# These compare expressions as keys and list items, and mean "the same expression" by it.
+_LIBRARIES = sys.stdlib_module_names | {"loopwright", "numpy"}
 
 _NO_VARS: frozenset[Var] = frozenset()
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
@@ -54,6 +60,11 @@ def _operator(name: str, flip: bool = False) -> Callable[[Expr, Operand], Expr]:
         return scalar.apply(name, other, self) if flip else scalar.apply(name, self, other)
 
     return method
+
+
+def _is_user(caller: dict[str, Any]) -> bool:
+    """Whether these are the globals of a module outside the compiler and its libraries."""
+    return str(caller.get("__name__")).partition(".")[0] not in _LIBRARIES
 
 
 class Expr:
@@ -110,6 +121,14 @@ class Expr:
             return bool(self.value)
         varies = self.reads or any(isinstance(v, Axis) for v in self.vars)
         is_equality = isinstance(self, Op) and self.op in ("eq", "ne")
+        if is_equality and (decide := size_test.get()) and _is_user(sys._getframe(1).f_globals):
+            if not varies and (answer := decide(self)) is not None:
+                return answer
+            if not varies or in_compute_body.get():
+                raise InputError(
+                    f"`{self}` is known only at run time, so Python cannot branch on it. Use if_, "
+                    "where or require; `is` asks whether two sizes are the same expression."
+                )
         if is_equality and not (varies and in_compute_body.get()):
             assert isinstance(self, Op)
             return (self.args[0] is self.args[1]) == (self.op == "eq")

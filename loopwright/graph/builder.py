@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from loopwright.compute_dag import Const, Dim, Expr, Extent, dtypes, index, scalar
+from loopwright.compute_dag.expr import size_test
 from loopwright.compute_dag.prover import proves
 from loopwright.errors import InputError, ShapeError
 from loopwright.graph import ir
@@ -126,6 +127,15 @@ def concerning(subject: str) -> Any:
 def prefix() -> str:
     subject, label = _subject.get(), _label.get()
     return f"{subject} at {label}: " if subject and label else f"{subject or label}: ".lstrip(": ")
+
+
+def deciding_sizes() -> Any:
+    """Inside, a user's `if m == n` gets the answer that the guards so far give, or an error."""
+
+    def decide(test: Expr) -> bool | None:
+        return True if holds(test) else False if holds(negation(test)) else None
+
+    return _setting(size_test, decide)
 
 
 def numbering(start: int) -> Any:

@@ -146,7 +146,7 @@ def trace(body: Callable[..., Any], *types: Any, outputs: Sequence[str] | None =
         types, names = tuple(types[0].values()), list(types[0])
     main = Traceable(body, types, names=names, name="main")
     main.parent, main.kind = None, "input"
-    with builder.named(""), builder.numbering(0):
+    with builder.named(""), builder.numbering(0), builder.deciding_sizes():
         made = main.as_node()
         unknowns = next(builder.serials())
     result = made.body.result.type

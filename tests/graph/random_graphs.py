@@ -99,7 +99,8 @@ class Generator:
         x = self.pick(1)
         at = self.axis(x)
         size, merge = x.node.shape[at], self.random.random() < 0.5
-        factor = self.random.choice([f for f in (1, 2, 3) if f == 1 or size in (f, 2 * f, 3 * f)])
+        fixed = size if isinstance(size, int) else None
+        factor = self.random.choice([f for f in (1, 2, 3) if f == 1 or fixed in (f, 2 * f, 3 * f)])
 
         def reshaped(m, a):
             shape = list(a.shape)

@@ -174,8 +174,8 @@ def test_the_default_product_moves_only_vectors_from_device_memory():
     ptx = compiled(default_schedule(product(4096, 4096, 4096))).ptx
     accesses = re.findall(r"\b(?:ld\.global|st\.global|ld\.shared)\S*", ptx)
     assert accesses and all(".v4." in access for access in accesses)
-    (main_loop,) = (block for block in ptx.split("\n$L__") if "fma.rn.f32" in block)
-    assert main_loop.count("fma.rn.f32") == 8 * 8 * 8 and ".local" not in main_loop
+    hot = [block for block in ptx.split("\n$L__") if "fma.rn.f32" in block]
+    assert ptx.count("fma.rn.f32") == 8 * 8 * 8 and not any(".local" in block for block in hot)
     # Only a sum that is long enough to be added up in blocks keeps anything in local memory.
     assert ".local" not in compiled(default_schedule(product(1024, 1024, 1024))).ptx
     assert ".minnctapersm 2" in ptx

@@ -11,7 +11,11 @@ from loopwright.errors import InputError, UnsupportedError, suggest
 from loopwright.frontend import schemas
 from loopwright.frontend.registry import find_converter
 from loopwright.frontend.source import describe, domain_of, opsets_of, subgraphs
+from loopwright.frontend.tensors import FOUR_BIT, is_four_bit
 from loopwright.graph.custom import onnx_operator
+
+#: The operators that can pass a tensor of four bits on.
+_MOVES = ("Flatten", "Identity", "Pad", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
@@ -47,6 +51,7 @@ def check_coverage(model: onnx.ModelProto) -> None:
             name = f"{domain}.{node.op_type}" if domain else f"{node.op_type} of opset {opset}"
             missing.setdefault(name, []).append(node)
     if not missing:
+        _check_four_bit_casts(model)
         return
     lines = [f"  {name}: {_uses(nodes)}" for name, nodes in sorted(missing.items())]
     oldest, newest = schemas.OLDEST_OPSET, schemas.NEWEST_OPSET
@@ -55,6 +60,22 @@ def check_coverage(model: onnx.ModelProto) -> None:
         advice = f"Opsets {oldest} to {newest} are supported; convert the model to one of them."
     heading = "the model uses operators that are not supported:"
     raise UnsupportedError("\n".join([heading, *lines, advice]))
+
+
+def _check_four_bit_casts(model: onnx.ModelProto) -> None:
+    """A quantised result of four bits is held in eight, so CastLike cannot take its type."""
+    nodes = [node for node, _ in _primitive_nodes(model)]
+    makers = {name: node for node in nodes for name in node.output}
+    stored = {tensor.name for tensor in model.graph.initializer if is_four_bit(tensor)}
+    for cast in (node for node in nodes if node.op_type == "CastLike" and len(node.input) == 2):
+        maker, seen = makers.get(cast.input[1]), set()
+        while maker and maker.input and maker.op_type in _MOVES and id(maker) not in seen:
+            seen.add(id(maker))
+            maker = makers.get(maker.input[0])
+        if maker and maker.op_type == "QuantizeLinear":
+            codes = {a.i for a in maker.attribute if a.name == "output_dtype"}
+            if codes & FOUR_BIT.keys() or stored.intersection(maker.input[2:]):
+                raise UnsupportedError(f"{describe(cast)}: a cast to four bits is not supported")
 
 
 def _uses(nodes: Sequence[onnx.NodeProto]) -> str:

@@ -9,7 +9,7 @@ from onnx import defs
 from loopwright.frontend.coverage import is_supported
 from loopwright.frontend.extensions import SIGNATURES
 from loopwright.frontend.registry import find_converter
-from loopwright.frontend.schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
+from loopwright.frontend.schemas import NEWEST_OPSET, OLDEST_OPSET
 
 _INTRODUCTION = """\
 # ONNX operators
@@ -22,6 +22,10 @@ defines it with, and then fused like any other part of a model. A form of an ope
 imported, such as a training mode, is refused by name. [Importing ONNX models](onnx.md) has the
 element types and the other limits.
 """
+_EXTENSIONS = """\
+Its optimiser, quantisers and model builder write these, or old exporters did. One that has a name
+of the standard, and no domain, is accepted in the opsets before the standard had it.
+"""
 _DOMAINS = ("", "ai.onnx.preview")
 
 
@@ -33,7 +37,7 @@ def _spans(versions: list[int]) -> str:
 
 def _extensions() -> str:
     names = (f"- {domain}{'.' * bool(domain)}{name}" for domain, name in sorted(SIGNATURES))
-    return "\n".join(["Its optimiser, quantisers and model builder write these.\n", *names])
+    return "\n".join([_EXTENSIONS, *names])
 
 
 def render() -> str:
@@ -41,7 +45,7 @@ def render() -> str:
     standard = {(s.domain, s.name) for s in defs.get_all_schemas() if s.domain in _DOMAINS}
     for domain, name in sorted(standard):
         opsets = [1] if domain else range(OLDEST_OPSET, NEWEST_OPSET + 1)
-        defined = [opset for opset in opsets if find_schema(domain, name, opset)]
+        defined = [opset for opset in opsets if defs.has(name, opset, domain)]
         title = f"{domain}.{name}".lstrip(".")
         if supported := [opset for opset in defined if is_supported(domain, name, opset)]:
             how = "direct" if find_converter(domain, name) else "expanded"

@@ -18,7 +18,11 @@ DTYPES: dict[int, str] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in dtypes.ALL
 }
 
-_FOUR_BIT = (TensorProto.INT4, TensorProto.UINT4)
+#: The dtype that holds each type of four bits, and its least and greatest values.
+FOUR_BIT: dict[int, tuple[str, int, int]] = {
+    TensorProto.INT4: ("int8", -8, 7),
+    TensorProto.UINT4: ("uint8", 0, 15),
+}
 _MAX_DENSE_BYTES = 2**32  # a few bytes of a sparse tensor can ask for any amount of memory
 
 
@@ -72,7 +76,7 @@ def unpacked(array: np.ndarray, bits: int) -> np.ndarray:
 
 
 def is_four_bit(tensor: object) -> TypeGuard[TensorProto]:
-    return isinstance(tensor, TensorProto) and tensor.data_type in _FOUR_BIT
+    return isinstance(tensor, TensorProto) and tensor.data_type in FOUR_BIT
 
 
 def read_four_bit(tensor: TensorProto, folder: Folder | None) -> np.ndarray:

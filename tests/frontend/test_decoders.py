@@ -30,12 +30,24 @@ def grouped(attributes, operands, inputs, **constants):
     )
 
 
-def step(model, tokens, past, lengths):
-    feeds = feeds_for(model, n=len(lengths), t=tokens, p=past, s=max(lengths))
+def step(model, tokens, past, lengths, keys=None):
+    feeds = feeds_for(model, n=len(lengths), t=tokens, p=past, s=max(lengths), u=keys)
     feeds |= {"last": np.array(lengths, "int32") - 1, "total": np.array(max(lengths), "int32")}
     if "places" in feeds:
         feeds["places"] %= 7
     return feeds
+
+
+def assert_agrees_but_for_padding(model, *calls):
+    """Each call is its feeds, and each sequence's count of rows. Later rows are unspecified."""
+    compiled, peer = lw.compile(model, records=False), session_of(model)
+    for feeds, counts in calls:
+        got, wanted = compiled.run(feeds), peer.run(None, feeds)
+        assert [x.shape for x in got] == [x.shape for x in wanted]
+        for place, pair in enumerate(zip(got, wanted, strict=True)):
+            for sequence, rows in enumerate(feeds["last"] + 1 if place in (1, 2) else counts):
+                assert_close(*([x[sequence, ..., :rows, :]] for x in pair))
+    return compiled
 
 
 def test_a_rotary_decoder_through_prompts_and_steps():
@@ -134,12 +146,11 @@ def test_rotary_embeddings():
 @pytest.mark.parametrize(
     ("attributes", "operands", "error", "message"),
     [
-        (", smooth_softmax = 1", "", lw.UnsupportedError, "smooth_softmax"),
-        (", qk_output = 1", "", lw.UnsupportedError, "qk_output"),
+        (", sliding_window_cache = 1, qk_output = 1", "", lw.UnsupportedError, "qk_output"),
         (", sliding_window_cache = 1", "", lw.InputError, "local_window_size"),
-        (', k_quant_type = "PER_TENSOR"', "", lw.UnsupportedError, "k_quant_type"),
-        ("", ', "", "", "", "", cos', lw.UnsupportedError, "head_sink"),
-        ("", ', ""' * 9 + ", last", lw.UnsupportedError, "query_seqlens"),
+        (', k_quant_type = "PER_TENSOR"', "", lw.InputError, "kv_cache_bit_width"),
+        ("", ', "", "", "", "", cos', lw.ShapeError, "12, 8"),
+        (", causal = 0", ', ""' * 9 + ", last", lw.UnsupportedError, "causal"),
         (", local_window_size = 0", "", lw.InputError, "local_window_size"),
         (", do_rotary = 1", "", lw.InputError, "input 7"),
     ],
@@ -150,9 +161,78 @@ def test_other_forms_are_refused_by_name(attributes, operands, error, message):
         lw.compile(model, records=False)
 
 
-@pytest.mark.parametrize("attribute", ["is_packed_batching = 1", "scale = 2.0"])
-def test_other_rotary_forms_are_refused_by_name(attribute):
-    body = f"y = ms.RotaryEmbedding<{attribute}>(x, first, cos, sin)"
-    model = extended(body, "float[1, 3, 16] x, int64[1] first", **TABLES)
-    with pytest.raises(lw.UnsupportedError, match=attribute.split()[0]):
-        lw.compile(model, records=False)
+def test_rotary_attributes_that_change_nothing():
+    body = "y = ms.RotaryEmbedding<is_packed_batching = 1, scale = 2.0>(x, first, cos, sin)"
+    assert_agrees(extended(body, "float[1, 3, 16] x", first=[2], **TABLES))
+
+
+def test_a_layer_that_shares_its_cache_has_no_new_keys():
+    operands = "x, k, v, keys, values, last, total, cos, sin"
+    model = grouped(", do_rotary = 1", operands, SPLIT.replace("t, 32", "u, 32"), **TABLES)
+    shared = [(1, 6, [6, 3]), (3, 7, [7]), (5, 5, [5, 2]), (2, 9, [4])]
+    feeds = [step(model, *call, keys=0) for call in shared] + [step(model, *CALLS[2], keys=3)]
+    compiled = assert_agrees(model, *feeds)
+    with pytest.raises(lw.ShapeError, match="must agree"):
+        compiled.run(step(model, *CALLS[2], keys=1))
+    with pytest.raises(lw.ShapeError, match="too many for a past of 4 and 0 new"):
+        compiled.run(step(model, *CALLS[2], keys=0))
+
+
+@slow
+def test_new_keys_that_are_declared_empty():
+    operands = "x, k, v, keys, values, last, total, cos, sin"
+    model = grouped(", do_rotary = 1", operands, SPLIT.replace("t, 32", "0, 32"), **TABLES)
+    assert_agrees(model, step(model, 1, 6, [6, 3]), step(model, 3, 7, [7]))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("attributes", "sink"),
+    [
+        (", qk_output = 1, softcap = 1.5, local_window_size = 2", ""),
+        (", qk_output = 2, smooth_softmax = 1, local_window_size = 2", ""),
+        (", qk_output = 2", ", sink"),
+    ],
+)
+def test_sinks_and_the_scores_as_an_output(attributes, sink):
+    operands = f'x, k, v, keys, values, last, total, "", "", "", bias{sink}'
+    model = grouped(attributes, operands, f"{SPLIT}, float[n, 1, t, s] bias", sink=values((4,)))
+    model.graph.node[0].output.append("scores")
+    model.graph.output.add(name="scores")
+    calls = [step(model, *call) for call in CALLS]
+    assert_agrees_but_for_padding(model, *((feeds, feeds["last"] + 1) for feeds in calls))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("bits", "kind", "scale"), [(8, "PER_CHANNEL", (1, 2, 1, 16)), (4, "PER_TENSOR", (1,))]
+)
+def test_a_quantised_cache(bits, kind, scale):
+    attributes = f', kv_cache_bit_width = {bits}, k_quant_type = "{kind}", v_quant_type = "{kind}"'
+    stored = "int8[n, 2, p, 16]" if bits == 8 else "uint8[n, 2, p, 8]"
+    scales = {n: (abs(values(scale, seed=seed)) + 2) / 2**bits for seed, n in enumerate("ab")}
+    operands = "x, k, v, keys, values, last, total" + ', ""' * 5 + ", a, b"
+    model = grouped(attributes, operands, SPLIT.replace("float[n, 2, p, 16]", stored), **scales)
+    assert_agrees(model, *(step(model, *call) for call in CALLS))
+
+
+@slow
+def test_padded_chunks_of_a_batch():
+    operands = "x, k, v, keys, values, last, total, cos, sin" + ', ""' * 7 + ", counts"
+    model = grouped(", do_rotary = 1", operands, f"{SPLIT}, int32[n] counts", **TABLES)
+    feeds = step(model, 3, 9, [9, 4, 2]) | {"total": np.array(12, "int32")}
+    counts = np.array([[3, 1, 2], [2, 0, 1]], "int32")
+    compiled = assert_agrees_but_for_padding(model, *((feeds | {"counts": n}, n) for n in counts))
+    with pytest.raises(lw.ShapeError, match="query_seqlens"):
+        compiled.run(feeds | {"counts": np.array([1, 1, 3], "int32")})
+
+
+@slow
+def test_the_bias_of_a_sliding_cache_counts_from_the_start_of_the_sequence():
+    operands = 'x, k, v, keys, values, last, total, "", "", "", bias'
+    attributes = ", sliding_window_cache = 1, local_window_size = 3"
+    model = grouped(attributes, operands, f"{SPLIT}, float[1, 4, t, s] bias")
+    compiled, peer = lw.compile(model, records=False), session_of(model)
+    for call in [(2, 5, [2, 2]), (1, 5, [5, 6, 7, 8, 9]), (6, 5, [11])]:
+        feeds = step(model, *call)
+        assert_close(compiled.run(feeds)[:1], peer.run(None, feeds)[:1])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.frontend.coverage import is_supported
 from loopwright.frontend.extensions import SIGNATURES
-from loopwright.frontend.registry import find_converter
 from tests.frontend.models import extended
 from tests.peer import assert_agrees, feeds_for, session_of, values
 
@@ -15,8 +15,8 @@ ROWS = {"g": values((8,)), "b": values((8,), seed=1), "c": values((8,), seed=2)}
 PACKED = {"w": values((8, 24)) / 3, "b": values((24,))}
 
 
-def test_every_signature_has_a_converter():
-    assert all(find_converter(*key) for key in SIGNATURES)
+def test_every_signature_can_be_imported():
+    assert all(is_supported(*key, opset=8) for key in SIGNATURES)
 
 
 def test_activations_and_norms():
@@ -116,11 +116,11 @@ def test_quantised_results_differ_by_at_most_a_tie():
         ("MultiHeadAttention<num_heads = 2>(x)", lw.UnsupportedError, "packed"),
         ("BiasGelu(x)", lw.InputError, "bias"),
         ("SparseAttention(x)", lw.UnsupportedError, "SparseAttention"),
-        (
-            'MultiHeadAttention<num_heads = 2>(x, x, x, "", "", "", "", "", one)',
-            lw.UnsupportedError,
-            "past_sequence_length",
-        ),
+        ('MultiHeadAttention<num_heads = 2>(x, x, x, "", "", "", "", "", one)', lw.InputError, "6"),
+        ('FusedGemm<activation = "Exp", transB = 1>(w, w)', lw.UnsupportedError, "'Exp'"),
+        ('FusedConv<activation = "Clip">(x, x)', lw.InputError, "activation_params"),
+        ("FusedGemm(w, w)", lw.ShapeError, "FusedGemm.*its Gemm"),
+        ("FusedMatMul<transBatchA = 1>(w, w)", lw.ShapeError, "transBatchA"),
     ],
 )
 def test_other_forms_are_refused_by_name(call, error, message):

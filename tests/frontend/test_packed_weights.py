@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 import loopwright as lw
 from tests.frontend.models import extended
-from tests.peer import assert_agrees, values
+from tests.peer import assert_agrees, assert_close, feeds_for, session_of, values
 
 slow = pytest.mark.slow
 X = "float[2, 3, 40] x"  # two and a half blocks
@@ -77,6 +77,44 @@ def test_weights_in_blocks_are_dequantised_once():
     assert [kernel.name for kernel in assert_agrees(model).kernels] == ["matmul"]
 
 
+@pytest.mark.slow
+def test_weights_that_are_inputs():
+    body = f"""y = ms.MatMulNBits<{MATRIX}>(x, w, s, z) u = ms.MatMulNBits<{MATRIX}>(x, w, s, "", g)
+        v = ms.MatMulBnb4<{MATRIX}, quant_type = 1>(x, b, m)"""
+    inputs = (
+        "uint8[5, 3, 8] w, float[5, 3] s, uint8[5, 2] z, int32[40] g, uint8[100] b, float[13] m"
+    )
+    model = extended(body, f"float[2, 40] x, {inputs}", "y u v")
+    feeds = feeds_for(model)
+    compiled = assert_agrees(model, feeds | {"g": feeds["g"] % 3})
+    with pytest.raises(lw.ShapeError, match="g_idx"):
+        compiled.run(feeds)
+
+
+def test_empty_weights_leave_the_bias():
+    body = f'y = ms.MatMulNBits<{MATRIX}>(x, w, s, "", "", bias)'
+    constants = {"w": values((5, 3, 0), "uint8"), "s": values((0,)), "bias": values((5,))}
+    assert_agrees(extended(body, X, **constants))
+
+
+def test_weights_that_are_not_transposed():
+    """onnxruntime 1.32 misreads these on a CPU, so it only gives the matrix."""
+    constants = {"b": values((100,), "uint8"), "m": values((13,))}
+    call = f"y = ms.MatMulBnb4<{MATRIX}, quant_type = 1"
+    peer = session_of(extended(f"{call}>(x, b, m)", "float[40, 40] x", **constants))
+    (matrix,), x = peer.run(None, {"x": np.eye(40, dtype="float32")}), values((2, 5))
+    body = f"{call}, transB = 0, training_mode = 1>(x, b, m)"
+    compiled = lw.compile(extended(body, "float[2, 5] x", **constants), records=False)
+    assert_close(compiled.run({"x": x}), [x @ matrix.T])
+
+
+def test_nothing_is_cast_like_a_result_of_four_bits():
+    quantize = f"QuantizeLinear<output_dtype = {TensorProto.INT4}>(x, s)"
+    model = extended(f"q = {quantize} t = Transpose(q) y = CastLike(x, t)", X, s=0.1)
+    with pytest.raises(lw.UnsupportedError, match="four bits"):
+        lw.compile(model, records=False)
+
+
 def test_four_bits_are_refused_where_eight_would_give_other_values():
     body = "d = DequantizeLinear(z, s) q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s)"
     model = extended(body, X, "d y", s=0.1)
@@ -90,12 +128,11 @@ def test_four_bits_are_refused_where_eight_would_give_other_values():
     [
         (f"MatMulNBits<{MATRIX}, bits = 3>(x, w, s)", lw.UnsupportedError, "bits=3"),
         (f"MatMulNBits<{MATRIX}, weight_prepacked = 1>(x, w, s)", lw.UnsupportedError, "prepacked"),
-        (f"MatMulNBits<{MATRIX}>(x, w, x)", lw.UnsupportedError, "'scales' must be a constant"),
+        (f"MatMulNBits<{MATRIX}>(x, w, x)", lw.ShapeError, "'scales' has the shape"),
         (f"MatMulNBits<{MATRIX}, bits = 8>(x, w, s)", lw.ShapeError, "'b' has the shape"),
         (f'MatMulNBits<{MATRIX}>(x, w, s, "", groups)', lw.InputError, "g_idx"),
         ("MatMulNBits<K = 40, N = 5>(x, w, s)", lw.InputError, "block_size"),
         (f"MatMulBnb4<{MATRIX}>(x, w, s)", lw.InputError, "quant_type"),
-        (f"MatMulBnb4<{MATRIX}, transB = 0>(x, w, s)", lw.UnsupportedError, "transB"),
         ("GatherBlockQuantized(w, groups, s)", lw.UnsupportedError, "quantize_axis"),
         ("GatherBlockQuantized<quantize_axis = 2>(w, groups, s)", lw.ShapeError, "input 2"),
     ],

@@ -1,26 +1,31 @@
 """onnxruntime's operators on weights of a few bits, with a scale for each block of them.
 
-A product's weights are expanded to floating point here, once. A table stays as it is stored.
+A product's constant weights are expanded to floating point here, once; others at each call.
+A table stays as it is stored.
 """
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from loopwright.compute_dag import Extent, index
-from loopwright.errors import InputError, ShapeError, UnsupportedError
+from loopwright.errors import InputError, UnsupportedError
 from loopwright.frontend.converters.transformers import positive, refuse
 from loopwright.frontend.extensions import MICROSOFT
 from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
 from loopwright.frontend.tensors import is_four_bit, unpacked
 from loopwright.graph import ir, ops
-from loopwright.graph.builder import constant, require, shape_now
+from loopwright.graph.builder import constant, holds, require, shape_now
 from loopwright.graph.ops.axes import replaced
 from loopwright.graph.ops.quantization import by_block, dequantize
-from loopwright.graph.values import view
+from loopwright.graph.values import as_condition, view
+
+#: A NumPy array if all of a product's parameters are constant, and otherwise a graph value.
+_Array = Any
 
 _FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
 #: What the sixteen codes of bitsandbytes' formats stand for: FP4, and NF4's normal quantiles.
@@ -45,21 +50,38 @@ def _block(node: Node) -> int:
     return int(block)
 
 
-def _stored(node: Node, place: int, *shape: int) -> np.ndarray:
-    """A constant input in this shape. Writers differ in whether they flatten it."""
+def _stored(node: Node, place: int, *shape: int) -> _Array:
+    """An input in this shape. Writers differ in whether they flatten it."""
     assert node.schema is not None
-    name, array = node.schema.inputs[place].name, node.known(place)
-    if array is None:
-        raise UnsupportedError(f"the input {name!r} must be a constant")
-    if array.size != math.prod(shape):
-        raise ShapeError(f"the input {name!r} has the shape {array.shape}, but needs {shape}")
-    return array.reshape(shape)
+    name, given = node.schema.inputs[place].name, node.shape(place)
+    message = f"the input {name!r} has the shape {{}}, but needs {{}}"
+    require(index.product(given) == math.prod(shape), message, given, shape)
+    parameters = [p for p in range(1, 5) if node.optional(p) is not None]
+    if all(node.known(p) is not None for p in parameters):
+        return node.constant(place).reshape(shape)
+    return view(node[place], shape)
 
 
-def _product(node: Node, weights: np.ndarray) -> ir.Node:
-    weights = np.ascontiguousarray(weights, node.dtype(0))
-    weights.flags.writeable = False  # so that it is not copied
-    y: ir.Node = ops.matmul(node[0], constant(weights), transpose_b=True)
+def _reshaped(x: _Array, *shape: int) -> _Array:
+    return x.reshape(shape) if isinstance(x, np.ndarray) else ops.reshape(x, shape)
+
+
+def _unpacked(x: _Array, bits: int) -> _Array:
+    return unpacked(x, bits) if isinstance(x, np.ndarray) else fields(x, bits)
+
+
+def _take(x: _Array, indices: _Array, axis: int) -> _Array:
+    if isinstance(indices, np.ndarray):
+        return np.take(x, indices, axis)
+    return ops.take(x, indices.astype("int64"), axis)
+
+
+def _product(node: Node, weights: _Array, transpose: bool = True) -> ir.Node:
+    if isinstance(weights, np.ndarray):
+        weights = np.ascontiguousarray(weights, node.dtype(0))
+        weights.flags.writeable = False  # so that it is not copied
+        weights = constant(weights)
+    y: ir.Node = ops.matmul(node[0], weights.astype(node.dtype(0)), transpose_b=transpose)
     return y
 
 
@@ -68,54 +90,70 @@ def matmul_n_bits(node: Node) -> ir.Node:
     """`accuracy_level` only permits narrower arithmetic, so the input's own meets every level."""
     refuse(node, "weight_prepacked")
     bits, block, rows, depth = _bits(node), _block(node), positive(node, "N"), positive(node, "K")
+    if holds(index.product(node.shape(1)) == 0):  # empty weights leave the product out
+        y = ops.zeros((*node.shape(0)[:-1], rows), node.dtype(0))
+    else:
+        with np.errstate(all="ignore"):
+            y = _product(node, _n_bit_weights(node, bits, block, rows, depth))
+    return y if node.optional(5) is None else y + view(node[5], (rows,))
+
+
+def _n_bit_weights(node: Node, bits: int, block: int, rows: int, depth: int) -> _Array:
     blocks = -(-depth // block)
-    codes = unpacked(_stored(node, 1, rows, blocks, block * bits // 8), bits)
+    codes = _unpacked(_stored(node, 1, rows, blocks, block * bits // 8), bits)
     scales = _stored(node, 2, rows, blocks, 1)
     zeros = _zero_points(node, rows, blocks, bits)[..., None]
     if node.optional(4) is not None:
         groups = _groups(node, depth, blocks)
-        codes = codes.reshape(rows, -1, 1)[:, :depth]
-        scales, zeros = scales[:, groups], zeros[:, groups]
-    weights = codes.astype(np.promote_types(scales.dtype, "float32"))
-    with np.errstate(all="ignore"):
-        weights -= zeros
-        weights *= scales
-        y = _product(node, weights.reshape(rows, -1)[:, :depth])
-    return y if node.optional(5) is None else y + view(node[5], (rows,))
+        codes = _reshaped(codes, rows, blocks * block, 1)[:, :depth]
+        scales, zeros = _take(scales, groups, 1), _take(zeros, groups, 1)
+    weights = codes.astype(np.promote_types(scales.dtype, "float32").name)
+    weights -= zeros
+    weights *= scales
+    return _reshaped(weights, rows, -1)[:, :depth]
 
 
-def _zero_points(node: Node, rows: int, blocks: int, bits: int) -> np.ndarray:
+def _zero_points(node: Node, rows: int, blocks: int, bits: int) -> _Array:
     if node.optional(3) is None:
         return np.full((rows, blocks), 2 ** (bits - 1), "uint8")
-    if node.dtype(3) == node.dtype(0):
+    if node.dtype(3).startswith("float"):
         return _stored(node, 3, rows, blocks)
     if node.dtype(3) != "uint8":
-        raise InputError(f"zero_points is {node.dtype(3)}, but must be uint8 or {node.dtype(0)}")
-    return unpacked(_stored(node, 3, rows, -(-blocks * bits // 8)), bits)[:, :blocks]
+        raise InputError(f"zero_points is {node.dtype(3)}, but must be uint8 or a float")
+    return _unpacked(_stored(node, 3, rows, -(-blocks * bits // 8)), bits)[:, :blocks]
 
 
-def _groups(node: Node, depth: int, blocks: int) -> np.ndarray:
+def _groups(node: Node, depth: int, blocks: int) -> _Array:
     """The block of each weight in a row, where GPTQ reordered them. It may be padded to blocks."""
     padded = blocks * node.attr("block_size")
     groups = _stored(node, 4, padded if node.shape(4) == (padded,) else depth)[:depth]
-    if groups.min() < 0 or groups.max() >= blocks:
-        raise InputError(f"g_idx must lie between 0 and {blocks - 1}")
+    inside, message = (
+        (groups >= 0) & (groups < blocks),
+        f"g_idx must lie between 0 and {blocks - 1}",
+    )
+    if not isinstance(inside, np.ndarray):
+        require(as_condition(ops.all(inside)), message)
+    elif not inside.all():
+        raise InputError(message)
     return groups
 
 
 @converter("MatMulBnb4", domain=MICROSOFT)
 def matmul_bnb4(node: Node) -> ir.Node:
-    refuse(node, "training_mode", "transB")
+    """`training_mode` only tells onnxruntime which buffers to keep."""
     if (kind := node.attr("quant_type")) not in _CODEBOOKS:
         raise InputError(f"quant_type must be 0 (FP4) or 1 (NF4), not {kind}")
     block, shape = _block(node), (positive(node, "N"), positive(node, "K"))
     count = math.prod(shape)
-    codes = unpacked(_stored(node, 1, -(-count // 2), 1), 4)[:, ::-1]  # the high half comes first
+    codes = _unpacked(_stored(node, 1, -(-count // 2), 1), 4)[:, ::-1]  # the high half comes first
     scales = _stored(node, 2, -(-count // block))
-    weights = np.array(_CODEBOOKS[kind], "float32")[codes].ravel()[:count]
+    weights = _reshaped(_take(np.array(_CODEBOOKS[kind], "float32"), codes, 0), -1)[:count]
+    if isinstance(scales, np.ndarray):
+        scales = scales.repeat(min(block, count))[:count]
+    else:
+        scales = by_block(scales, axis=0, block=block, length=count)
     with np.errstate(all="ignore"):
-        weights = weights * scales.repeat(min(block, count))[:count]
-        return _product(node, weights.reshape(shape))
+        return _product(node, _reshaped(weights * scales, *shape), bool(node.attr("transB")))
 
 
 @converter("GatherBlockQuantized", domain=MICROSOFT)
@@ -135,7 +173,7 @@ def gather_block_quantized(node: Node) -> ir.Node:
         if blocked == gathered:
             return ops.take(parameter, rows // block, gathered)
         axis = blocked + (rows.ndim - 1) * (blocked > gathered)
-        part = _fields(ops.take(parameter, rows, gathered), bits)
+        part = fields(ops.take(parameter, rows, gathered), bits)
         each: ir.Node = by_block(part, axis=axis, block=block, length=shape[blocked])
         return each
 
@@ -143,7 +181,7 @@ def gather_block_quantized(node: Node) -> ir.Node:
     if node.optional(3) is not None:
         _require_shape(node, 3, (*scales[:-1], index.ceildiv(scales[-1], 8 // bits)))
         zero = spread(node[3], bits)
-    y = dequantize(_fields(ops.take(node[0], rows, gathered), bits), spread(node[2], 8), zero)
+    y = dequantize(fields(ops.take(node[0], rows, gathered), bits), spread(node[2], 8), zero)
     inside = view(inside, (*shape_now(inside), *[1] * (rank - 1 - gathered)))
     result: ir.Node = ops.where(inside, y, 0)
     return result
@@ -168,7 +206,7 @@ def _require_shape(node: Node, place: int, shape: tuple[Extent, ...]) -> None:
         require(got == wanted, message, *shown)
 
 
-def _fields(x: ir.Node, bits: int) -> ir.Node:
+def fields(x: ir.Node, bits: int) -> ir.Node:
     """`unpacked`, at run time."""
     if bits == 8:
         return x

@@ -7,10 +7,12 @@ from functools import partial
 from loopwright.compute_dag import index
 from loopwright.errors import ShapeError
 from loopwright.frontend.converters.sliding import geometry, taps_of
+from loopwright.frontend.converters.transformers import ranked, self_attention
+from loopwright.frontend.delegation import attributes_except, delegate
 from loopwright.frontend.extensions import MICROSOFT
 from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
-from loopwright.frontend.tensors import dtype_of
+from loopwright.frontend.tensors import FOUR_BIT, dtype_of, is_four_bit
 from loopwright.graph import ir, ops
 from loopwright.graph.builder import constant, require
 from loopwright.graph.ops import quantization
@@ -46,18 +48,24 @@ def _spread(node: Node, parameter: ir.Node) -> ir.Node:
 
 
 @converter("QuantizeLinear")
+@converter("QuantizeLinear", domain=MICROSOFT)
 def quantize_linear(node: Node) -> ir.Node:
-    zero, scale = node.optional(2), _spread(node, node[1])
+    """A result of four bits is saturated to them, and then held in eight."""
+    zero, scale, code = node.optional(2), _spread(node, node[1]), node.attr("output_dtype")
+    if zero is not None and is_four_bit(stored := node.frame.names[node.proto.input[2]]):
+        code = stored.data_type
+    narrow = FOUR_BIT.get(code)
     if zero is None:
-        zero = constant(0, dtype_of(code) if (code := node.attr("output_dtype")) else "uint8")
+        zero = constant(0, narrow[0] if narrow else dtype_of(code) if code else "uint8")
     precision = dtype_of(code) if (code := node.attr("precision")) else scale.dtype
     precision = precision if precision.startswith("float") else "float64"
     x, scale = node[0].astype(precision), scale.astype(precision)
     y: ir.Node = quantization.quantize(x, scale, _spread(node, zero))
-    return y
+    return ops.clip(y, *narrow[1:]) if narrow else y
 
 
 @converter("DequantizeLinear")
+@converter("DequantizeLinear", domain=MICROSOFT)
 def dequantize_linear(node: Node) -> ir.Node:
     x, scale, zero = node[0], _spread(node, node[1]), node.optional(2)
     if code := node.attr("output_dtype"):
@@ -138,17 +146,30 @@ def _scaled_product(
     return y if bias is None else y + bias
 
 
+def dynamic_product(x: ir.Node, weight: ir.Node, scale: ir.Node, zero: ir.Node | None) -> ir.Node:
+    """x @ weight, with the floats of `x` quantised to their own range."""
+    own_scale, own_zero = quantization.quantization_range(x)
+    a, scales = quantization.quantize(x, own_scale, own_zero), own_scale * _by_column(scale)
+    return _scaled_product(a, weight, scales, own_zero, zero, bias=None)
+
+
 @converter("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamic_quantize_matmul(node: Node) -> ir.Node:
-    a, scale, zero = dynamic_quantize_linear(node)
-    scales = scale * _by_column(node[2])
-    return _scaled_product(a, node[1], scales, zero, node.optional(3), bias=node.optional(4))
+    y = dynamic_product(node[0], node[1], node[2], node.optional(3))
+    return y if node.optional(4) is None else y + node[4]
 
 
 @converter("MatMulIntegerToFloat", domain=MICROSOFT)
 def matmul_integer_to_float(node: Node) -> ir.Node:
     scales, zeros = _by_column(node[2]) * _by_column(node[3]), map(node.optional, (4, 5))
     return _scaled_product(node[0], node[1], scales, *zeros, bias=node.optional(6))
+
+
+@converter("QAttention", domain=MICROSOFT)
+def qattention(node: Node) -> list[ir.Node | None]:
+    scales, zeros = view(node[3], ()) * _by_column(node[4]), map(node.optional, (6, 7))
+    packed = _scaled_product(ranked(node, 0, 3), ranked(node, 1, 2), scales, *zeros, bias=node[2])
+    return self_attention(node, packed, mask=5, past=8)
 
 
 @converter("QGemm", domain=MICROSOFT)
@@ -181,6 +202,7 @@ def _real(node: Node, place: int) -> ir.Node:
 
 
 def _rounded(node: Node, x: ir.Node, place: int) -> ir.Node:
+    """The result, quantised by the input at `place` and the one that follows it."""
     y: ir.Node = quantization.quantize(x, *_parameters(node, place, node.dtype(0)))
     return y
 
@@ -207,6 +229,51 @@ def qlinear_global_average_pool(node: Node) -> ir.Node:
     first = 1 if node.attr("channels_last") else 2
     space = tuple(range(first, first + node.rank(0) - 2))
     return _rounded(node, ops.mean(_real(node, 0), space, keepdims=True), 3)
+
+
+@converter("QLinearAveragePool", domain=MICROSOFT)
+def qlinear_average_pool(node: Node) -> ir.Node:
+    """Unlike AveragePool, it counts a last window's overhang as padding."""
+    last, window = node.attr("channels_last"), node.attr("kernel_shape") or ()
+    x, counted = _channels_first(_real(node, 0), last), bool(node.attr("count_include_pad"))
+    attributes = geometry(node.with_inputs([x]), window)
+    attributes["ceil_mode"] = bool(node.attr("ceil_mode")) and node.attr("auto_pad") == "NOTSET"
+    y = ops.avg_pool(x, window=window, count_pads=counted, count_overhang=True, **attributes)
+    return _rounded(node, _channels_last(y, last), 3)
+
+
+@converter("QLinearConv", "NhwcMaxPool", domain=MICROSOFT)
+def in_either_layout(node: Node) -> ir.Node:
+    last, op_type = node.attr("channels_last") != 0, node.op_type.removeprefix("Nhwc")
+    x, attributes = _channels_first(node[0], last), attributes_except(node, "channels_last")
+    return _channels_last(delegate(node, op_type, x, *node.inputs[1:], **attributes), last)
+
+
+def _channels_first(x: ir.Node, wanted: bool) -> ir.Node:
+    return ops.transpose(x, (0, x.ndim - 1, *range(1, x.ndim - 1))) if wanted else x
+
+
+def _channels_last(x: ir.Node, wanted: bool) -> ir.Node:
+    return ops.transpose(x, (0, *range(2, x.ndim), 1)) if wanted else x
+
+
+@converter("QLinearSoftmax", domain=MICROSOFT)
+def qlinear_softmax(node: Node) -> ir.Node:
+    """onnxruntime gives a probability of 1 a whole number of steps, which it rounds down."""
+    x, shape, axis = _real(node, 0), node.shape(0), node.axis(node.attr("axis"), node.rank(0))
+    if node.attr("opset") < 13:  # then, every axis from `axis` on was part of the row
+        x = view(x, (*shape[:axis], index.product(shape[axis:])))
+    scale, zero = _parameters(node, 3, node.dtype(0))
+    steps = view(ops.softmax(x, axis=axis), shape) * ops.floor(1 / scale)
+    y: ir.Node = quantization.quantize(steps, 1.0, zero)
+    return y
+
+
+@converter("QLinearWhere", domain=MICROSOFT)
+def qlinear_where(node: Node) -> ir.Node:
+    chosen = ops.where(node[0], _real(node, 1), _real(node, 4))
+    y: ir.Node = quantization.quantize(chosen, *_parameters(node, 7, node.dtype(1)))
+    return y
 
 
 @converter("QLinearConcat", domain=MICROSOFT)

@@ -20,6 +20,7 @@ from loopwright.frontend.source import domain_of
 from loopwright.frontend.tensors import is_four_bit, read_four_bit, read_sparse, read_tensor
 from loopwright.graph import ir
 from loopwright.graph.builder import array_of, constant, shape_now
+from loopwright.graph.operator import is_apply
 from loopwright.graph.ops.axes import integer_list, normalize_axis
 from loopwright.graph.types import Shape, Type, dims_in
 from loopwright.graph.values import view
@@ -41,8 +42,6 @@ class Node:
         self.schema = schemas.find_schema(self.domain, self.op_type, self.opset)
         self.outputs = tuple(proto.output)
         self.inputs = [self._input(name) if name else None for name in proto.input]
-        #: The inputs in the model's own types; `inputs` may be wider.
-        self.stored = self.inputs
         self.attributes: dict[str, AttributeProto] = {}
         for attribute in proto.attribute:
             if not attribute.ref_attr_name:
@@ -122,10 +121,10 @@ class Node:
 
     def known(self, place: int) -> np.ndarray | None:
         """The input's data, if it is a constant."""
-        if (value := self.optional(place)) is None or isinstance(value, ir.Constant):
-            return array_of(value)
-        array = array_of(self.stored[place])
-        return None if array is None else array.astype(value.dtype)
+        value = self.optional(place)
+        if value is not None and is_apply(value, "widen_constant"):
+            value = value.args[0].astype(value.dtype)
+        return array_of(value)
 
     def constant(self, place: int) -> np.ndarray:
         """The input's data. If the model's inputs decide it, the model is specialised on them."""

@@ -144,3 +144,10 @@ def test_a_cache_is_never_widened(body, token):
     model.opset_import[0].version = 23
     large = [arg for arg in kernel_operands(model) if arg.tensor_type.size >= 99 * 32]
     assert {arg.dtype for arg in large} == {"float16"}
+
+
+def test_a_converter_can_read_a_large_constant():
+    body = "y = ms.MatMulNBits<K = 16, N = 100, bits = 4, block_size = 16>(x, w, s)"
+    scales = values((100,), "float16")
+    model = extended(body, "float16[1, 16] x", w=np.full((100, 1, 8), 0x99, "uint8"), s=scales)
+    np.testing.assert_array_equal(run(model, np.ones((1, 16)))[0], 16 * scales)

@@ -104,7 +104,9 @@ def check(call, dtype, channels_last):
             wanted = OPERATORS[call](x.astype("float64"))
         (got,) = compiled.run([x])
         assert got.dtype == dtype
-        if problem := difference(got, wanted):
+        # No wider type hides the rounding of a float64 mean, which a flat image magnifies.
+        slack = 1e-8 if (dtype, kind) == ("float64", "flat") else 0
+        if problem := difference(got, wanted, slack):
             problems[kind] = problem
     assert not problems
 
@@ -160,6 +162,13 @@ def test_long_running_and_folded_sums_keep_their_digits():
     model = model_of(body, "float[n, 2] x", "y z", c=x, first=0, last=-1, axes=[0])
     for total in lw.compile(model, records=False).run([x]):
         np.testing.assert_allclose(total, 700_000, rtol=2e-7)
+
+
+def test_a_mean_far_from_zero_is_not_folded_into_a_convolution():
+    body = "c = Conv(x, w) y = BatchNormalization<epsilon = 0.0>(c, s, b, m, v)"
+    model = model_of(body, "float[1, 1, 4] x", w=[[[1.0]]], s=[0.7], b=[1e-3], m=[1e4], v=[1.0])
+    (y,) = lw.compile(model, records=False).run([np.float32([[[10_000, 10_001, 10_002, 9_999]]])])
+    np.testing.assert_allclose(y.ravel(), np.array([0, 1, 2, -1]) * 0.7 + 1e-3, rtol=1e-6)
 
 
 def test_a_huge_scale_is_not_folded_into_terms_that_cancel():

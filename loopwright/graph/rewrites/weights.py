@@ -15,6 +15,7 @@ from loopwright.graph.rewrites.matching import Matcher, applied, either_way, num
 
 _LARGEST_COPY = 1 << 24  # elements; such weights may be an embedding table too
 _LARGEST_SCALE = 2.0**16  # a larger one could overflow the terms of a sum that cancels
+_LARGEST_BIAS = 2.0**8  # where a larger one cancels the sum, folding would round away the rest
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +87,8 @@ class FoldIntoWeights(Matcher):
             changed = weight if unscaled else _scale_outputs(anchor, weight, chain.scale)
         in_range = np.isfinite(changed).all() and np.isfinite(bias).all()
         if not in_range or np.abs(chain.scale).max(initial=0) > _LARGEST_SCALE:
+            return None
+        if np.abs(bias).max(initial=0) > _LARGEST_BIAS:
             return None
         if not unscaled and _loses_digits(weight, changed, chain.scale):
             return None

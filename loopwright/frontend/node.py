@@ -169,9 +169,7 @@ class Node:
 
     def expand(self) -> list[ir.Node | None]:
         """The outputs, by the function with which the standard defines the operator."""
-        results: list[ir.Node | None]
-        results = convert_widened(partial(convert_promoted, Node._call_function), self)
-        return results
+        return list(convert_widened(partial(convert_promoted, Node._call_function), self))
 
     def _call_function(self) -> list[ir.Node | None]:
         schema = schemas.find_function(self.domain, self.op_type, self.opset)

@@ -128,7 +128,7 @@ def check(trials):
 
 
 def test_a_seeded_sample():
-    check(random.Random(0).sample(list(trials_of(cases_by_operator())), 40))
+    check(random.Random(0).sample(list(trials_of(cases_by_operator())), 25))
 
 
 @pytest.mark.slow

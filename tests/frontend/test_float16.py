@@ -8,7 +8,9 @@ from loopwright.frontend import import_model
 from loopwright.graph import TensorType, ir, ops, trace
 from loopwright.graph.pipeline import prepare
 from loopwright.graph.traversal import functions_of, nodes_in
+from tests.frontend.every_type import difference, largest_finite
 from tests.frontend.models import extended
+from tests.hard_inputs import hard_inputs
 from tests.peer import feeds_for, model_of, session_of, values
 
 
@@ -151,3 +153,44 @@ def test_a_converter_can_read_a_large_constant():
     scales = values((100,), "float16")
     model = extended(body, "float16[1, 16] x", w=np.full((100, 1, 8), 0x99, "uint8"), s=scales)
     np.testing.assert_array_equal(run(model, np.ones((1, 16)))[0], 16 * scales)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("body", "outputs"),
+    [
+        ("y = ms.BiasGelu(x, b)", "y"),
+        ("y = ms.FastGelu(x, b)", "y"),
+        ("y = ms.FusedMatMul<alpha = 0.001>(x, w)", "y"),
+        ('y = ms.FusedConv<activation = "Sigmoid">(x, filters, b)', "y"),
+        ("y, mean, inverse, total = ms.SkipLayerNormalization(x, x, b, b, b)", "y total"),
+        ("y, mean, inverse = LayerNormalization(x, b, b)", "y mean inverse"),
+        ("y = SimplifiedLayerNormalization(x, b)", "y"),
+        ("y = ms.RotaryEmbedding<num_heads = 1>(x, first, angles, angles)", "y"),
+        ("y = ms.MultiHeadAttention<num_heads = 2>(x, x, x, biases)", "y"),
+        ("y = ms.Attention<num_heads = 2>(x, w, biases)", "y"),
+        ("y = ScaledTanh<alpha = 0.3, beta = 0.7>(x)", "y"),
+    ],
+)
+def test_operators_of_onnxruntime_round_once(body, outputs):
+    """The oracle is onnxruntime in float32, on the same values."""
+    shapes = {"b": (16,), "biases": (48,), "w": (16, 48), "filters": (16, 16, 1), "angles": (16, 8)}
+    weights = {name: values(shape, "float16") / 4 for name, shape in shapes.items()}
+
+    def model_in(kind, dtype):
+        constants = {name: array.astype(dtype) for name, array in weights.items()}
+        model = extended(body, f"{kind}[1, 16, 16] x", outputs, first=[0], **constants)
+        model.opset_import[0].version = 9 if "ScaledTanh" in body else 14
+        return model
+
+    compiled = lw.compile(model_in("float16", "float16"), records=False)
+    peer = session_of(model_in("float", "float32"))
+    inputs = hard_inputs((1, 16, 16), "float16")
+    for kind in ("sparse", "near_zero", "near_the_limit_of_float16"):
+        wanted = peer.run(None, {"x": inputs[kind].astype("float32")})
+        for name, got, exact in zip(
+            outputs.split(), compiled.run([inputs[kind]]), wanted, strict=True
+        ):
+            assert got.dtype == ("float32" if name in ("mean", "inverse") else "float16")
+            slack = 1e-5 * largest_finite(exact)
+            assert difference(got, exact.astype("float64"), slack) is None, kind

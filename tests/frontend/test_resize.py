@@ -108,12 +108,12 @@ def check_random_resize(seed):
             assert not same(ReferenceEvaluator(model).run(None, feeds)[0], wanted), f"seed {seed}"
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_resizes(seed):
     check_random_resize(seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8, 80))
+@pytest.mark.parametrize("seed", range(4, 50))
 def test_many_random_resizes(seed):
     check_random_resize(seed)

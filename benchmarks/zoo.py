@@ -106,8 +106,12 @@ class Entry:
 
 _SENTENCES = [(1, 1), (1, 2), (2, 7), (3, 16), (4, 33), (5, 64), (6, 127), (7, 200), (8, 128)]
 _LENGTHS = {"batch_size": 1, "sequence_length": [16, 128]}
-# What enters each of Piper's four flows, and its vocoder.
-_FLOWS = (*(f"/flow/flows.{n}/Split_output_0" for n in (6, 4, 2, 0)), "/Mul_7_output_0")
+# What enters each of Piper's four flows, its vocoder, and each of the vocoder's stages.
+_STAGES = (
+    *(f"/flow/flows.{n}/Split_output_0" for n in (6, 4, 2, 0)),
+    "/Mul_7_output_0",
+    *(f"/dec/LeakyRelu{n}_output_0" for n in ("", "_1", "_2", "_3")),
+)
 
 ZOO = {
     "resnet18": Entry(image, {"batch": 1}, {"": ((1,), 1.6)}, [(1,), (2,), (5,)]),
@@ -131,7 +135,7 @@ ZOO = {
         {"one token after 64": ((1, 1, 64), 1.1)},
         [(1, 7, 0), (1, 1, 64), (2, 3, 5)],
     ),
-    "piper": Entry(speech, None, {"61 phonemes": ((61,), 1.0)}, [(9,), (61,), (140,)], _FLOWS),
+    "piper": Entry(speech, None, {"61 phonemes": ((61,), 1.0)}, [(9,), (61,), (140,)], _STAGES),
     "minilm_quantized": Entry(
         sentence,
         _LENGTHS,

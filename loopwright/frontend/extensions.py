@@ -198,12 +198,15 @@ _UNOFFICIAL = {
     "DynamicSlice": _Signature("data:X starts:N ends:N | axes:N", {}),
     "ImageScaler": _Signature("input:T", {"scale": 1.0, "bias": _NUMBERS}),
     "LayerNormalization": _Signature("x:T scale:V | bias:V", _NORM, 3),
+    "MeanVarianceNormalization": _Signature(
+        "input:T", {"across_channels": 0, "normalize_variance": 1}
+    ),
     "MemcpyFromHost": _Signature("x:X", {}),
     "MemcpyToHost": _Signature("x:X", {}),
     "ParametricSoftplus": _Signature("x:T", _SCALED),
     "Scale": _Signature("input:T", {"scale": 1.0}),
     "ScaledTanh": _Signature("input:T", _SCALED),
-    "SimplifiedLayerNormalization": _Signature("x:T scale:V", _NORM),
+    "SimplifiedLayerNormalization": _Signature("x:T scale:V", _NORM, 2),
     "ThresholdedRelu": _Signature("x:T", {"alpha": 1.0}),
 }
 SIGNATURES = {

@@ -28,8 +28,10 @@ from loopwright.graph.values import view
 if TYPE_CHECKING:
     from loopwright.frontend.frame import Frame
 
-#: To these, a 4-bit integer means what its value in 8 bits does. Others would wrap or saturate.
-_DEQUANTIZERS = (("", "DequantizeLinear"), (MICROSOFT, "GatherBlockQuantized"))
+#: These take a 4-bit integer as its value in 8 bits. Others would wrap or saturate wrongly.
+_TAKE_FOUR_BITS = {(MICROSOFT, "GatherBlockQuantized")} | {
+    (domain, name) for domain in ("", MICROSOFT) for name in ("QuantizeLinear", "DequantizeLinear")
+}
 
 
 class Node:
@@ -51,7 +53,7 @@ class Node:
 
     def _input(self, name: str) -> ir.Node | None:
         stored = self.frame.names[name]
-        if is_four_bit(stored) and (self.domain, self.op_type) in _DEQUANTIZERS:
+        if is_four_bit(stored) and (self.domain, self.op_type) in _TAKE_FOUR_BITS:
             return constant(read_four_bit(stored, self.frame.model.folder))
         return self.frame.value(name)
 

@@ -32,7 +32,7 @@ _READ_THE_TYPE = frozenset(
 #: The schemas of onnxruntime's operators leave the outputs untyped. Those have the type of the
 #: first float input, except here, where each has that of the given input, or None for its own.
 _OUTPUTS_LIKE: dict[str, tuple[int | None, ...]] = {
-    "LayerNormalization": (0, None, None),
+    "LayerNormalization": (1, None, None),
     "SimplifiedLayerNormalization": (1, None),
     "SkipLayerNormalization": (0, None, None, 0),
     "SkipSimplifiedLayerNormalization": (0, None, None, 0),

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 import loopwright as lw
 from loopwright.frontend.coverage import is_supported
-from loopwright.frontend.extensions import SIGNATURES
+from loopwright.frontend.extensions import SIGNATURES, extension_schema
 from tests.frontend.models import extended
 from tests.peer import assert_agrees, feeds_for, session_of, values
 
@@ -17,6 +18,15 @@ PACKED = {"w": values((8, 24)) / 3, "b": values((24,))}
 
 def test_every_signature_can_be_imported():
     assert all(is_supported(*key, opset=8) for key in SIGNATURES)
+
+
+def test_signatures_have_all_that_onnxruntimes_schemas_have():
+    schemas = {(s.domain, s.name): s for s in get_all_operator_schema() if s.since_version == 1}
+    for key in SIGNATURES:
+        ours, theirs = extension_schema(*key), schemas[key]
+        assert (key, len(ours.inputs)) == (key, len(theirs.inputs))
+        assert (key, len(ours.outputs)) == (key, len(theirs.outputs))
+        assert (key, set(ours.attributes)) == (key, set(theirs.attributes))
 
 
 def test_activations_and_norms():

@@ -64,8 +64,9 @@ def test_a_transposed_matrix_times_a_vector():
 def test_norms_before_their_opset_with_their_statistics():
     body = """y, m, i = LayerNormalization<axis = 1, epsilon = 0.1>(x, w, w)
         a, am, ai, s = ms.SkipLayerNormalization<epsilon = 0.1>(x, w, g, g, g)
-        b, bm, bi = ms.SkipSimplifiedLayerNormalization(x, w, g)"""
-    outputs = "y m i a am ai s b bm bi"
+        b, bm, bi = ms.SkipSimplifiedLayerNormalization(x, w, g)
+        r, ri = SimplifiedLayerNormalization<axis = 1>(x, w)"""
+    outputs = "y m i a am ai s b bm bi r ri"
     model = extended(body, "float[2, 3, 8] x", outputs, w=values((3, 8)), g=values((8,)))
     model.opset_import[0].version = 14
     assert_agrees(model)

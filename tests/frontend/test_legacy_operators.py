@@ -31,6 +31,12 @@ def test_experimental_operators():
         compiled.run(feeds_for(model, n=1, h=5, w=3))
 
 
+def test_mean_variance_normalization_before_it_had_axes():
+    flags = [f"across_channels = {a}, normalize_variance = {n}" for a in (0, 1) for n in (0, 1)]
+    calls = [f"MeanVarianceNormalization<{given}>(x)" for given in flags]
+    assert_agrees(listed(calls, "float[2, 3, 4, 5] x", opset=8))
+
+
 @pytest.mark.slow
 def test_stand_ins_for_operators_that_the_standard_lacked():
     calls = [

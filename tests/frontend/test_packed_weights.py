@@ -115,9 +115,19 @@ def test_nothing_is_cast_like_a_result_of_four_bits():
         lw.compile(model, records=False)
 
 
+@pytest.mark.parametrize("kind", [TensorProto.INT4, TensorProto.UINT4])
+def test_activations_saturate_at_four_bits(kind):
+    body = f"""p = QuantizeLinear(x, s, z) y = DequantizeLinear(p, s, z)
+        q = ms.QuantizeLinear(x, each, zs) m = ms.DequantizeLinear(q, each, zs)
+        r = QuantizeLinear<output_dtype = {kind}>(x, s) o = DequantizeLinear(r, s)"""
+    model = extended(body, X, "y m o", s=0.1, each=[0.1, 0.2, 0.05])
+    four_bit(model, "z", kind)
+    four_bit(model, "zs", kind, 3)
+    assert_agrees(model)
+
+
 def test_four_bits_are_refused_where_eight_would_give_other_values():
-    body = "d = DequantizeLinear(z, s) q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s)"
-    model = extended(body, X, "d y", s=0.1)
+    model = extended("d = DequantizeLinear(z, s) y = CastLike(x, z)", X, "d y", s=0.1)
     four_bit(model, "z", TensorProto.INT4)
     with pytest.raises(lw.UnsupportedError, match="int4"):
         lw.compile(model, records=False)

@@ -82,9 +82,13 @@ def mean_variance_normalization(node: Node) -> ir.Node:
     takes that out.
     """
     axes = normalize_axes(node.attr("axes") or None, node.rank(0))
+    if node.attr("across_channels") == 0:  # until opset 9, flags stood for the axes
+        axes = tuple(axis for axis in axes if axis != 1)
     deviation = node[0].astype("float64")
     for _ in range(2):
         deviation = deviation - ops.mean(deviation, axes, keepdims=True)
+    if node.attr("normalize_variance") == 0:
+        return ops.cast(deviation, node.dtype(0))
     spread = ops.sqrt(ops.mean(ops.square(deviation), axes, keepdims=True))
     return ops.cast(deviation / (spread + node.attr("epsilon", 1e-9)), node.dtype(0))
 

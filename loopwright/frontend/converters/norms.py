@@ -56,9 +56,14 @@ def layer_normalization(node: Node) -> list[ir.Node]:
 
 
 @converter("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_normalization(node: Node) -> ir.Node:
+def rms_normalization(node: Node) -> list[ir.Node]:
     y = ops.rms_norm(_stashed(node), axes=_trailing_axes(node), epsilon=node.attr("epsilon"))
-    return y.astype(node[0].dtype).astype(node[1].dtype) * node[1]
+    y = y.astype(node[0].dtype).astype(node[1].dtype) * node[1]
+    if not node.wants(1):
+        return [y]
+    squares = ops.mean(ops.square(node[0].astype("float64")), _trailing_axes(node), keepdims=True)
+    stashed = "float64" if node.attr("stash_type") == _DOUBLE else "float32"
+    return [y, ops.cast(1 / ops.sqrt(squares + node.attr("epsilon")), stashed)]
 
 
 @converter("InstanceNormalization")

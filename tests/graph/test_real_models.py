@@ -53,7 +53,7 @@ def test_agrees_to_a_ten_thousandth(name):
         "minilm_quantized",
         "minilm_int8",
         "resnet18_int8",
-        "resnet50_uint8",
+        "resnet18_uint8",
         "mobilenetv2_int8",
         "mobilenetv2_uint8",
     ],

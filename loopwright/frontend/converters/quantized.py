@@ -14,7 +14,7 @@ from loopwright.frontend.node import Node
 from loopwright.frontend.registry import converter
 from loopwright.frontend.tensors import FOUR_BIT, dtype_of, is_four_bit
 from loopwright.graph import ir, ops
-from loopwright.graph.builder import constant, require
+from loopwright.graph.builder import array_of, constant, require
 from loopwright.graph.ops import quantization
 from loopwright.graph.ops.layers import along
 from loopwright.graph.ops.quantization import centered, integer_conv, integer_matmul
@@ -110,6 +110,14 @@ def _requantized(sums: ir.Node, a: ir.Node, b: ir.Node, scale: ir.Node, zero: ir
     return y
 
 
+def _with_bias(sums: ir.Node, bias: ir.Node) -> ir.Node:
+    """Quantisers give a channel of tiny weights a bias near int32's limit, where a sum wraps."""
+    known = array_of(bias)
+    if known is not None and abs(known.astype("int64")).max(initial=0) < 2**30:
+        return sums + bias
+    return sums.astype("float64") + bias.astype("float64")
+
+
 @converter("QLinearMatMul")
 def qlinear_matmul(node: Node) -> ir.Node:
     sums = _product(node[0], node[3], node[2], node[5])
@@ -134,7 +142,7 @@ def conv_integer(node: Node) -> ir.Node:
 def qlinear_conv(node: Node) -> ir.Node:
     sums = _convolved(node, node[3], node[2], node[5])
     if (bias := node.optional(8)) is not None:
-        sums = sums + along(bias, sums)
+        sums = _with_bias(sums, along(bias, sums))
     scales = view(node[1], ()), _per_channel(node[4], sums, 1)
     return _requantized(sums, *scales, node[6], node[7])
 
@@ -179,7 +187,7 @@ def qgemm(node: Node) -> ir.Node:
     a = ops.transpose(node[0]) if node.attr("transA") else node[0]
     zeros = view(node[2], ()), _by_column(node[5])
     sums = integer_matmul(a, node[3], *zeros, transpose_b=bool(node.attr("transB")))
-    sums = sums if node.optional(6) is None else sums + node[6]
+    sums = sums if node.optional(6) is None else _with_bias(sums, node[6])
     scales = view(node[1], ()) * node.attr("alpha"), _by_column(node[4])
     if node.optional(7) is None:
         y: ir.Node = sums.astype("float32") * (scales[0] * scales[1])

@@ -38,7 +38,7 @@ test-slow: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev
 	@$(BYTECODE)
-	LOOPWRIGHT_TEST_GPU=1 $(BIN)/python -m pytest -q -m "" tests/gpu_runtime $(ARGS)
+	LOOPWRIGHT_TEST_GPU=1 $(BIN)/python -m pytest -q -m "" tests/cuda/runtime $(ARGS)
 
 test-wheel: $(BIN)/pip
 	$(BIN)/python .ci/check_wheel.py

@@ -24,8 +24,8 @@ from report import (
 from suite import CASES, random_feeds
 
 import loopwright as lw
-from loopwright.api.bench import OURS, Contender, Match
-from loopwright.scheduler.lock import machine_lock
+from loopwright.system.timing_lock import machine_lock
+from loopwright.tools.bench import OURS, Contender, Match
 
 NAMES = ["matmul_1024", "dense_gelu_128x768x3072", "conv3x3_64_at_56"]
 PEER = Path(__file__).with_name("tvm_peer.py")

@@ -17,8 +17,8 @@ from report import Report, note, parser_for, verdict
 from loopwright.records import Record
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
-from tests.postgres import Postgres
-from tests.service.harness import Server, Worker
+from tests.support.postgres import Postgres
+from tests.support.service.harness import Server, Worker
 
 SETTINGS = {"LOOPWRIGHT_MAX_SILENCE_SECONDS": "5"}
 

@@ -21,11 +21,11 @@ import zoo
 import loopwright as lw
 from loopwright import graph as g
 from loopwright.api.tuning import tasks_of
+from loopwright.cuda.timing import GpuBench
 from loopwright.runtime.library import why_unrunnable
 from loopwright.scheduler.measure import binary
 from loopwright.scheduler.measure.bench import Problem
-from loopwright.scheduler.measure.gpu_bench import GpuBench
-from loopwright.scheduler.measure.race import Rules
+from loopwright.scheduler.measure.timing import Rules
 from loopwright.target import resolve_target
 
 SIDE, ROWS, WIDTH = 4096, 8192, 1024

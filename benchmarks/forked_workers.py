@@ -17,9 +17,9 @@ from report import Report, parser_for, workspace
 from zoo import locate, sentence
 
 import loopwright as lw
-from loopwright.api.bench import OURS
-from loopwright.api.bench.engines import open_loopwright, open_onnxruntime
-from loopwright.scheduler.lock import machine_lock
+from loopwright.system.timing_lock import machine_lock
+from loopwright.tools.bench import OURS
+from loopwright.tools.bench.engines import open_loopwright, open_onnxruntime
 
 PEER = "onnxruntime"
 LENGTHS = (16, 32, 64, 128)

@@ -14,7 +14,12 @@ import statistics
 from report import Report, choose, note, parser_for
 
 import loopwright as lw
-from loopwright.api.workloads import (
+from loopwright.records import open_records
+from loopwright.scheduler.rules.space import Space
+from loopwright.scheduler.task import Task
+from loopwright.scheduler.tuner import Tuner
+from loopwright.target import default_threads, host_target
+from loopwright.tools.workloads import (
     attention,
     batch_matmul,
     conv2d,
@@ -23,11 +28,6 @@ from loopwright.api.workloads import (
     matmul,
     softmax,
 )
-from loopwright.records import open_records
-from loopwright.scheduler.space import Space
-from loopwright.scheduler.task import Task
-from loopwright.scheduler.tuner import Tuner
-from loopwright.target import default_threads, host_target
 
 # None of these shapes is among those that the shipped model is trained on.
 WORKLOADS = {

@@ -40,7 +40,7 @@ from report import (
 from zoo import LANGUAGE_MODELS, QUANTIZED, ZOO, Entry, continuation, greedy, locate, sentence
 
 import loopwright as lw
-from loopwright.api.bench import OURS, Contender, Match, relative_error, replay_traffic
+from loopwright.tools.bench import OURS, Contender, Match, relative_error, replay_traffic
 
 ENTRIES = ZOO | QUANTIZED | LANGUAGE_MODELS
 TOLERANCE = 1e-4

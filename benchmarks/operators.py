@@ -24,7 +24,7 @@ from report import (
 from suite import CASES, OTHER_KINDS, OTHER_SHAPES, SUITE, random_feeds
 
 import loopwright as lw
-from loopwright.api.bench import Match, Outcome
+from loopwright.tools.bench import Match, Outcome
 
 TOLERANCE = 1e-4
 BARS = {"tuned": (1.2, 0.9), "untuned": (0.9, 0.6)}  # geometric mean, and worst case

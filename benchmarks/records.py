@@ -19,11 +19,11 @@ import numpy as np
 from report import Report, milliseconds, note, parser_for, verdict
 
 import loopwright as lw
-from loopwright.api.workloads import matmul
 from loopwright.records import Record, open_store
+from loopwright.tools.workloads import matmul
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
-from tests.postgres import Postgres
+from tests.support.postgres import Postgres
 
 TARGETS = ["cpu:znver3", "cpu:skylake-avx512"]
 

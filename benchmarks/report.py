@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
-from loopwright.api.bench import PEERS, Outcome, installed_peers
 from loopwright.errors import suggest
 from loopwright.target import default_threads, host_target
+from loopwright.tools.bench import PEERS, Outcome, installed_peers
 
 
 def parser_for(description: str, saves: bool = True) -> argparse.ArgumentParser:

@@ -22,7 +22,7 @@ from report import Report, choose, parser_for
 from zoo import QUANTIZED, ZOO, locate
 
 import loopwright as lw
-from loopwright.api.bench import relative_error
+from loopwright.tools.bench import relative_error
 
 ENTRIES = {"minilm_quantized": ZOO["minilm_quantized"]} | QUANTIZED
 

@@ -16,13 +16,13 @@ from report import Report, note, parser_for, workspace
 from scipy.stats import spearmanr
 from sklearn.model_selection import GroupKFold
 
-from loopwright.api import workloads as w
 from loopwright.records import open_records
-from loopwright.scheduler import cost_model
-from loopwright.scheduler.ledger import Setting, Standing
+from loopwright.scheduler.cost_model import model as cost_model
+from loopwright.scheduler.search.task_state import Setting, Standing
 from loopwright.scheduler.task import Task
 from loopwright.scheduler.tuner import Tuner
 from loopwright.target import default_threads, host_target, resolve_target
+from loopwright.tools import workloads as w
 
 # Shapes that the other benchmarks do not use, so that those stay a fair test.
 WORKLOADS = [

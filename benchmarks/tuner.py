@@ -15,18 +15,18 @@ import numpy as np
 from report import Report, choose, milliseconds, parser_for, verdict, workspace
 
 import loopwright as lw
-from loopwright.api.workloads import dense, matmul
-from loopwright.scheduler.cost_model import CostModel
-from loopwright.scheduler.ledger import Setting, Standing
-from loopwright.scheduler.lock import machine_lock
-from loopwright.scheduler.space import Space
+from loopwright.scheduler.cost_model.model import CostModel
+from loopwright.scheduler.rules.space import Space
+from loopwright.scheduler.search.task_state import Setting, Standing
 from loopwright.scheduler.task import Task
+from loopwright.system.timing_lock import machine_lock
 from loopwright.target import default_threads, host_target
+from loopwright.tools.workloads import dense, matmul
 
 # In a process of its own, so that the call pays for every import, as a user's first one does.
 FRESH_CALL = """
 import sys, time, loopwright as lw
-from loopwright.api.workloads import matmul
+from loopwright.tools.workloads import matmul
 dag, times = matmul(256, 256, 256), []
 start = time.perf_counter()
 result = lw.tune(dag, seconds=float(sys.argv[1]), trials=10**6, threads=int(sys.argv[2]),

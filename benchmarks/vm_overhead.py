@@ -13,7 +13,7 @@ import onnx.parser
 from report import Report, parser_for, verdict, workspace
 
 import loopwright as lw
-from loopwright.api.bench import OURS, Match
+from loopwright.tools.bench import OURS, Match
 
 PEER = "onnxruntime"
 FEW_STEPS, MANY_STEPS = 100, 2100

@@ -11,10 +11,10 @@ import onnx.parser
 from huggingface_hub import hf_hub_download
 
 import loopwright as lw
-from loopwright.api.bench import Match
-from loopwright.api.units import duration
 from loopwright.cli.output import emit_table
 from loopwright.cli.progress import Progress
+from loopwright.tools.bench import Match
+from loopwright.tools.units import duration
 
 LENGTHS = [16, 128]
 

@@ -20,7 +20,7 @@ _HOMES = {
     ),
     "loop_state": "Schedule",
     "graph": "register_op",
-    "scheduler.space": "register_rule",
+    "scheduler.rules.space": "register_rule",
     "api.schedules": "sketches sample_schedules measure",
     "api.kernels": "build",
     "api.tuning": "tune",
@@ -40,7 +40,7 @@ def __getattr__(name: str) -> Any:
     from loopwright.keywords import with_checked_keywords
 
     # A child that is forked in the middle of an import would wait for ever for that module.
-    import_whole = import_module(f"{__name__}.runtime.forking").postponing_fork(import_module)
+    import_whole = import_module(f"{__name__}.system.forking").postponing_fork(import_module)
     value = getattr(import_whole(f"{__name__}.{_HOME_OF[name]}"), name)
     return globals().setdefault(name, with_checked_keywords(value, __name__))
 

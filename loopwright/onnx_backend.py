@@ -11,8 +11,8 @@ from onnx.backend import base
 
 from loopwright.api.compiling import compile
 from loopwright.errors import InputError, LoopwrightError, UnsupportedError
-from loopwright.frontend import import_model
-from loopwright.frontend.specializing import NeedsValues
+from loopwright.frontend.onnx import import_model
+from loopwright.frontend.onnx.specializing import NeedsValues
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

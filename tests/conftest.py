@@ -10,7 +10,7 @@ import uuid
 
 import pytest
 
-from tests.postgres import Postgres, find_binaries
+from tests.support.postgres import Postgres, find_binaries
 
 # Markers for hardware, which cannot be installed, and whether this machine has it.
 HARDWARE = {

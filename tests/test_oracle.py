@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.oracle import Oracle, faults
-from tests.peer import feeds_for, model_of, session_of, values
+from tests.support.peer import feeds_for, model_of, session_of, values
 
 
 def audited(model):

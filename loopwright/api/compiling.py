@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from loopwright.api.crew import build_all
+from loopwright.api.compile_pool import build_all
 from loopwright.api.model_cache import Evidence, ModelEntry, WatchedStore
 from loopwright.api.model_sizes import scenarios
 from loopwright.api.origin import Origin
@@ -20,20 +20,20 @@ from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, suggest
 from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates, named_dims
+from loopwright.graph.ir.traversal import functions_of, used_in
 from loopwright.graph.pipeline import KernelUse, kernels_of, prepare
-from loopwright.graph.traversal import functions_of, used_in
 from loopwright.keywords import require_flag
 from loopwright.records import Store, open_records
-from loopwright.runtime.forking import postponing_fork
-from loopwright.runtime.residency import release_heap, release_llvm
-from loopwright.scheduler.chooser import ScheduleChooser, open_chooser
+from loopwright.scheduler.dispatch import ScheduleChooser, open_chooser
 from loopwright.scheduler.sizes import Dims, default_size
+from loopwright.system.forking import postponing_fork
+from loopwright.system.memory import release_heap, release_llvm
 from loopwright.target import Target, host_target, resolve_target, resolve_threads
 from loopwright.target.cuda import CudaTarget
-from loopwright.vm.compiler import compile_program
-from loopwright.vm.debug import DebugExecutor
+from loopwright.vm.compiler.object_cache import ObjectCache
+from loopwright.vm.compiler.program import compile_program
+from loopwright.vm.interpreter.executor import DebugExecutor
 from loopwright.vm.model import Model
-from loopwright.vm.object_cache import ObjectCache
 from loopwright.vm.program import Program
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ def _programs_again(path: Path, options: Options) -> list[Program]:
 
 def _compile_onnx(model: Any, options: Options, evidence: Evidence | None = None) -> Model:
     from loopwright.api.specializing import OnnxSource, SpecializingModel
-    from loopwright.frontend import NeedsValues
+    from loopwright.frontend.onnx import NeedsValues
 
     source = OnnxSource(model, evidence)
     try:
@@ -213,7 +213,7 @@ def program_for(
     uses = {use.kernel.dag.workload_key: use for use in kernels_of(prepared)}
     gpu = None
     if isinstance(target, CudaTarget):
-        from loopwright.vm.cuda.compiling import GpuPlan
+        from loopwright.cuda.vm.compiling import GpuPlan
 
         gpu = GpuPlan(prepared, target, partial(_choose_for_host, options))
         uses = {key: use for key, use in uses.items() if key in gpu.keys}

@@ -10,9 +10,9 @@ from loopwright.errors import InputError, ScheduleError
 from loopwright.keywords import require_flag
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.choice import Choice, Variant
-from loopwright.runtime.forking import postponing_fork
 from loopwright.runtime.kernel import Kernel, constant_arrays
 from loopwright.scheduler.sizes import Dims, expand_dims
+from loopwright.system.forking import postponing_fork
 from loopwright.target import Target, resolve_target, resolve_threads
 from loopwright.target.cuda import CudaTarget
 
@@ -39,8 +39,8 @@ def build(
     require_flag("winograd", winograd)
     machine, count = resolve_target(target), resolve_threads(threads)
     if schedule is None:
-        from loopwright.scheduler.chooser import open_chooser
-        from loopwright.scheduler.winograd_safety import may_use_winograd
+        from loopwright.scheduler.dispatch import open_chooser
+        from loopwright.scheduler.rules.winograd_safety import may_use_winograd
 
         winograd = winograd and may_use_winograd(dag, constant_arrays(dag, constants))
         with open_chooser(records, machine, count, dims=dims, winograd=winograd) as choose:
@@ -49,7 +49,7 @@ def build(
         expand_dims(dims, [dim.name for dim in dag.dims])  # unused, but a misspelt name is told
         choice = Choice((Variant(_fitted(schedule, dag)),), "given")
     if isinstance(machine, CudaTarget):
-        from loopwright.runtime.cuda.kernel import GpuKernel
+        from loopwright.cuda.runtime.kernel import GpuKernel
 
         return GpuKernel(dag, choice, machine, count, constants)
     return Kernel(dag, choice, machine, count, constants)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from loopwright.runtime.forking import postponing_fork
-from loopwright.runtime.residency import release_llvm
-from loopwright.vm import executable
+from loopwright.system.forking import postponing_fork
+from loopwright.system.memory import release_llvm
+from loopwright.vm.executable import file as executable
 from loopwright.vm.model import Model
 
 

@@ -21,14 +21,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopwright.errors import InputError, LoopwrightError
-from loopwright.graph.operator import OVERRIDES, SHAPE_FUNCTIONS
+from loopwright.graph.tracing.operator import OVERRIDES, SHAPE_FUNCTIONS
 from loopwright.records import Record, Store, open_records
-from loopwright.scheduler.space import has_user_rules
+from loopwright.scheduler.rules.space import has_user_rules
 from loopwright.target import host_target
 from loopwright.target.cuda import CudaTarget
-from loopwright.vm import executable
-from loopwright.vm.executable import Executable
-from loopwright.vm.object_cache import ObjectCache, source_digest
+from loopwright.vm.compiler.object_cache import ObjectCache, source_digest
+from loopwright.vm.executable import file as executable
+from loopwright.vm.executable.file import Executable
 from loopwright.vm.program import Program
 
 if TYPE_CHECKING:

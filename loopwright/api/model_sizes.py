@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from loopwright.compute_dag import Expr
-from loopwright.compute_dag.dtypes import INDEX
+from loopwright.compute_dag.expr.dtypes import INDEX
 from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates
 from loopwright.scheduler.sizes import Dims, default_size, defaulted_dims, expand_dims

@@ -18,7 +18,7 @@ from loopwright.scheduler.sizes import Dims, default_size
 from loopwright.scheduler.task import Task, Use
 from loopwright.target import host_target, resolve_threads
 from loopwright.vm.boundary import checked_inputs
-from loopwright.vm.debug import DebugExecutor
+from loopwright.vm.interpreter.executor import DebugExecutor
 
 Calls = dict[str, Counter[tuple[int, ...]]]  # of one run: by workload key, then by sizes
 

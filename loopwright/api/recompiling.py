@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from loopwright.api.origin import Origin
 from loopwright.errors import InputError, ShapeError
 from loopwright.graph import ir
-from loopwright.runtime.forking import Lock
+from loopwright.system.forking import Lock
 from loopwright.vm.boundary import checked_inputs
 from loopwright.vm.model import Model
 from loopwright.vm.program import Program
@@ -54,7 +54,7 @@ class Recompiler:
             self._versions.reset()
 
     def _has_unequal_sizes(self, feeds: Any) -> bool:
-        from loopwright.frontend.dimensions import unequal_names
+        from loopwright.frontend.onnx.dimensions import unequal_names
 
         try:
             pairs = zip(self._program.inputs, checked_inputs(self._program, feeds), strict=True)

@@ -101,8 +101,8 @@ def _send(client: ServiceClient, what: object) -> tuple[dict[str, Any], list[str
 @contextlib.contextmanager
 def _as_upload(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Iterator[BinaryIO]:
     """The model's bytes, or a zip of them with the files that they refer to."""
-    from loopwright.frontend.source import folder_of, read_model
-    from loopwright.frontend.tensors import external_file
+    from loopwright.frontend.onnx.source import folder_of, read_model
+    from loopwright.frontend.onnx.tensors import external_file
 
     model, folder = read_model(source), folder_of(source)
     external = sorted(_external_files(model)) if folder else []

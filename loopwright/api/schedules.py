@@ -14,7 +14,7 @@ from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, ScheduleError
 from loopwright.keywords import require_flag
 from loopwright.loop_state import Schedule
-from loopwright.scheduler.budget import Budget
+from loopwright.scheduler.search.budget import Budget
 from loopwright.scheduler.sizes import Dims, expand_dims
 from loopwright.scheduler.task import Task
 from loopwright.target import Target, resolve_target, resolve_threads
@@ -22,7 +22,7 @@ from loopwright.target import Target, resolve_target, resolve_threads
 if TYPE_CHECKING:
     from loopwright.scheduler.measure.binary import Binary
     from loopwright.scheduler.measure.measurer import Measurer
-    from loopwright.scheduler.space import Space
+    from loopwright.scheduler.rules.space import Space
 
 _ATTEMPTS = 50  # random draws for one sample, before the default stands in
 
@@ -98,8 +98,8 @@ def measure(
     `seconds` is the time spent on one combination.
     """
     from loopwright.api.tuning import require_hardware
-    from loopwright.scheduler.lock import machine_lock
     from loopwright.scheduler.measure.measurer import Measurer
+    from loopwright.system.timing_lock import machine_lock
 
     combinations = expand_dims(dims, [dim.name for dim in _as_dag(dag).dims])
     task, listed = Task.of(dag, combinations), as_schedules(schedules, "schedules")
@@ -132,7 +132,7 @@ def _time(
 ) -> list[tuple[float, float, int]]:
     from loopwright.scheduler.measure.bench import Problem
     from loopwright.scheduler.measure.measurer import dag_json, unhurried_seconds
-    from loopwright.scheduler.measure.race import Rules
+    from loopwright.scheduler.measure.timing import Rules
 
     problem = Problem(dag_json(task.dag), sizes, threads)
     expected = unhurried_seconds(task.flops(sizes))
@@ -148,7 +148,7 @@ def _time(
 
 def _result(value: Any, context: str) -> Any:
     from loopwright.scheduler.measure.measurer import as_error
-    from loopwright.scheduler.measure.process import Failure
+    from loopwright.system.processes import Failure
 
     if isinstance(value, Failure):
         raise as_error(value, context)
@@ -183,7 +183,7 @@ def _as_dag(dag: ComputeDAG) -> ComputeDAG:
 def _space(
     dag: ComputeDAG, dims: Dims, target: str | Target | None, threads: int | None, winograd: bool
 ) -> Space:
-    from loopwright.scheduler.space import Space
+    from loopwright.scheduler.rules.space import Space
 
     task = Task.of(_as_dag(dag), expand_dims(dims, [dim.name for dim in _as_dag(dag).dims]))
     sizes = task.named(task.points[-1])

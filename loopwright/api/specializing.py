@@ -26,14 +26,14 @@ from loopwright.errors import (
     ShapeError,
     UnsupportedError,
 )
-from loopwright.frontend import Declaration, NeedsValues, dimensions, import_model, signature
-from loopwright.frontend.importer import defaulted_inputs
-from loopwright.frontend.source import external_tensors, folder_of, read_model
-from loopwright.frontend.tensors import Folder, is_four_bit, read_four_bit, read_tensor
+from loopwright.frontend.onnx import Declaration, NeedsValues, dimensions, import_model, signature
+from loopwright.frontend.onnx.importer import defaulted_inputs
+from loopwright.frontend.onnx.source import external_tensors, folder_of, read_model
+from loopwright.frontend.onnx.tensors import Folder, is_four_bit, read_four_bit, read_tensor
 from loopwright.graph import ir
 from loopwright.keywords import checking_keywords, require_known
 from loopwright.runtime.arrays import as_array
-from loopwright.runtime.forking import Lock
+from loopwright.system.forking import Lock
 from loopwright.vm.boundary import in_order
 from loopwright.vm.model import KernelTiming, Model
 from loopwright.vm.program import Port, TensorSpec

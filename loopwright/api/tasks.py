@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright.compute_dag import ComputeDAG, Expr
-from loopwright.compute_dag.dtypes import ITEM_BYTES
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.errors import InputError, suggest
 from loopwright.scheduler.sizes import Dims, defaulted_dims, expand_dims
 from loopwright.scheduler.task import Task

@@ -13,7 +13,7 @@ from loopwright.errors import InputError, UnsupportedError
 from loopwright.keywords import require_flag
 from loopwright.records import Records, open_records, service_url
 from loopwright.runtime.library import why_untimeable
-from loopwright.scheduler.budget import Budget
+from loopwright.scheduler.search.budget import Budget
 from loopwright.scheduler.sizes import Dims
 from loopwright.scheduler.task import Progress, Task, TuneResult
 from loopwright.target import Target, host_target, resolve_target, resolve_threads
@@ -106,7 +106,7 @@ def on_target(tasks: list[Task], target: Target) -> list[Task]:
     """A kernel that has no GPU code runs on the host, and is tuned as the host's."""
     if not isinstance(target, CudaTarget):
         return tasks
-    from loopwright.lowering.gpu.math import why_not_on_gpu
+    from loopwright.cuda.lowering.math import why_not_on_gpu
 
     kept = [task for task in tasks if not why_not_on_gpu(task.dag)]
     if tasks and not kept:

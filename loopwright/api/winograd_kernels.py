@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from loopwright.compute_dag import Tensor
 from loopwright.graph import ir
-from loopwright.graph.traversal import functions_of, nodes_in, users_of
-from loopwright.graph.types import TupleType
-from loopwright.scheduler.winograd_safety import Constants, noisy_outputs, spread_noise
+from loopwright.graph.ir.traversal import functions_of, nodes_in, users_of
+from loopwright.graph.ir.types import TupleType
+from loopwright.scheduler.rules.winograd_safety import Constants, noisy_outputs, spread_noise
 
 # A value that noise has reached: a node, and for a tuple, which of its fields.
 _Noisy = tuple[ir.Node, int | None]

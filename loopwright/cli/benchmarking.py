@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loopwright.api.units import duration, sizes
 from loopwright.cli import options
 from loopwright.cli.output import emit_json, emit_table, remark, times
 from loopwright.errors import InputError
+from loopwright.tools.units import duration, sizes
 
 if TYPE_CHECKING:
-    from loopwright.api.bench import Outcome
+    from loopwright.tools.bench import Outcome
 
 
 def bench(
@@ -37,8 +37,8 @@ def bench(
 
     Each engine gets the same inputs and threads, in a process that is stopped between its turns.
     """
-    from loopwright.api.bench import OURS, Match, check_peers
-    from loopwright.api.samples import blaming, samples_for
+    from loopwright.tools.bench import OURS, Match, check_peers
+    from loopwright.tools.samples import blaming, samples_for
 
     check_peers(peers := [name.lower() for name in options.listed(against)])
     dims, feeds = options.dims_from(dim), options.read_arrays(inputs) if inputs else None
@@ -68,7 +68,7 @@ def bench(
 
 
 def _cells(outcome: Outcome) -> list[str]:
-    from loopwright.api.bench import OURS
+    from loopwright.tools.bench import OURS
 
     cells = [duration(outcome.timings.seconds(name)) for name in outcome.timings.rounds]
     if outcome.peers:

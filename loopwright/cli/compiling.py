@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import loopwright as lw
-from loopwright.api.units import duration
 from loopwright.cli import options
 from loopwright.cli.output import count_of, emit_json, emit_table, emit_text
 from loopwright.errors import UnsupportedError
+from loopwright.tools.units import duration
 
 if TYPE_CHECKING:
     import numpy as np
@@ -70,7 +70,7 @@ def compile(
         winograd=winograd,
     )
     if emit is Emit.c:
-        from loopwright.vm.export import export_c
+        from loopwright.vm.executable.c_export import export_c
 
         files = export_c(compiled, output)
     else:
@@ -140,7 +140,7 @@ def _write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
 
     import numpy as np
 
-    from loopwright.runtime.files import replacing
+    from loopwright.system.files import replacing
 
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loopwright.api.units import duration
 from loopwright.cli import options
 from loopwright.cli.output import emit_json, emit_table, emit_text, remark, setting
 from loopwright.errors import InputError, suggest
+from loopwright.tools.units import duration
 
 if TYPE_CHECKING:
-    from loopwright.api.explain import Explanation, KernelReport
+    from loopwright.tools.explain import Explanation, KernelReport
 
 _USUAL = ["dag", "access", "schedule"]
 
@@ -45,8 +45,8 @@ def explain(
     as_json: options.AsJson = False,
 ) -> None:
     """Show where the time goes, and each kernel's code."""
-    from loopwright.api.explain import explain_dag, explain_model, render_page
-    from loopwright.runtime.files import replacing
+    from loopwright.system.files import replacing
+    from loopwright.tools.explain import explain_dag, explain_model, render_page
 
     where, dims, levels = options.records_from(records), options.dims_from(dim), _levels(show)
     subject = options.subject_from(what, parameters, where)
@@ -80,7 +80,7 @@ def explain(
 
 
 def _levels(show: list[str] | None) -> list[str]:
-    from loopwright.api.explain import LEVELS
+    from loopwright.tools.explain import LEVELS
 
     names = options.listed(show)
     if unknown := [name for name in names if name not in (*LEVELS, "all")]:
@@ -98,7 +98,7 @@ def _named(found: Explanation, name: str) -> list[KernelReport]:
 
 
 def _print_code(kernel: KernelReport, levels: list[str]) -> None:
-    from loopwright.api.explain import LEVELS
+    from loopwright.tools.explain import LEVELS
 
     if kernel.code is not None:
         for level in levels:

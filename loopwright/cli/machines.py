@@ -35,7 +35,7 @@ def target(
     if peak:
         if name is not None:
             raise typer.BadParameter("only this machine can be measured", param_hint="--peak")
-        from loopwright.api.roofline import measure_roofline
+        from loopwright.tools.roofline import measure_roofline
 
         roofline = measure_roofline(default_threads())
         facts["peak_gflops"] = round(roofline.flops_per_second / 1e9, 1)

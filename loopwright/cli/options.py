@@ -102,9 +102,9 @@ def dims_from(items: list[str] | None) -> dict[str, list[int]] | None:
 
 def subject_from(what: str, parameters: list[str] | None, records: Records) -> Path | ComputeDAG:
     """A model's path, or else the DAG that the arguments name."""
-    from loopwright.api.workloads import WORKLOADS, named_workload
     from loopwright.compute_dag import ComputeDAG
     from loopwright.records import open_records
+    from loopwright.tools.workloads import WORKLOADS, named_workload
 
     path = Path(what)
     if what in WORKLOADS and (parameters or not path.is_file()):

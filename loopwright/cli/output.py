@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
-from loopwright.api.units import sizes
+from loopwright.tools.units import sizes
 
 if TYPE_CHECKING:
     from rich.table import Table

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Self
 
-from loopwright.api.units import duration, gigaflops, sizes
 from loopwright.cli.output import Rows, count_of, remark, rich_table, times
+from loopwright.tools.units import duration, gigaflops, sizes
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
-from loopwright.api.units import duration, gigaflops, sizes
 from loopwright.cli import options
 from loopwright.cli.output import (
     Exit,
@@ -25,6 +24,7 @@ from loopwright.cli.output import (
     setting,
 )
 from loopwright.errors import InputError
+from loopwright.tools.units import duration, gigaflops, sizes
 
 if TYPE_CHECKING:
     from loopwright.records import Record, Store
@@ -162,7 +162,7 @@ def export(
     as_json: options.AsJson = False,
 ) -> None:
     """Write records as JSON Lines."""
-    from loopwright.runtime.files import replacing
+    from loopwright.system.files import replacing
 
     if only_best and origin is not None:
         raise InputError("--best and --origin cannot be combined")

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import loopwright as lw
-from loopwright.api.units import duration, sizes
 from loopwright.cli import options
 from loopwright.cli.output import Exit, emit_json, emit_table, emit_text, remark
 from loopwright.cli.progress import HEADERS, Progress, gain, kernel_rows
+from loopwright.tools.units import duration, sizes
 
 if TYPE_CHECKING:
     from loopwright.scheduler.task import TuneResult

@@ -1,12 +1,23 @@
 """Tensor expressions, their index algebra, and the DAGs that kernels are made from."""
 
 # `expr` comes first: it finishes by importing the modules that its operators call.
-from loopwright.compute_dag.expr import Axis, Const, Dim, Expr, Extent, Load, Op, Reduce, Sum, Var
+from loopwright.compute_dag.expr.nodes import (
+    Axis,
+    Const,
+    Dim,
+    Expr,
+    Extent,
+    Load,
+    Op,
+    Reduce,
+    Sum,
+    Var,
+)
 
 # isort: split
 from loopwright.compute_dag.access import AccessAnalyzer
 from loopwright.compute_dag.dag import ComputeDAG
-from loopwright.compute_dag.scalar import cast, where
+from loopwright.compute_dag.expr.scalar import cast, where
 from loopwright.compute_dag.tensor import Tensor, compute, dim, placeholder, reduce_axis
 
 __all__ = [

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from loopwright.compute_dag import index, scalar
-from loopwright.compute_dag.expr import Axis, Const, Expr, Reduce, is_op
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.nodes import Axis, Const, Expr, Reduce, is_op
 from loopwright.compute_dag.tensor import Tensor
 from loopwright.errors import InputError
 from loopwright.keywords import checking_keywords

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from loopwright.compute_dag import identity, index, scalar, serialize
-from loopwright.compute_dag.dtypes import FLOATS, INDEX
+from loopwright.compute_dag import identity, serialize
 from loopwright.compute_dag.evaluate import evaluate_expr, size_of
-from loopwright.compute_dag.expr import Const, Dim, Expr, Extent, Op, Reduce
-from loopwright.compute_dag.rewrite import substitute
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.dtypes import FLOATS, INDEX
+from loopwright.compute_dag.expr.nodes import Const, Dim, Expr, Extent, Op, Reduce
+from loopwright.compute_dag.expr.rewrite import substitute
 from loopwright.compute_dag.safety import guard_reads
 from loopwright.compute_dag.tensor import Tensor
 from loopwright.errors import InputError, ShapeError

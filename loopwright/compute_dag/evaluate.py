@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from loopwright.compute_dag import scalar
-from loopwright.compute_dag.dtypes import FLOATS
-from loopwright.compute_dag.expr import Const, Dim, Expr, Extent, Load, Op, Reduce, Sum, Var
-from loopwright.compute_dag.numerics import NUMPY_OPS, NUMPY_REDUCTIONS
-from loopwright.compute_dag.rewrite import substitute_extent
+from loopwright.compute_dag.expr import scalar
+from loopwright.compute_dag.expr.dtypes import FLOATS
+from loopwright.compute_dag.expr.nodes import Const, Dim, Expr, Extent, Load, Op, Reduce, Sum, Var
+from loopwright.compute_dag.expr.numerics import NUMPY_OPS, NUMPY_REDUCTIONS
+from loopwright.compute_dag.expr.rewrite import substitute_extent
 from loopwright.compute_dag.tensor import Tensor
 from loopwright.errors import InputError, ShapeError
 

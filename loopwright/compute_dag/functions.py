@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from loopwright.compute_dag import scalar
-from loopwright.compute_dag.dtypes import FLOATS
-from loopwright.compute_dag.expr import Expr, Operand
-from loopwright.compute_dag.scalar import apply, as_expr, cast, where
+from loopwright.compute_dag.expr import scalar
+from loopwright.compute_dag.expr.dtypes import FLOATS
+from loopwright.compute_dag.expr.nodes import Expr, Operand
+from loopwright.compute_dag.expr.scalar import apply, as_expr, cast, where
 from loopwright.compute_dag.tensor import reduce
 
 

@@ -12,8 +12,8 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from loopwright.compute_dag import dtypes, index
-from loopwright.compute_dag.expr import Axis, Dim, Expr, Extent, Op, Sum, is_op
+from loopwright.compute_dag.expr import dtypes, index
+from loopwright.compute_dag.expr.nodes import Axis, Dim, Expr, Extent, Op, Sum, is_op
 from loopwright.compute_dag.serialize import describe, encode_node
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from loopwright.compute_dag import index, scalar
 from loopwright.compute_dag.evaluate import evaluate_expr, guarded_nodes, size_of
-from loopwright.compute_dag.expr import Axis, Dim, Expr, Load, Var
-from loopwright.compute_dag.prover import facts_of, proves, running
-from loopwright.compute_dag.rewrite import rebuild
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.nodes import Axis, Dim, Expr, Load, Var
+from loopwright.compute_dag.expr.prover import facts_of, proves, running
+from loopwright.compute_dag.expr.rewrite import rebuild
 from loopwright.compute_dag.tensor import Tensor
 from loopwright.errors import ShapeError
 

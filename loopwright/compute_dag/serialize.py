@@ -12,9 +12,9 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from loopwright.compute_dag import dtypes, index, scalar
-from loopwright.compute_dag.expr import Axis, Const, Dim, Expr, Extent, Load, Op, Reduce, Sum
-from loopwright.compute_dag.rewrite import make_op, substitute
+from loopwright.compute_dag.expr import dtypes, index, scalar
+from loopwright.compute_dag.expr.nodes import Axis, Const, Dim, Expr, Extent, Load, Op, Reduce, Sum
+from loopwright.compute_dag.expr.rewrite import make_op, substitute
 from loopwright.compute_dag.tensor import Tensor, define, dim, placeholder, reduce
 from loopwright.errors import InputError, LoopwrightError, UnsupportedError
 

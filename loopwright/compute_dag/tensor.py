@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from loopwright.compute_dag import dtypes, index, scalar
-from loopwright.compute_dag.dtypes import INDEX, INTEGERS
-from loopwright.compute_dag.expr import (
+from loopwright.compute_dag.expr import dtypes, index, scalar
+from loopwright.compute_dag.expr.dtypes import INDEX, INTEGERS
+from loopwright.compute_dag.expr.nodes import (
     Axis,
     Dim,
     Expr,
@@ -21,7 +21,7 @@ from loopwright.compute_dag.expr import (
     Reduce,
     in_compute_body,
 )
-from loopwright.compute_dag.rewrite import rebuild, substitute
+from loopwright.compute_dag.expr.rewrite import rebuild, substitute
 from loopwright.errors import InputError, ResourceError, ShapeError
 
 MAX_BYTES = 2**62

@@ -3,8 +3,11 @@
 from typing import Any
 
 from loopwright.graph import ops
-from loopwright.graph.builder import constant, named, require
-from loopwright.graph.control import (
+from loopwright.graph.ir import Module, Node
+from loopwright.graph.ir.types import DataType, FunctionType, TensorType
+from loopwright.graph.ops import *  # noqa: F403
+from loopwright.graph.tracing.builder import constant, named, require
+from loopwright.graph.tracing.control import (
     assign,
     device_copy,
     fetch,
@@ -15,12 +18,9 @@ from loopwright.graph.control import (
     state,
     while_loop,
 )
-from loopwright.graph.custom import register_op, register_shape_function, unregister
-from loopwright.graph.functions import function, trace
-from loopwright.graph.ir import Module, Node
-from loopwright.graph.ops import *  # noqa: F403
-from loopwright.graph.types import DataType, FunctionType, TensorType
-from loopwright.graph.values import sizes_of
+from loopwright.graph.tracing.custom import register_op, register_shape_function, unregister
+from loopwright.graph.tracing.functions import function, trace
+from loopwright.graph.tracing.values import sizes_of
 from loopwright.keywords import with_checked_keywords
 from loopwright.runtime.values import DataValue
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from loopwright.compute_dag import Dim, Expr, Extent
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.graph import ir
-from loopwright.graph.traversal import functions_of
-from loopwright.graph.types import TupleType, Type, dims_of, tensors_of
+from loopwright.graph.ir.traversal import functions_of
+from loopwright.graph.ir.types import TupleType, Type, dims_of, tensors_of
 
 
 def named_dims(module: ir.Module) -> list[str]:

@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 from importlib import import_module
 
 from loopwright.compute_dag import Expr, Extent
-from loopwright.compute_dag.rewrite import substitute, substitute_extent
+from loopwright.compute_dag.expr.rewrite import substitute, substitute_extent
 from loopwright.errors import InputError
-from loopwright.graph import builder, ir
-from loopwright.graph.extraction import Wiring, extract
-from loopwright.graph.fusion import Group, Plan
-from loopwright.graph.inlining import inline_functions
+from loopwright.graph import ir
+from loopwright.graph.fusion.extraction import Wiring, extract
+from loopwright.graph.fusion.groups import Group, Plan
 from loopwright.graph.ir import Block, Node
-from loopwright.graph.rewriter import Rewriter
-from loopwright.graph.traversal import functions_of, nodes_in
-from loopwright.graph.types import TupleType
+from loopwright.graph.ir.traversal import functions_of, nodes_in
+from loopwright.graph.ir.types import TupleType
+from loopwright.graph.passes.inlining import inline_functions
+from loopwright.graph.passes.rewriter import Rewriter
+from loopwright.graph.tracing import builder
 
 Pass = Callable[[ir.Module], ir.Module]
 
@@ -32,7 +33,7 @@ def prepare(module: ir.Module, opt_level: int = 2) -> ir.Module:
     if opt_level >= 1:
         passes.append(inline_functions)
     if opt_level >= 2:
-        passes += import_module("loopwright.graph.rewrites").REWRITES
+        passes += import_module("loopwright.graph.passes.rewrites").REWRITES
     for step in passes:
         module = step(module)
     return _KernelMaker(module, fuse=opt_level >= 1).run(final=True)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
-from loopwright.compute_dag import Axis, Const, Expr, Var, index, scalar
-from loopwright.compute_dag.rewrite import substitute
+from loopwright.compute_dag import Axis, Const, Expr, Var
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.rewrite import substitute
 from loopwright.loop_state.iteration import Limit, axis_values, spans_of, swept_values
 from loopwright.loop_state.loops import Loop
 from loopwright.loop_state.stage import Stage, Stages, enclosing, readers_of

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from loopwright.compute_dag import ComputeDAG, Expr
-from loopwright.compute_dag.scalar import TRUE
+from loopwright.compute_dag.expr.scalar import TRUE
 
 if TYPE_CHECKING:
     from loopwright.loop_state.schedule import Schedule

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from loopwright.compute_dag import Axis, ComputeDAG, Expr, Extent, Load, Reduce, index
-from loopwright.compute_dag.rewrite import replace_loads, substitute
+from loopwright.compute_dag import Axis, ComputeDAG, Expr, Extent, Load, Reduce
+from loopwright.compute_dag.expr import index
+from loopwright.compute_dag.expr.rewrite import replace_loads, substitute
 from loopwright.compute_dag.serialize import distinct
 
 

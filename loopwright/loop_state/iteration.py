@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Set
 
-from loopwright.compute_dag import Axis, Const, Expr, index
+from loopwright.compute_dag import Axis, Const, Expr
+from loopwright.compute_dag.expr import index
 from loopwright.loop_state.loops import Fuse, Split
 from loopwright.loop_state.stage import Stage
 

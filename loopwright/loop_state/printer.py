@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Set
 
-from loopwright.compute_dag import Load, scalar
-from loopwright.compute_dag.rewrite import substitute
+from loopwright.compute_dag import Load
+from loopwright.compute_dag.expr import scalar
+from loopwright.compute_dag.expr.rewrite import substitute
 from loopwright.loop_state.bounds import BoundStage, infer_bounds
 from loopwright.loop_state.loops import LoopKind
 from loopwright.loop_state.stage import Site, Stages

@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loopwright.compute_dag import ComputeDAG
-from loopwright.compute_dag.dtypes import as_dtype
+from loopwright.compute_dag.expr.dtypes import as_dtype
 from loopwright.errors import ScheduleError, suggest
 from loopwright.keywords import checking_keywords
-from loopwright.loop_state import algorithm, dot_product, trace, winograd
-from loopwright.loop_state.gpu_steps import GpuSteps
-from loopwright.loop_state.legality import MAX_FACTOR, check_loops
+from loopwright.loop_state.algorithms import dot_product, rewrites, winograd
 from loopwright.loop_state.loops import Fuse, Loop, LoopKind, Split
 from loopwright.loop_state.stage import Prefetching, Site, Stage
 from loopwright.loop_state.state import StageName
+from loopwright.loop_state.steps import trace
+from loopwright.loop_state.steps.gpu import GpuSteps
+from loopwright.loop_state.steps.legality import MAX_FACTOR, check_loops
 
 
 @checking_keywords
@@ -127,7 +128,7 @@ class Schedule(GpuSteps):
         del stages[own.name]
         for reader in self._readers(own.name):
             stages[reader.name] = reader._replace(
-                definition=algorithm.inlined(reader.definition, own.definition),
+                definition=rewrites.inlined(reader.definition, own.definition),
                 prefetches=tuple(p for p in reader.prefetches if p.source != own.name),
             )
         return self._next(("inline", self._place(own.name)), stages)
@@ -150,7 +151,7 @@ class Schedule(GpuSteps):
     def cache_write(self, stage: StageName) -> Schedule:
         """Compute into a new stage, NAME.local, and copy from it."""
         own = self._untouched(stage, "cache_write")
-        local, copy = algorithm.cached(own.definition, self._new_name(f"{own.name}.local"))
+        local, copy = rewrites.cached(own.definition, self._new_name(f"{own.name}.local"))
         return self._expanded(("cache_write", self._place(own.name)), [local], Stage.plain(copy))
 
     def pack(
@@ -169,7 +170,7 @@ class Schedule(GpuSteps):
         pieces = tuple(map(_piece, layout))
         dtype = None if dtype is None else as_dtype(dtype)
         new_name = self._new_name(f"{name}.packed")
-        pack, reader = algorithm.packed(
+        pack, reader = rewrites.packed(
             own.definition, name, self._shape_of(name), pieces, dtype, new_name
         )
         axes = list(own.definition.all_axes)
@@ -209,7 +210,7 @@ class Schedule(GpuSteps):
         if not own.loops[own.place_of(loop)].reduces:
             raise ScheduleError(f"rfactor needs a reduce loop, but {loop} of {own.name} is spatial")
         self._without_guests(own, "rfactor")
-        partial, total = algorithm.factored(own, loop, self._new_name(f"{own.name}.partial"))
+        partial, total = rewrites.factored(own, loop, self._new_name(f"{own.name}.partial"))
         step = ("rfactor", self._place(own.name), own.place_of(loop))
         return self._expanded(step, [partial], Stage.plain(total))
 
@@ -305,7 +306,7 @@ def _whole_number(value: Any, what: str, least: int) -> int:
     return value
 
 
-def _piece(item: Any) -> algorithm.Piece:
+def _piece(item: Any) -> rewrites.Piece:
     match item:
         case str():
             return item, 0

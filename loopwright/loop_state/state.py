@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 from loopwright.compute_dag import ComputeDAG, Extent, Tensor
 from loopwright.errors import InputError, ScheduleError, suggest
 from loopwright.loop_state.definition import Definition, definitions_of
-from loopwright.loop_state.gpu_legality import check_gpu
-from loopwright.loop_state.legality import check_sites
 from loopwright.loop_state.printer import show_nest
 from loopwright.loop_state.stage import Stage, Stages, readers_of
+from loopwright.loop_state.steps.gpu_legality import check_gpu
+from loopwright.loop_state.steps.legality import check_sites
 
 Step: TypeAlias = tuple[Any, ...]  # its name, then arguments; stages and loops are positions
 StageName: TypeAlias = str | Tensor

@@ -6,8 +6,9 @@ import math
 from collections.abc import Set
 from typing import NamedTuple
 
-from loopwright.compute_dag import Axis, Const, Expr, Sum, Var, index, scalar
-from loopwright.compute_dag.expr import is_op
+from loopwright.compute_dag import Axis, Const, Expr, Sum, Var
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.nodes import is_op
 
 
 class Window(NamedTuple):

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from loopwright.compute_dag import Axis, Expr, Var, index, scalar
-from loopwright.compute_dag.expr import is_op
-from loopwright.compute_dag.rewrite import transform
+from loopwright.compute_dag import Axis, Expr, Var
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.nodes import is_op
+from loopwright.compute_dag.expr.rewrite import transform
 from loopwright.loop_state.loops import LoopKind
 from loopwright.loop_state.windows import window_of
 from loopwright.lowering.ir import Allocate, Block, For, Function, Stmt, Store, guarded, map_blocks

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from loopwright.compute_dag import Const, Dim, Expr, Extent, Load, Var, index, scalar
-from loopwright.compute_dag.dtypes import INDEX, ITEM_BYTES
+from loopwright.compute_dag import Const, Dim, Expr, Extent, Load, Var
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.dtypes import INDEX, ITEM_BYTES
 from loopwright.loop_state.loops import LoopKind
 
 

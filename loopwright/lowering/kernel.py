@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from loopwright.compute_dag import ComputeDAG, Const, scalar
+from loopwright.compute_dag import ComputeDAG, Const
+from loopwright.compute_dag.expr import scalar
 from loopwright.errors import InputError, ScheduleError, UnsupportedError
 from loopwright.loop_state import Choice, Schedule, Variant
-from loopwright.loop_state.direct import direct_schedule
 from loopwright.lowering.ir import (
     Allocate,
     Block,
@@ -21,7 +21,8 @@ from loopwright.lowering.ir import (
     guarded,
     walk,
 )
-from loopwright.lowering.nests import SPOILED, NestBuilder
+from loopwright.lowering.stages import SPOILED, NestBuilder
+from loopwright.lowering.winograd_fallback import direct_schedule
 from loopwright.target import CudaTarget, Target
 
 # Lowering nests an allocation for each stage that is live. Fusion stays far below this number, so
@@ -76,7 +77,7 @@ def lower(what: Schedule | Choice, target: Target) -> Lowered:
 
 def _builder(schedule: Schedule, target: Target, given: dict[str, Buffer]) -> NestBuilder:
     if isinstance(target, CudaTarget):
-        from loopwright.lowering.gpu.nests import GpuNestBuilder
+        from loopwright.cuda.lowering.stages import GpuNestBuilder
 
         return GpuNestBuilder(schedule, target, given)
     if schedule._for_gpu:

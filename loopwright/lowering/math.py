@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from loopwright.compute_dag import Expr, Op, scalar
-from loopwright.compute_dag.dtypes import FLOATS, ITEM_BYTES, SIGNED
-from loopwright.compute_dag.expr import Operand
+from loopwright.compute_dag import Expr, Op
+from loopwright.compute_dag.expr import scalar
+from loopwright.compute_dag.expr.dtypes import FLOATS, ITEM_BYTES, SIGNED
+from loopwright.compute_dag.expr.nodes import Operand
+from loopwright.compute_dag.expr.rewrite import transform
+from loopwright.compute_dag.expr.scalar import bitcast
 from loopwright.compute_dag.functions import clip, isfinite, maximum, minimum, rint
-from loopwright.compute_dag.rewrite import transform
-from loopwright.compute_dag.scalar import bitcast
-from loopwright.loop_state.dot_product import DOTS
+from loopwright.loop_state.algorithms.dot_product import DOTS
 from loopwright.lowering.ir import Function, map_exprs, rewrite_statements
 from loopwright.target import CudaTarget, Target
 

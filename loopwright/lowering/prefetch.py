@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from loopwright.compute_dag import Axis, Const, Expr, Load, index, scalar
-from loopwright.compute_dag.dtypes import ITEM_BYTES
-from loopwright.compute_dag.rewrite import substitute
+from loopwright.compute_dag import Axis, Const, Expr, Load
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
+from loopwright.compute_dag.expr.rewrite import substitute
 from loopwright.loop_state.bounds import BoundLoop
 from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering.ir import Block, Prefetch

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from loopwright.compute_dag import Expr, Load, index, scalar
-from loopwright.compute_dag.rewrite import replace_loads
+from loopwright.compute_dag import Expr, Load
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.rewrite import replace_loads
 from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering.abi import ALIGNMENT
 from loopwright.lowering.ir import (

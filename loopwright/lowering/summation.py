@@ -16,9 +16,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from loopwright.compute_dag import Axis, Const, Expr, Load, index, scalar
+from loopwright.compute_dag import Axis, Const, Expr, Load
 from loopwright.compute_dag.access import reuses_data
-from loopwright.compute_dag.dtypes import FLOATS
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.dtypes import FLOATS
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering.ir import (

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loopwright.compute_dag import Axis, Const, Expr, Load, Op, index, scalar
+from loopwright.compute_dag import Axis, Const, Expr, Load, Op
 from loopwright.compute_dag.evaluate import evaluate_expr
-from loopwright.compute_dag.expr import is_op
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.loop_state.bounds import BoundLoop
 from loopwright.loop_state.definition import Definition
-from loopwright.loop_state.legality import MAX_TILE_WIDTH
 from loopwright.loop_state.loops import Loop, LoopKind
+from loopwright.loop_state.steps.legality import MAX_TILE_WIDTH
 from loopwright.lowering import summation
 from loopwright.lowering.ir import Allocate, Block, Buffer, For, Store, guarded
 from loopwright.lowering.summation import Blocking, add_to, assign

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from loopwright.compute_dag import Axis, Const, Expr, index, scalar
-from loopwright.compute_dag.dtypes import ITEM_BYTES
-from loopwright.compute_dag.rewrite import substitute
-from loopwright.loop_state.legality import MAX_TILE_WIDTH
+from loopwright.compute_dag import Axis, Const, Expr
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
+from loopwright.compute_dag.expr.rewrite import substitute
 from loopwright.loop_state.loops import LoopKind
+from loopwright.loop_state.steps.legality import MAX_TILE_WIDTH
 from loopwright.lowering.ir import (
     Allocate,
     Block,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from loopwright.compute_dag import Axis, Expr, Var
-from loopwright.compute_dag.dtypes import INDEX
+from loopwright.compute_dag.expr.dtypes import INDEX
 from loopwright.errors import InternalError
 from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering import ir

@@ -10,8 +10,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from loopwright.compute_dag import Axis, ComputeDAG, Expr, Load, Op, Reduce, Tensor
-from loopwright.compute_dag.dtypes import ITEM_BYTES
 from loopwright.compute_dag.evaluate import size_of
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.errors import InputError
 from loopwright.records.record import Record, decode_dag
 

@@ -9,8 +9,9 @@ from typing import TypeAlias
 from loopwright.errors import InternalError, ResourceError, ShapeError
 from loopwright.lowering import abi
 from loopwright.lowering.llvm.text import ModuleText
-from loopwright.runtime import forking, pool
+from loopwright.runtime import pool
 from loopwright.runtime.library import Library
+from loopwright.system import forking
 from loopwright.target import host_target
 
 Words: TypeAlias = "ctypes.Array[ctypes.c_int64]"

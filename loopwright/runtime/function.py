@@ -17,8 +17,8 @@ from loopwright.lowering.llvm.text import ModuleText
 from loopwright.lowering.native import NativeFunction
 from loopwright.runtime import buffers
 from loopwright.runtime.context import new_context, take_error
+from loopwright.runtime.ir_builder import Code, as_int
 from loopwright.runtime.library import Library
-from loopwright.runtime.words import Code, as_int
 from loopwright.target import host_target
 
 Arrays: TypeAlias = Sequence[np.ndarray | None]  # C-contiguous; None for a buffer that is unused

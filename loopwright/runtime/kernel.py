@@ -149,7 +149,7 @@ def code_text(function: ir.Function, target: Target, level: str) -> str:
     if level == "loops":
         return str(function)
     if isinstance(target, CudaTarget):
-        from loopwright.lowering.gpu.ptx import compile_gpu, gpu_llvm_text
+        from loopwright.cuda.lowering.ptx import compile_gpu, gpu_llvm_text
 
         if level == "llvm":
             return gpu_llvm_text(function, target)

@@ -11,11 +11,11 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from loopwright.compute_dag import expr
+from loopwright.compute_dag.expr import nodes as expr
 from loopwright.errors import InternalError, ResourceError, UnsupportedError
 from loopwright.lowering.llvm import backend
 from loopwright.lowering.llvm.text import ModuleText
-from loopwright.runtime import forking
+from loopwright.system import forking
 from loopwright.target import Target, host_features
 from loopwright.target.cuda import CudaTarget
 from loopwright.target.description import architecture_of
@@ -110,7 +110,7 @@ def _require_room(objects: Sequence[bytes]) -> None:
 def why_unrunnable(target: Target) -> str | None:
     """What keeps this machine from running code built for the target, if anything does."""
     if isinstance(target, CudaTarget):
-        from loopwright.runtime.cuda import device
+        from loopwright.cuda.runtime import device
 
         return device.why_unrunnable(target)
     if _platform(target.triple) != _platform(host_triple()):
@@ -123,7 +123,7 @@ def why_unrunnable(target: Target) -> str | None:
 def why_untimeable(target: Target) -> str | None:
     """The same for a measuring process. It leaves the GPU alone, which may admit only one."""
     if isinstance(target, CudaTarget):
-        from loopwright.runtime.cuda import device
+        from loopwright.cuda.runtime import device
 
         return device.why_unfit(target)
     return why_unrunnable(target)

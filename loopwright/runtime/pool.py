@@ -9,7 +9,7 @@ alone, since the cores are in use anyway.
 
 from loopwright.lowering import abi
 from loopwright.lowering.llvm.text import ModuleText, i32
-from loopwright.runtime.words import WORD, Code, Local, Word, as_int
+from loopwright.runtime.ir_builder import WORD, Code, Local, Word, as_int
 from loopwright.target.host import MAX_THREADS
 
 PARALLEL_FOR = "lw_parallel_for"

@@ -14,16 +14,16 @@ from typing import Self
 from loopwright.errors import InputError
 from loopwright.loop_state import Schedule
 from loopwright.records import Store
-from loopwright.scheduler import allocation
-from loopwright.scheduler.budget import Budget, OutOfBudget
-from loopwright.scheduler.cost_model import CostModel
-from loopwright.scheduler.evolution import Explorer, Strategy
-from loopwright.scheduler.ledger import Ledger, Setting
-from loopwright.scheduler.lock import machine_lock
+from loopwright.scheduler.cost_model.model import CostModel
 from loopwright.scheduler.measure.measurer import Measurer, as_error
-from loopwright.scheduler.measure.process import Failure
-from loopwright.scheduler.referee import FINALISTS, Referee, heat_size
+from loopwright.scheduler.search import task_scheduler
+from loopwright.scheduler.search.budget import Budget, OutOfBudget
+from loopwright.scheduler.search.evaluator import FINALISTS, Referee, heat_size
+from loopwright.scheduler.search.policy import Explorer, Strategy
+from loopwright.scheduler.search.task_state import Ledger, Setting
 from loopwright.scheduler.task import Progress, Stop, Task, TuneResult
+from loopwright.system.processes import Failure
+from loopwright.system.timing_lock import machine_lock
 from loopwright.target import Target, threads_for
 from loopwright.target.cuda import CudaTarget
 
@@ -93,10 +93,10 @@ class Tuner:
     def pick(self, among: Sequence[int] | None = None) -> int | None:
         """The task with the largest expected gain; None if all are exhausted or have converged."""
         self._reread([])
-        candidates = [x for x in self._chosen(among) if allocation.is_open(x, patient=False)]
+        candidates = [x for x in self._chosen(among) if task_scheduler.is_open(x, patient=False)]
         if not candidates:
             return None
-        return self._ledgers.index(allocation.most_promising(self._ledgers, candidates))
+        return self._ledgers.index(task_scheduler.most_promising(self._ledgers, candidates))
 
     def run(
         self,
@@ -142,7 +142,9 @@ class Tuner:
         try:
             self._verify(ledgers, budget)
             while (trials_left := budget.trials - (self._trials() - before)) > 0:
-                candidates = [x for x in ledgers if allocation.is_open(x, budget.trials < math.inf)]
+                candidates = [
+                    x for x in ledgers if task_scheduler.is_open(x, budget.trials < math.inf)
+                ]
                 if not candidates:
                     return "exhausted" if all(x.exhausted for x in ledgers) else "converged"
                 reserve = self._reserve(ledgers, budget)
@@ -232,9 +234,9 @@ class Tuner:
         cores = self._measurer.cores
         if untimed := [x for x in candidates if not x.has_best and not x.trials]:
             # One each, so that every kernel has a record as soon as can be.
-            untimed.sort(key=allocation.total_flops, reverse=True)
+            untimed.sort(key=task_scheduler.total_flops, reverse=True)
             return dict.fromkeys(untimed[: int(min(2 * cores, trials))], 1)
-        ledger = allocation.most_promising(self._ledgers, candidates)
+        ledger = task_scheduler.most_promising(self._ledgers, candidates)
         each = ledger.seconds / ledger.trials if ledger.trials > 1 else _USUAL_TRIAL_SECONDS
         return {ledger: int(min(_BATCH_PER_CORE * cores, max(seconds / each, cores), trials))}
 
@@ -249,7 +251,7 @@ class Tuner:
         self, ledgers: Sequence[Ledger], budget: Budget, finalists: int = FINALISTS
     ) -> None:
         """The kernels that matter most go first, and get the most time."""
-        shares = allocation.shares(self._ledgers)
+        shares = task_scheduler.shares(self._ledgers)
         weights = {x: sum(shares[s] for s in x.standings) + 1e-3 for x in ledgers if x.unconfirmed}
         # With no time limit, a short search is not followed by a long confirmation.
         spare = min(budget.left, max(_CONFIRM_SHARE * budget.elapsed, 0.3))
@@ -297,8 +299,8 @@ class Tuner:
             seconds,
             tuple(row for ledger in self._ledgers for row in ledger.results()),
             stopped,
-            allocation.estimates(self._ledgers, lambda standing: standing.best_seconds),
-            allocation.estimates(self._ledgers, lambda standing: standing.first_seconds),
+            task_scheduler.estimates(self._ledgers, lambda standing: standing.best_seconds),
+            task_scheduler.estimates(self._ledgers, lambda standing: standing.first_seconds),
             failures=tuple(self._referee.failures),
             notes=self._waited,
         )

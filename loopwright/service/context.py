@@ -25,7 +25,7 @@ from loopwright.service.scratch import scratch_folder, sweep
 from loopwright.service.settings import LimitError, Limits
 from loopwright.target import host_target
 
-ERRANDS = "loopwright.service.errands"
+ERRANDS = "loopwright.service.handlers"
 CHILDREN = 2  # of each pool
 LOOKUP_THREADS = 3
 

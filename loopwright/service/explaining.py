@@ -125,9 +125,9 @@ def _history(store: Store, best: Record) -> list[Json]:
 def _borrow(
     store: Store, key: str, target_name: str, threads: int, sizes: Sequence[int] | None
 ) -> Json | None:
-    from loopwright.scheduler.borrowing import adapt, nearest_records
+    from loopwright.scheduler.rules.space import Space
     from loopwright.scheduler.sizes import default_size
-    from loopwright.scheduler.space import Space
+    from loopwright.scheduler.transfer import adapt, nearest_records
 
     if (dag := store.workload(key)) is None:
         return None

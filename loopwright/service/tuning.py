@@ -10,12 +10,12 @@ from sqlalchemy import select
 from loopwright.errors import UnsupportedError
 from loopwright.loop_state import Schedule
 from loopwright.records.database import reporting
-from loopwright.scheduler.lock import machine_lock
 from loopwright.scheduler.task import Task, TuneResult
 from loopwright.scheduler.tuner import Tuner
-from loopwright.service.errands import store_at
+from loopwright.service.handlers import store_at
 from loopwright.service.sandbox_child import STOP, note
 from loopwright.service.tables import jobs, kernels, plans
+from loopwright.system.timing_lock import machine_lock
 from loopwright.target import resolve_target
 
 NOTE_SECONDS = 0.5
@@ -119,7 +119,7 @@ def release() -> None:
 
 
 def core_peak() -> float:
-    from loopwright.api.roofline import peak_flops
+    from loopwright.tools.roofline import peak_flops
 
     with machine_lock():
         return peak_flops(threads=1)

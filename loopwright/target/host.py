@@ -8,7 +8,7 @@ from numbers import Integral
 from pathlib import Path
 
 from loopwright.errors import InputError, UnsupportedError
-from loopwright.target import cgroups
+from loopwright.system import cgroups
 from loopwright.target.description import (
     GENERIC_LEVELS,
     MICROARCHITECTURES,

@@ -39,7 +39,7 @@ def checked_inputs(program: Program, feeds: Any) -> list[Any]:
     pairs = zip(in_order(program.inputs, feeds), program.inputs, strict=True)
     read: _Reader = as_array
     if isinstance(program.target, CudaTarget):
-        from loopwright.runtime.cuda.arrays import as_operand as read
+        from loopwright.cuda.runtime.arrays import as_operand as read
     return [unnest(_check(program, v, p.spec, f"input {p.name!r}", read)) for v, p in pairs]
 
 

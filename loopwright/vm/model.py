@@ -16,14 +16,14 @@ from loopwright.compute_dag.serialize import distinct
 from loopwright.errors import InputError, InternalError, ResourceError, UnsupportedError
 from loopwright.keywords import checking_keywords, require_known
 from loopwright.runtime import buffers
-from loopwright.runtime.files import replacing, write_for_mapping
-from loopwright.runtime.forking import Lock
 from loopwright.runtime.library import why_unrunnable
+from loopwright.system.files import replacing, write_for_mapping
+from loopwright.system.forking import Lock
 from loopwright.target import Target, host_target, resolve_threads
 from loopwright.target.cuda import CudaTarget
-from loopwright.vm import executable
 from loopwright.vm.boundary import checked_inputs
-from loopwright.vm.executable import Executable
+from loopwright.vm.executable import file as executable
+from loopwright.vm.executable.file import Executable
 from loopwright.vm.native.executor import NativeExecutor
 from loopwright.vm.profile import Profile
 from loopwright.vm.program import KernelEntry, Program
@@ -104,7 +104,7 @@ class Model:
             if executor:
                 return best, executor(program, *settings)
             return best, NativeExecutor(program, best.host_code, *settings)
-        from loopwright.vm.cuda.executor import GpuExecutor
+        from loopwright.cuda.vm.executor import GpuExecutor
 
         try:
             return best, GpuExecutor(program, *settings)

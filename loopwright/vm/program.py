@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from loopwright.lowering.gpu.abi import GpuFunction
+from loopwright.cuda.lowering.abi import GpuFunction
 from loopwright.lowering.native import NativeFunction
 from loopwright.target import Target
 from loopwright.vm.bytecode import HOST, Function

@@ -8,15 +8,15 @@ import pytest
 from numpy.testing import assert_allclose
 
 import loopwright as lw
-from loopwright.api import compiling, crew
-from loopwright.graph import custom
+from loopwright.api import compile_pool, compiling
+from loopwright.graph.tracing import custom
 from loopwright.records import Record, open_records
 from loopwright.target import host_target
-from loopwright.vm import object_cache
-from loopwright.vm.export import export_c
-from loopwright.vm.kernel_code import Job
-from tests import networks
-from tests.peer import model_of, values
+from loopwright.vm.compiler import object_cache
+from loopwright.vm.compiler.kernel_code import Job
+from loopwright.vm.executable.c_export import export_c
+from tests.support import networks
+from tests.support.peer import model_of, values
 
 X = values((3, 8))
 
@@ -136,9 +136,9 @@ def test_helper_processes_build_the_same_bytes(monkeypatch):
             time.sleep(0.05)
         return None
 
-    helped, work = [], crew._Crew.work
+    helped, work = [], compile_pool._Crew.work
     monkeypatch.setenv("LOOPWRIGHT_THREADS", "2")
-    monkeypatch.setattr(crew._Crew, "work", only_watch)
+    monkeypatch.setattr(compile_pool._Crew, "work", only_watch)
     compiled = lw.compile(model, records=False, threads=2)
     assert len(helped) == len(compiled.kernels)
     assert compiled.to_bytes() == alone

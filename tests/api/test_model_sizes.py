@@ -8,7 +8,7 @@ from loopwright import graph as g
 from loopwright.api.model_sizes import scenarios
 from loopwright.api.model_tasks import model_tasks
 from loopwright.graph import TensorType as T
-from tests import networks
+from tests.support import networks
 
 DECODER = ["batch", "seq", "total", "past"]
 

@@ -15,8 +15,8 @@ from loopwright import onnx_backend
 from loopwright.api import compiling, origin
 from loopwright.api.model_tasks import model_tasks
 from loopwright.records import open_records
-from tests.frontend.models import assert_agrees, ints, parse
-from tests.peer import model_of, session_of, values
+from tests.support.onnx.models import assert_agrees, ints, parse
+from tests.support.peer import model_of, session_of, values
 
 X, GAIN = np.float32([1, 10]), np.float32([3, 5])
 OPTIONS = {"records": False, "threads": 1}

@@ -7,7 +7,7 @@ import pytest
 
 import loopwright as lw
 from loopwright.api.remote import _as_upload
-from tests.peer import model_of, values
+from tests.support.peer import model_of, values
 
 W = values((4, 4))
 

@@ -25,8 +25,8 @@ from loopwright.cli.options import read_arrays
 from loopwright.cli.output import rich_table
 from loopwright.records import open_records
 from loopwright.target import host_target
-from tests.peer import model_of, values
-from tests.records.making import AVX2, KEY, NEON, file_of, record
+from tests.support.peer import model_of, values
+from tests.support.records import AVX2, KEY, NEON, file_of, record
 
 COMMAND = [sys.executable, "-m", "loopwright"]
 W, X = values((32, 24)), values((5, 32))

@@ -7,8 +7,8 @@ import pytest
 
 import loopwright as lw
 from loopwright.compute_dag.evaluate import evaluate
-from loopwright.compute_dag.expr import is_op
-from tests.random_dags import Case
+from loopwright.compute_dag.expr.nodes import is_op
+from tests.support.random_dags import Case
 
 
 def matmul(m, k, n, names="abc", dtype="float32", constant=False):

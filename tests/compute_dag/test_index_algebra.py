@@ -7,9 +7,10 @@ import random
 import pytest
 
 import loopwright as lw
-from loopwright.compute_dag import Axis, index
+from loopwright.compute_dag import Axis
 from loopwright.compute_dag.evaluate import evaluate_expr
-from loopwright.compute_dag.prover import facts_of, proves, running
+from loopwright.compute_dag.expr import index
+from loopwright.compute_dag.expr.prover import facts_of, proves, running
 from loopwright.loop_state.windows import window_of
 
 N, M = lw.dim("n"), lw.dim("m")

@@ -9,9 +9,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import loopwright as lw
-from loopwright.frontend import import_model
-from tests.frontend.models import parse
-from tests.graph.reference import Reference
+from loopwright.frontend.onnx import import_model
+from tests.support.graph.reference import Reference
+from tests.support.onnx.models import parse
 
 SOUND = """
 g (float[n, 4] x) => (float[n, 2] y) <float[4] w = {1, 2, 3, 4}, int64[3] to = {0, 2, -1}> {

@@ -6,10 +6,10 @@ import pytest
 import loopwright as lw
 from loopwright import graph as g
 from loopwright.errors import InputError, ShapeError
-from loopwright.frontend import import_model
-from tests.graph.reference import Reference
-from tests.graph.running import dags
-from tests.peer import assert_agrees, feeds_for, model_of, values
+from loopwright.frontend.onnx import import_model
+from tests.support.graph.reference import Reference
+from tests.support.graph.running import dags
+from tests.support.peer import assert_agrees, feeds_for, model_of, values
 
 GROWING = """y = Loop(turns, yes, start) <body = b (int64 i, bool c, float[?, 4] rows)
         => (bool d, float[?, 4] longer) {

@@ -6,9 +6,9 @@ import onnx
 import pytest
 
 import loopwright as lw
-from loopwright.frontend.source import subgraphs
-from loopwright.frontend.tensors import DTYPES
-from tests.onnx_cases import all_cases, operators_of, refusal_of
+from loopwright.frontend.onnx.source import subgraphs
+from loopwright.frontend.onnx.tensors import DTYPES
+from tests.support.onnx_cases import all_cases, operators_of, refusal_of
 
 SAMPLE, SHARDS = 60, 8
 MISSING = {"DequantizePacked", "ImageDecoder", "TfIdfVectorizer"}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from tests.frontend.models import assert_agrees, ints, parse
-from tests.graph.running import floats
+from tests.support.graph.running import floats
+from tests.support.onnx.models import assert_agrees, ints, parse
 
 pytestmark = pytest.mark.parametrize("executor", ["vm", "debug"])
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from tests.frontend.models import extended
-from tests.peer import assert_agrees, assert_close, feeds_for, session_of, values
+from tests.support.onnx.models import extended
+from tests.support.peer import assert_agrees, assert_close, feeds_for, session_of, values
 
 slow = pytest.mark.slow
 PAST = "float[n, 2, p, 16] keys, float[n, 2, p, 16] values"

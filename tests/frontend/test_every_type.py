@@ -6,11 +6,18 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.frontend.coverage import is_supported
-from loopwright.frontend.registry import find_converter
-from loopwright.frontend.schemas import OLDEST_OPSET, find_schema
-from tests.frontend.every_type import Trial, cases_by_operator, opset_of
-from tests.hard_inputs import HARD, NOT_FINITE, one_infinity, one_nan, small_integers, sparse
+from loopwright.frontend.onnx.coverage import is_supported
+from loopwright.frontend.onnx.registry import find_converter
+from loopwright.frontend.onnx.schemas import OLDEST_OPSET, find_schema
+from tests.support.hard_inputs import (
+    HARD,
+    NOT_FINITE,
+    one_infinity,
+    one_nan,
+    small_integers,
+    sparse,
+)
+from tests.support.onnx.every_type import Trial, cases_by_operator, opset_of
 
 SHARDS = 8
 #: The inputs on which the reference is no judge. test_hard_images.py has oracles for the pools,

@@ -5,10 +5,10 @@ import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 import loopwright as lw
-from loopwright.frontend.coverage import is_supported
-from loopwright.frontend.extensions import SIGNATURES, extension_schema
-from tests.frontend.models import extended
-from tests.peer import assert_agrees, feeds_for, session_of, values
+from loopwright.frontend.onnx.coverage import is_supported
+from loopwright.frontend.onnx.extensions import SIGNATURES, extension_schema
+from tests.support.onnx.models import extended
+from tests.support.peer import assert_agrees, feeds_for, session_of, values
 
 slow = pytest.mark.slow
 X = "float[n, t, 8] x"

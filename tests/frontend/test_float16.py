@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.frontend import import_model
+from loopwright.frontend.onnx import import_model
 from loopwright.graph import TensorType, ir, ops, trace
+from loopwright.graph.ir.traversal import functions_of, nodes_in
 from loopwright.graph.pipeline import prepare
-from loopwright.graph.traversal import functions_of, nodes_in
-from tests.frontend.every_type import difference, largest_finite
-from tests.frontend.models import extended
-from tests.hard_inputs import hard_inputs
-from tests.peer import feeds_for, model_of, session_of, values
+from tests.support.hard_inputs import hard_inputs
+from tests.support.onnx.every_type import difference, largest_finite
+from tests.support.onnx.models import extended
+from tests.support.peer import feeds_for, model_of, session_of, values
 
 
 def half(value):

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto
 
 import loopwright as lw
-from tests.peer import assert_agrees, model_of, values
+from tests.support.peer import assert_agrees, model_of, values
 
 
 def run(body, x, opset=21, **constants):

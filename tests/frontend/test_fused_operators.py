@@ -5,8 +5,8 @@ import pytest
 from onnx import TensorProto
 
 import loopwright as lw
-from tests.frontend.models import extended
-from tests.peer import assert_agrees, assert_close, feeds_for, session_of, values
+from tests.support.onnx.models import extended
+from tests.support.peer import assert_agrees, assert_close, feeds_for, session_of, values
 
 slow = pytest.mark.slow
 QUANTA = {"s": 0.02, "z": np.uint8(120), "t": 0.037, "u": np.uint8(90)}

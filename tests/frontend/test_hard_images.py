@@ -5,14 +5,14 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import loopwright as lw
-from loopwright.frontend import import_model
+from loopwright.frontend.onnx import import_model
 from loopwright.graph import TensorType, ops, trace
-from loopwright.graph.operator import is_apply
-from loopwright.graph.rewrites import REWRITES
-from loopwright.graph.traversal import nodes_in
-from tests.frontend.every_type import difference
-from tests.hard_inputs import hard_inputs
-from tests.peer import model_of, values
+from loopwright.graph.ir.traversal import nodes_in
+from loopwright.graph.passes.rewrites import REWRITES
+from loopwright.graph.tracing.operator import is_apply
+from tests.support.hard_inputs import hard_inputs
+from tests.support.onnx.every_type import difference
+from tests.support.peer import model_of, values
 
 SHAPE = (2, 8, 20, 36)
 SPACE = (2, 3)

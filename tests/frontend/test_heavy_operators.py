@@ -6,7 +6,7 @@ import pytest
 import loopwright as lw
 from loopwright import frontend
 from loopwright.graph.pipeline import kernels_of, prepare
-from tests.peer import assert_agrees, assert_close, feeds_for, model_of, values
+from tests.support.peer import assert_agrees, assert_close, feeds_for, model_of, values
 
 slow = pytest.mark.slow
 

@@ -8,12 +8,12 @@ from onnx import helper, numpy_helper
 
 import loopwright as lw
 from loopwright import onnx_backend
-from loopwright.frontend import NeedsValues, import_model, schemas, table
+from loopwright.frontend.onnx import NeedsValues, import_model, schemas, table
 from loopwright.graph import ir
-from loopwright.graph.dead_code import remove_dead_code
-from tests.frontend.models import assert_agrees, ints, parse
-from tests.graph.reference import Reference
-from tests.graph.running import floats
+from loopwright.graph.tracing.dead_code import remove_dead_code
+from tests.support.graph.reference import Reference
+from tests.support.graph.running import floats
+from tests.support.onnx.models import assert_agrees, ints, parse
 
 
 def result_shape(module):

@@ -5,7 +5,7 @@ import pytest
 
 import loopwright as lw
 from tests.frontend.test_fused_operators import listed
-from tests.peer import assert_agrees, feeds_for, values
+from tests.support.peer import assert_agrees, feeds_for, values
 
 IMAGE = "float[n, 3, h, w] x"
 

@@ -7,11 +7,11 @@ import pytest
 
 import loopwright as lw
 from loopwright import graph as g
-from loopwright.frontend import import_model
-from loopwright.frontend.frame import Frame
+from loopwright.frontend.onnx import import_model
+from loopwright.frontend.onnx.frame import Frame
 from loopwright.graph.pipeline import kernels_of, prepare
-from tests.frontend.models import assert_agrees, ints, parse
-from tests.peer import model_of, values
+from tests.support.onnx.models import assert_agrees, ints, parse
+from tests.support.peer import model_of, values
 
 
 @pytest.mark.parametrize(("count", "condition"), [*itertools.product(["", "count"], ["", "go"])])

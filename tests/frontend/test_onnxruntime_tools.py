@@ -8,8 +8,8 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import loopwright as lw
-from tests.frontend.models import extended
-from tests.peer import assert_agrees, assert_close, feeds_for, model_of, session_of, values
+from tests.support.onnx.models import extended
+from tests.support.peer import assert_agrees, assert_close, feeds_for, model_of, session_of, values
 
 slow = pytest.mark.slow
 

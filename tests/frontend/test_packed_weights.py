@@ -7,8 +7,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import loopwright as lw
-from tests.frontend.models import extended
-from tests.peer import assert_agrees, assert_close, feeds_for, session_of, values
+from tests.support.onnx.models import extended
+from tests.support.peer import assert_agrees, assert_close, feeds_for, session_of, values
 
 slow = pytest.mark.slow
 X = "float[2, 3, 40] x"  # two and a half blocks

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import loopwright as lw
-from tests.frontend.random_models import disagreement, grow
+from tests.support.onnx.random_models import disagreement, grow
 
 QUICK = 6
 COUNT = int(os.environ.get("LOOPWRIGHT_RANDOM_MODELS", "40"))

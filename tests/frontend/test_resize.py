@@ -7,7 +7,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import loopwright as lw
-from tests.peer import assert_agrees, feeds_for, model_of, session_of
+from tests.support.peer import assert_agrees, feeds_for, model_of, session_of
 
 COORDINATES = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 ROUNDINGS = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from tests.frontend.models import assert_agrees, ints, parse
-from tests.peer import values
+from tests.support.onnx.models import assert_agrees, ints, parse
+from tests.support.peer import values
 
 APPEND = """
     empty = SequenceEmpty()

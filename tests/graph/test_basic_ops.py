@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.compute_dag.expr import is_op
+from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.graph import TensorType, ops, trace
 from loopwright.graph.pipeline import kernels_of, prepare
-from tests.graph.reference import Reference
-from tests.onnx_cases import assert_same
+from tests.support.graph.reference import Reference
+from tests.support.onnx_cases import assert_same
 
 MATRIX = TensorType(("m", "n"))
 INTEGER = TensorType((), "int64")

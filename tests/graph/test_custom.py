@@ -8,8 +8,8 @@ import loopwright as lw
 from loopwright import graph as g
 from loopwright.graph import Any
 from loopwright.graph import TensorType as T
-from loopwright.graph.operator import OVERRIDES, SHAPE_FUNCTIONS
-from tests.graph.running import assert_same, compiled, dags, floats, on_both_executors
+from loopwright.graph.tracing.operator import OVERRIDES, SHAPE_FUNCTIONS
+from tests.support.graph.running import assert_same, compiled, dags, floats, on_both_executors
 
 
 @pytest.fixture(autouse=True)

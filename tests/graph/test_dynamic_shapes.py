@@ -8,7 +8,7 @@ import loopwright as lw
 from loopwright import graph as g
 from loopwright.graph import Any
 from loopwright.graph import TensorType as T
-from tests.graph.running import assert_same, compiled, floats, on_both_executors
+from tests.support.graph.running import assert_same, compiled, floats, on_both_executors
 
 pytestmark = on_both_executors
 

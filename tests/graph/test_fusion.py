@@ -7,14 +7,14 @@ import pytest
 
 import loopwright as lw
 from loopwright import graph as g
-from loopwright.compute_dag.expr import is_op
+from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.graph import Any, ir
 from loopwright.graph import TensorType as T
-from loopwright.graph.fusion import MAX_GROUP
+from loopwright.graph.fusion.groups import MAX_GROUP
 from loopwright.graph.pipeline import kernels_of, prepare
-from loopwright.graph.shape_functions import Need, shape_needs
-from tests.graph.reference import Reference
-from tests.graph.running import assert_same, compiled, dags, floats, nodes
+from loopwright.graph.tracing.shape_functions import Need, shape_needs
+from tests.support.graph.reference import Reference
+from tests.support.graph.running import assert_same, compiled, dags, floats, nodes
 
 SIZES = {"b": 2, "s": 5, "n": 7}
 W = floats(8, 12)

@@ -7,7 +7,7 @@ import pytest
 
 from loopwright.graph import TensorType, ops, trace
 from loopwright.graph.pipeline import prepare
-from tests.graph.reference import Reference
+from tests.support.graph.reference import Reference
 
 
 def random_shape(size, random):

@@ -5,8 +5,8 @@ import pytest
 
 import loopwright as lw
 from benchmarks import zoo
-from tests import networks
-from tests.peer import assert_agrees, assert_close, feeds_for, session_of
+from tests.support import networks
+from tests.support.peer import assert_agrees, assert_close, feeds_for, session_of
 
 
 def continuation(batch, new, past):

@@ -9,7 +9,7 @@ from loopwright import graph as g
 from loopwright.graph import Any, ir
 from loopwright.graph import TensorType as T
 from loopwright.graph.pipeline import prepare
-from tests.graph.running import assert_same, compiled, floats, nodes, on_both_executors
+from tests.support.graph.running import assert_same, compiled, floats, nodes, on_both_executors
 
 INT, BOOL, VECTOR = T((), "int64"), T((), "bool"), T((Any,))
 List = g.DataType("List")

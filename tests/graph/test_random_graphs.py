@@ -1,9 +1,9 @@
 import pytest
 
 from loopwright.graph.pipeline import prepare
-from tests.graph.random_graphs import random_program
-from tests.graph.reference import Reference
-from tests.graph.running import assert_same, compiled
+from tests.support.graph.random_graphs import random_program
+from tests.support.graph.reference import Reference
+from tests.support.graph.running import assert_same, compiled
 
 
 def seeds(quick, total):

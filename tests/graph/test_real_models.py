@@ -17,9 +17,9 @@ from benchmarks import zoo
 from benchmarks.oracle import MAGNIFIED_TOLERANCE, Oracle, faults
 from loopwright import frontend
 from loopwright.graph import ir
+from loopwright.graph.ir.traversal import nodes_in
 from loopwright.graph.pipeline import prepare
-from loopwright.graph.traversal import nodes_in
-from tests.peer import assert_close, session_of
+from tests.support.peer import assert_close, session_of
 
 pytestmark = pytest.mark.slow
 

@@ -8,9 +8,9 @@ import pytest
 import loopwright as lw
 from loopwright import frontend
 from loopwright.graph import ir
-from loopwright.graph.rewrites import REWRITES
-from loopwright.graph.traversal import nodes_in
-from tests.peer import assert_agrees, feeds_for, model_of, values
+from loopwright.graph.ir.traversal import nodes_in
+from loopwright.graph.passes.rewrites import REWRITES
+from tests.support.peer import assert_agrees, feeds_for, model_of, values
 
 slow = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from loopwright import graph as g
 from loopwright.graph import Any, ir
 from loopwright.graph import TensorType as T
 from loopwright.graph.pipeline import prepare
-from tests.graph.running import floats, nodes
+from tests.support.graph.running import floats, nodes
 
 INT, BOOL = T((), "int64"), T((), "bool")
 Option = g.DataType("Option")

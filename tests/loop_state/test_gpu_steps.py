@@ -3,7 +3,7 @@
 import pytest
 
 import loopwright as lw
-from loopwright.loop_state.gpu_plan import plan_launches
+from loopwright.cuda.launch_plan import plan_launches
 from loopwright.lowering import lower
 from loopwright.target import CudaTarget, host_target, resolve_target
 from loopwright.target.cuda import target_for_capability

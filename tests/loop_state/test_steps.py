@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.loop_state.nest import resolve
-from tests.execution import run
+from loopwright.loop_state.resolved import resolve
+from tests.support.execution import run
 
 
 def dense(m=13, k=5, n=20, names=("x", "w", "c", "y")):

@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 import loopwright as lw
-from tests.execution import run
-from tests.gpu_execution import GpuRunner, default_schedule
-from tests.random_schedules import random_schedule
+from tests.support.execution import run
+from tests.support.gpu.execution import GpuRunner, default_schedule
+from tests.support.random_schedules import random_schedule
 
 MILLION = 1 << 20
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.compute_dag.dtypes import ALL, FLOATS, INTEGERS
-from tests.execution import Runner, run
+from loopwright.compute_dag.expr.dtypes import ALL, FLOATS, INTEGERS
+from tests.support.execution import Runner, run
 
 erf = np.vectorize(math.erf)
 

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.lowering import nests
+from loopwright.lowering import stages
 from loopwright.lowering.llvm import functions
 from loopwright.scheduler.measure.inputs import HARD_INPUTS, random_inputs
 from loopwright.scheduler.measure.reference import Reference
-from tests.execution import Runner, run
-from tests.random_dags import Case
-from tests.random_schedules import random_schedule
-from tests.scheduler.workloads import convolution
+from tests.support.execution import Runner, run
+from tests.support.random_dags import Case
+from tests.support.random_schedules import random_schedule
+from tests.support.workloads import convolution
 
 COUNT = int(os.environ.get("LOOPWRIGHT_SCHEDULES", "160"))
 BATCH = 20
@@ -94,6 +94,6 @@ def test_rare_cases_of_the_long_mode(seed):
 
 @pytest.mark.parametrize("make", [by_steps, by_rules])
 def test_stages_keep_their_memory_for_as_long_as_they_are_read(make, monkeypatch):
-    monkeypatch.setattr(nests, "_NESTED", 1)  # as if every kernel were a very long chain
+    monkeypatch.setattr(stages, "_NESTED", 1)  # as if every kernel were a very long chain
     for seed in range(10):
         check(seed, make)

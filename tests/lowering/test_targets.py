@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.api.workloads import named_workload
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.lowering import lower
 from loopwright.lowering.llvm import backend
 from loopwright.lowering.native import compile_function, llvm_text
 from loopwright.runtime.kernel import prepare_constants
-from loopwright.scheduler.space import Space
+from loopwright.scheduler.rules.space import Space
 from loopwright.target import host_target, resolve_target
 from loopwright.target.host import _quota_cores
-from tests.execution import Runner
-from tests.random_dags import Case
+from loopwright.tools.workloads import named_workload
+from tests.support.execution import Runner
+from tests.support.random_dags import Case
 
 
 def default_assembly(dag, name):

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import loopwright as lw
-from loopwright.api.workloads import matmul
 from loopwright.records import Record, open_store, remote, sql
-from tests.records.making import AVX2, AVX512, DAG, KEY, NEON, STATIC, file_of, record
-from tests.service.harness import running_server
+from loopwright.tools.workloads import matmul
+from tests.support.records import AVX2, AVX512, DAG, KEY, NEON, STATIC, file_of, record
+from tests.support.service.harness import running_server
 
 
 @pytest.fixture(scope="module")

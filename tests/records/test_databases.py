@@ -17,8 +17,8 @@ from alembic.script import ScriptDirectory
 
 import loopwright as lw
 from loopwright.records import default_location, open_records, open_store, schema
-from tests.postgres import free_port
-from tests.records.making import AVX2, KEY, record
+from tests.support.postgres import free_port
+from tests.support.records import AVX2, KEY, record
 
 ROOT = Path(__file__).parents[2]
 
@@ -62,7 +62,7 @@ def test_only_tuning_makes_a_store_that_is_named(location):
 WRITER = """
 import dataclasses, sys
 from loopwright.records import open_store, sql
-from tests.records.making import record
+from tests.support.records import record
 import alembic.command
 print(flush=True), sys.stdin.readline()
 with open_store(sys.argv[1], create=True) as store:
@@ -89,7 +89,7 @@ def test_processes_create_and_fill_one_store_at_once(location):
 DYING = """
 import os, signal, sys
 from loopwright.records import open_store, sql
-from tests.records.making import record
+from tests.support.records import record
 store = open_store(sys.argv[1], create=True)
 store.add([record(2)])
 sql._offer = lambda *_: os.kill(os.getpid(), signal.SIGKILL)

@@ -11,7 +11,7 @@ import pytest
 import loopwright as lw
 from loopwright.records import open_store
 from loopwright.records.proxies import proxy_for
-from tests.postgres import free_port
+from tests.support.postgres import free_port
 
 EMPTY_PAGE = b'{"items": [], "next": null}'
 

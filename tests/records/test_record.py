@@ -5,7 +5,7 @@ import pytest
 
 import loopwright as lw
 from loopwright.records import Record, lines
-from tests.records.making import AVX2, DAG, file_of, record
+from tests.support.records import AVX2, DAG, file_of, record
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from loopwright.runtime.library import Library
-from loopwright.vm import executable
+from loopwright.vm.executable import file as executable
 from loopwright.vm.native import layout
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the executable is for Linux")

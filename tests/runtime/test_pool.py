@@ -9,7 +9,7 @@ import pytest
 from loopwright.errors import InternalError, ShapeError
 from loopwright.runtime import buffers, pool
 from loopwright.runtime.function import LoadedFunction
-from tests.runtime.handmade import DOUBLE, VISIT, N, native
+from tests.support.handmade_functions import DOUBLE, VISIT, N, native
 
 
 @pytest.fixture(scope="module")

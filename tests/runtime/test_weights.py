@@ -15,8 +15,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import loopwright as lw
-from tests.peer import model_of, values
-from tests.runtime.test_forking import in_child
+from tests.support.peer import model_of, values
+from tests.system.test_forking import in_child
 
 X = values((1, 512))
 COLUMNS = 8192

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.scheduler import cost_model, features
-from tests.scheduler.simulation import TARGET
-from tests.scheduler.workloads import attention, convolution, dense, elementwise
+from loopwright.scheduler.cost_model import features
+from loopwright.scheduler.cost_model import model as cost_model
+from tests.support.simulation import TARGET
+from tests.support.workloads import attention, convolution, dense, elementwise
 
 DAGS = {
     "dense": dense(lw.dim("m"), 70, 33),

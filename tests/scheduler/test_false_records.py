@@ -8,12 +8,12 @@ import pytest
 
 import loopwright as lw
 from loopwright.records import Record, open_records
-from loopwright.scheduler.chooser import ScheduleChooser
-from loopwright.scheduler.measure.process import Failure
-from loopwright.scheduler.space import Space
-from tests.records.making import file_of
-from tests.scheduler.simulation import TARGET, Simulation, scattered, tuner_for
-from tests.scheduler.workloads import dense
+from loopwright.scheduler.dispatch import ScheduleChooser
+from loopwright.scheduler.rules.space import Space
+from loopwright.system.processes import Failure
+from tests.support.records import file_of
+from tests.support.simulation import TARGET, Simulation, scattered, tuner_for
+from tests.support.workloads import dense
 
 DAG = dense(96, 128, 160)
 PLAIN = lw.Schedule(DAG)

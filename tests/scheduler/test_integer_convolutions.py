@@ -9,11 +9,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_array_equal
 
 import loopwright as lw
-from loopwright.scheduler.space import Space
+from loopwright.scheduler.rules.space import Space
 from loopwright.target import resolve_target
-from tests.execution import Runner
-from tests.peer import model_of, values
-from tests.random_schedules import random_schedule
+from tests.support.execution import Runner
+from tests.support.peer import model_of, values
+from tests.support.random_schedules import random_schedule
 
 KINDS = list(itertools.product(["uint8", "int8"], repeat=2))
 

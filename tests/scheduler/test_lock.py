@@ -7,7 +7,7 @@ import os
 import pytest
 
 import loopwright as lw
-from loopwright.scheduler.lock import machine_lock
+from loopwright.system.timing_lock import machine_lock
 
 
 @pytest.fixture(autouse=True)

@@ -8,10 +8,10 @@ import pytest
 import loopwright as lw
 from loopwright.scheduler.measure.bench import Problem
 from loopwright.scheduler.measure.measurer import Measurer
-from loopwright.scheduler.measure.race import Rules
+from loopwright.scheduler.measure.timing import Rules
 from loopwright.scheduler.measure.weights import WeightRing
 from loopwright.target import host_target
-from tests.scheduler.workloads import attention, convolution, dense, elementwise
+from tests.support.workloads import attention, convolution, dense, elementwise
 
 
 @pytest.fixture(scope="module")

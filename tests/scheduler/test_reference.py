@@ -7,8 +7,8 @@ import loopwright as lw
 from loopwright.compute_dag.evaluate import evaluate
 from loopwright.scheduler.measure.inputs import random_inputs
 from loopwright.scheduler.measure.reference import Reference
-from tests.random_dags import Case
-from tests.scheduler.workloads import attention, convolution, dense, elementwise
+from tests.support.random_dags import Case
+from tests.support.workloads import attention, convolution, dense, elementwise
 
 
 def checker(dag, sizes=None, **options):

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.api.workloads import named_workload
 from loopwright.compute_dag.evaluate import evaluate, size_of
-from loopwright.loop_state.nest import resolve
-from loopwright.scheduler import space
+from loopwright.loop_state.resolved import resolve
+from loopwright.scheduler.rules import space
 from loopwright.target import resolve_target
-from tests.execution import Runner
+from loopwright.tools.workloads import named_workload
+from tests.support.execution import Runner
 
 AVX2 = resolve_target("cpu:znver3")
 

@@ -4,13 +4,13 @@ import random
 
 import numpy as np
 
-from loopwright.scheduler.cost_model import CostModel
-from loopwright.scheduler.evolution import Explorer
-from loopwright.scheduler.ledger import Ledger, Setting, Trial
-from loopwright.scheduler.mutation import departures, neighbours
+from loopwright.scheduler.cost_model.model import CostModel
+from loopwright.scheduler.rules.mutation import departures, neighbours
+from loopwright.scheduler.search.policy import Explorer
+from loopwright.scheduler.search.task_state import Ledger, Setting, Trial
 from loopwright.scheduler.task import Task
-from tests.scheduler.simulation import TARGET
-from tests.scheduler.workloads import dense
+from tests.support.simulation import TARGET
+from tests.support.workloads import dense
 
 FAR = {"contraction0.registers": "4x3", "contraction0.unroll": 2, "contraction0.prefetch": "4096"}
 

@@ -13,7 +13,7 @@ from loopwright.api.tuning import tasks_of
 from loopwright.records import open_records
 from loopwright.scheduler.task import Task
 from loopwright.target import host_target
-from tests.scheduler.workloads import convolution, dense, elementwise
+from tests.support.workloads import convolution, dense, elementwise
 
 DAG = dense(lw.dim("m"), 40, 24)
 
@@ -59,7 +59,7 @@ def test_one_element_exhausts_its_space():
 def test_ctrl_c_in_a_script_without_a_main_guard_keeps_the_records(tmp_path):
     script = (
         "import sys, loopwright as lw\n"
-        "from tests.scheduler.workloads import dense\n"
+        "from tests.support.workloads import dense\n"
         "lw.tune(dense(64, 64, 64), seconds=300, records=sys.argv[1],\n"
         "        progress=lambda result: print(result.trials, flush=True))"
     )

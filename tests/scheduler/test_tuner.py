@@ -10,13 +10,13 @@ import pytest
 import loopwright as lw
 from loopwright.errors import InternalError
 from loopwright.records import Record, open_records
-from loopwright.scheduler import features
-from loopwright.scheduler.chooser import ScheduleChooser
-from loopwright.scheduler.lock import machine_lock
-from loopwright.scheduler.measure.process import Failure
-from loopwright.scheduler.space import Space
-from tests.scheduler.simulation import TARGET, Simulation, borrowed_from, scattered, tuner_for
-from tests.scheduler.workloads import convolution, dense, elementwise
+from loopwright.scheduler.cost_model import features
+from loopwright.scheduler.dispatch import ScheduleChooser
+from loopwright.scheduler.rules.space import Space
+from loopwright.system.processes import Failure
+from loopwright.system.timing_lock import machine_lock
+from tests.support.simulation import TARGET, Simulation, borrowed_from, scattered, tuner_for
+from tests.support.workloads import convolution, dense, elementwise
 
 DAG = dense(96, 128, 160)
 CRASH = Failure("bug", "its process died (Segmentation fault)")

@@ -11,11 +11,11 @@ from loopwright.api.model_tasks import model_tasks
 from loopwright.records import Record, open_records
 from loopwright.scheduler.measure.inputs import random_inputs, sparse_with_holes
 from loopwright.scheduler.measure.reference import Reference
-from loopwright.scheduler.space import Space
-from loopwright.scheduler.winograd_safety import are_ordinary
+from loopwright.scheduler.rules.space import Space
+from loopwright.scheduler.rules.winograd_safety import are_ordinary
 from loopwright.target import host_target
-from tests.execution import run
-from tests.scheduler.workloads import convolution, dense
+from tests.support.execution import run
+from tests.support.workloads import convolution, dense
 
 RNG = np.random.default_rng(0)
 TRAINED = (RNG.standard_normal((16, 16, 3, 3)) / 12).astype("float32")

@@ -9,8 +9,8 @@ from collections import Counter
 import pytest
 
 import loopwright as lw
-from loopwright.scheduler.lock import machine_lock
-from loopwright.scheduler.measure.process import MAX_CALLS, Failure, Worker, next_result
+from loopwright.system.processes import MAX_CALLS, Failure, Worker, next_result
+from loopwright.system.timing_lock import machine_lock
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def give_up():
 def test_the_lock_excludes_another_process_until_that_dies(tmp_path, monkeypatch):
     monkeypatch.setenv("LOOPWRIGHT_LOCK", str(tmp_path / "lock"))
     script = (
-        "from loopwright.scheduler.lock import machine_lock\n"
+        "from loopwright.system.timing_lock import machine_lock\n"
         "with machine_lock(): print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.service.harness import Server
+from tests.support.service.harness import Server
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from tests.service import scripted
-from tests.service.harness import PATIENCE, SCRIPTED, Server, Worker
-from tests.service.samples import doubling, perceptron
+from tests.support.service import scripted
+from tests.support.service.harness import PATIENCE, SCRIPTED, Server, Worker
+from tests.support.service.samples import doubling, perceptron
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect

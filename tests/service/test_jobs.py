@@ -7,9 +7,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from loopwright.target import host_target
-from tests.service import scripted
-from tests.service.harness import SCRIPTED, Server, Worker
-from tests.service.samples import doubling, refusal
+from tests.support.service import scripted
+from tests.support.service.harness import SCRIPTED, Server, Worker
+from tests.support.service.samples import doubling, refusal
 
 FOREIGN = "cpu:cortex-a72" if host_target().name != "cpu:cortex-a72" else "cpu:haswell"
 

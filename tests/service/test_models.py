@@ -9,9 +9,9 @@ import pytest
 
 import loopwright as lw
 from loopwright.api.remote import tune_remotely
-from tests.peer import session_of
-from tests.service.harness import Server
-from tests.service.samples import doubling, perceptron, refusal, zipped
+from tests.support.peer import session_of
+from tests.support.service.harness import Server
+from tests.support.service.samples import doubling, perceptron, refusal, zipped
 
 
 @pytest.fixture(scope="module")

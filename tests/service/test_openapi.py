@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.service.harness import Server
-from tests.service.samples import doubling, lines, perceptron, record
+from tests.support.service.harness import Server
+from tests.support.service.samples import doubling, lines, perceptron, record
 
 pytest.importorskip("schemathesis")
 

@@ -7,8 +7,8 @@ import pytest
 import loopwright as lw
 from loopwright.service import serve
 from loopwright.service import server as server_module
-from tests.service.harness import Server
-from tests.service.samples import doubling, lines, record, refusal, zipped
+from tests.support.service.harness import Server
+from tests.support.service.samples import doubling, lines, record, refusal, zipped
 
 MATMUL = {"op": "matmul", "m": 8, "n": 8, "k": 8}
 WRITE, READ = {"Authorization": "Bearer write-it"}, {"Authorization": "Bearer read-it"}

@@ -9,7 +9,7 @@ from loopwright.errors import InternalError
 from loopwright.service import context
 from loopwright.service.sandbox import Sandbox, SandboxDiedError
 from loopwright.service.settings import LimitError, Limits
-from tests.service.harness import ROOT
+from tests.support.service.harness import ROOT
 
 ERRANDS = """
 import os, time

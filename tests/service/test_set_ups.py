@@ -20,8 +20,8 @@ import loopwright as lw
 from loopwright.records import open_store
 from loopwright.service.database import Database
 from loopwright.service.scratch import scratch_folder, sweep
-from tests.records.making import AVX2, KEY, record
-from tests.service.harness import SCRIPTED, Process, Server, Worker, wait_for
+from tests.support.records import AVX2, KEY, record
+from tests.support.service.harness import SCRIPTED, Process, Server, Worker, wait_for
 
 
 def exercise(store):

@@ -10,10 +10,10 @@ from loopwright.records import open_records
 from loopwright.service.database import Database
 from loopwright.service.fleet import Fleet
 from loopwright.service.settings import Limits
-from tests.postgres import Postgres
-from tests.service import scripted
-from tests.service.harness import SCRIPTED, Server, Worker, wait_for
-from tests.service.samples import perceptron, refusal
+from tests.support.postgres import Postgres
+from tests.support.service import scripted
+from tests.support.service.harness import SCRIPTED, Server, Worker, wait_for
+from tests.support.service.samples import perceptron, refusal
 
 pytestmark = pytest.mark.slow
 

@@ -4,9 +4,9 @@ import codecs
 import json
 
 import loopwright as lw
-from loopwright.api.workloads import named_workload
 from loopwright.target import host_target
-from tests.service.samples import doubling, lines, record, refusal
+from loopwright.tools.workloads import named_workload
+from tests.support.service.samples import doubling, lines, record, refusal
 
 
 def store(server, *records, **params):

@@ -13,9 +13,9 @@ from loopwright import graph as g
 from loopwright.api.model_tasks import model_tasks
 from loopwright.graph import TensorType
 from loopwright.target import host_target
-from loopwright.vm import kernel_code, kernel_table
-from loopwright.vm.object_cache import ObjectCache
-from tests.vm.compiled import compiled
+from loopwright.vm.compiler import kernel_code, kernel_table
+from loopwright.vm.compiler.object_cache import ObjectCache
+from tests.support.compiled import compiled
 
 VECTOR = TensorType(("n",))
 X = np.arange(8, dtype=np.float32)

@@ -15,7 +15,7 @@ from loopwright.runtime.values import DataValue
 from loopwright.target import host_target, resolve_target
 from loopwright.vm import bytecode as bc
 from loopwright.vm.model import Model
-from tests.vm import handmade_programs as made
+from tests.support import handmade_programs as made
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +114,7 @@ model = lw.load({str(saved)!r})
 assert model.run({{"x": [3]}})[0] == 12
 heavy = {{"onnx", "xgboost", "sklearn", "sqlalchemy", "fastapi"}} & set(sys.modules)
 assert not heavy, heavy
-from tests.vm.handmade_programs import quadruple
+from tests.support.handmade_programs import quadruple
 assert type(model)([quadruple()]).to_bytes() == open({str(saved)!r}, "rb").read()
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "7"}

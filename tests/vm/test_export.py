@@ -8,9 +8,9 @@ from onnx import numpy_helper
 
 import loopwright as lw
 from loopwright.vm import bytecode as bc
-from loopwright.vm.export import export_c
+from loopwright.vm.executable.c_export import export_c
 from loopwright.vm.model import Model
-from tests.vm import handmade_programs as made
+from tests.support import handmade_programs as made
 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 

@@ -7,18 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from loopwright.compute_dag import Const, Var, dim, scalar
+from loopwright.compute_dag import Const, Var, dim
 from loopwright.compute_dag.evaluate import evaluate_expr
+from loopwright.compute_dag.expr import scalar
 from loopwright.errors import InputError, ResourceError, ShapeError
 from loopwright.runtime.values import DataValue
 from loopwright.vm import bytecode as bc
-from loopwright.vm.debug import DebugExecutor
+from loopwright.vm.interpreter.executor import DebugExecutor
 from loopwright.vm.model import Model
 from loopwright.vm.native import layout as at
 from loopwright.vm.native.objects import word_at
 from loopwright.vm.program import State, TensorSpec, TupleSpec
-from tests.vm import handmade_programs as made
-from tests.vm.handmade_programs import SCALAR, VECTOR, i, j, n, program, r0, r1, r2, r3, r4
+from tests.support import handmade_programs as made
+from tests.support.handmade_programs import SCALAR, VECTOR, i, j, n, program, r0, r1, r2, r3, r4
 
 
 @pytest.fixture(scope="module")

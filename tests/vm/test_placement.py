@@ -8,8 +8,8 @@ import loopwright as lw
 from loopwright import graph as g
 from loopwright.graph import TensorType
 from loopwright.vm import bytecode
-from tests.graph.running import on_both_executors
-from tests.vm.compiled import compiled, instructions
+from tests.support.compiled import compiled, instructions
+from tests.support.graph.running import on_both_executors
 
 VECTOR, INT = TensorType(("n",)), TensorType((), "int64")
 X = np.arange(6, dtype=np.float32)

@@ -8,8 +8,8 @@ from onnx import helper
 import loopwright as lw
 from loopwright import graph as g
 from loopwright.graph import TensorType
-from tests.peer import session_of
-from tests.vm.compiled import compiled
+from tests.support.compiled import compiled
+from tests.support.peer import session_of
 
 RNG = np.random.default_rng(0)
 INT = TensorType((), "int64")

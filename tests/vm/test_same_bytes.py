@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import loopwright as lw
-from tests.peer import model_of, values
+from tests.support.peer import model_of, values
 
 OPTIONS = {"records": False, "threads": 2, "target": "cpu:x86-64-v3"}
 BODY = """

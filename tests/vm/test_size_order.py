@@ -11,8 +11,8 @@ import loopwright as lw
 from loopwright.errors import InternalError
 from loopwright.loop_state import Choice, Variant
 from loopwright.target import host_target
-from loopwright.vm.kernel_code import Job, notes_of
-from tests.peer import assert_agrees, model_of, values
+from loopwright.vm.compiler.kernel_code import Job, notes_of
+from tests.support.peer import assert_agrees, model_of, values
 
 # In each, the dimensions stand only among operands that have no order of their own.
 BODIES = {

@@ -7,10 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from loopwright.compute_dag import Expr, Extent, Tensor, cast, compute, reduce_axis, where
 from loopwright.compute_dag import functions as fn
 from loopwright.errors import InputError, ShapeError, suggest
-from loopwright.graph.broadcasting import broadcast_indices, broadcast_read, broadcast_shapes
-from loopwright.graph.builder import require
-from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.numerics import check_floats, widen
+from loopwright.graph.tracing.broadcasting import (
+    broadcast_indices,
+    broadcast_read,
+    broadcast_shapes,
+)
+from loopwright.graph.tracing.builder import require
+from loopwright.graph.tracing.operator import Pattern, operator
 
 #: What can happen to a score before the softmax: (operands taken, the new score).
 STEPS: dict[str, tuple[int, Callable[..., Expr]]] = {

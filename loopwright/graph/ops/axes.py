@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from loopwright.compute_dag import Expr, Extent
 from loopwright.errors import InputError, ShapeError
-from loopwright.graph.builder import current, holds, prefix, require, simplify
-from loopwright.graph.values import sizes_of
+from loopwright.graph.tracing.builder import current, holds, prefix, require, simplify
+from loopwright.graph.tracing.values import sizes_of
 
 _T = TypeVar("_T")
 

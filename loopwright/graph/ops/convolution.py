@@ -9,20 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from loopwright.compute_dag import Const, Expr, Extent, Tensor, compute, index, scalar, where
+from loopwright.compute_dag import Const, Expr, Extent, Tensor, compute, where
 from loopwright.compute_dag import functions as fn
-from loopwright.compute_dag.dtypes import FLOATS
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.dtypes import FLOATS
 from loopwright.errors import InputError, ShapeError, UnsupportedError
-from loopwright.graph.builder import require
-from loopwright.graph.operator import Pattern, operator
-from loopwright.graph.ops.numerics import (
-    check_floats,
-    is_one,
-    narrow,
-    reduction_over,
-    widen,
-)
+from loopwright.graph.ops.numerics import check_floats, is_one, narrow, reduction_over, widen
 from loopwright.graph.ops.windows import Layout, Window, padded, windows, within
+from loopwright.graph.tracing.builder import require
+from loopwright.graph.tracing.operator import Pattern, operator
 
 _Index = TypeVar("_Index", int, Expr)
 

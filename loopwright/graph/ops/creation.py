@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.compute_dag import Expr, Extent, Tensor, compute, dtypes, scalar
-from loopwright.compute_dag.dtypes import FLOATS, INDEX
-from loopwright.compute_dag.expr import is_op
+from loopwright.compute_dag import Expr, Extent, Tensor, compute
+from loopwright.compute_dag.expr import dtypes, scalar
+from loopwright.compute_dag.expr.dtypes import FLOATS, INDEX
+from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.graph import ir
-from loopwright.graph.builder import concerning, holds, name_size, require
 from loopwright.graph.ir import Node
-from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.elementwise import cast, ceil, minimum, not_equal, where
 from loopwright.graph.ops.movement import broadcast_to
 from loopwright.graph.ops.slicing import count_steps
-from loopwright.graph.values import as_condition, as_node, as_operands, sizes_of, view
+from loopwright.graph.tracing.builder import concerning, holds, name_size, require
+from loopwright.graph.tracing.operator import Pattern, operator
+from loopwright.graph.tracing.values import as_condition, as_node, as_operands, sizes_of, view
 
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Node:

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from loopwright.compute_dag import Expr, Tensor, compute, dtypes, functions, scalar
-from loopwright.graph.broadcasting import elementwise
-from loopwright.graph.builder import SMALL, array_of
+from loopwright.compute_dag import Expr, Tensor, compute, functions
+from loopwright.compute_dag.expr import dtypes, scalar
 from loopwright.graph.ir import Node
-from loopwright.graph.operator import Operator, Pattern, operator
-from loopwright.graph.values import as_node
+from loopwright.graph.tracing.broadcasting import elementwise
+from loopwright.graph.tracing.builder import SMALL, array_of
+from loopwright.graph.tracing.operator import Operator, Pattern, operator
+from loopwright.graph.tracing.values import as_node
 
 # log(2 * P(Z > a)) / a for a normal Z, highest power first. It gives that probability to within
 # 1.4e-7, and to within 3e-4 of itself up to a = 6; from there on it only falls.

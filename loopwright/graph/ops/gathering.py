@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.compute_dag import Expr, Extent, Tensor, compute, scalar
-from loopwright.compute_dag.dtypes import INDEX, INTEGERS
+from loopwright.compute_dag import Expr, Extent, Tensor, compute
+from loopwright.compute_dag.expr import scalar
+from loopwright.compute_dag.expr.dtypes import INDEX, INTEGERS
 from loopwright.compute_dag.functions import minimum
 from loopwright.errors import InputError, ShapeError, UnsupportedError
 from loopwright.graph import ir
-from loopwright.graph.builder import concerning, require, same
 from loopwright.graph.ir import Node
-from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.axes import normalize_axis, replaced
 from loopwright.graph.ops.shapes import expand_dims, flatten
 from loopwright.graph.ops.slicing import select
-from loopwright.graph.values import as_node, sizes_of, view
+from loopwright.graph.tracing.builder import concerning, require, same
+from loopwright.graph.tracing.operator import Pattern, operator
+from loopwright.graph.tracing.values import as_node, sizes_of, view
 
 
 def _position(element: Expr, size: Extent) -> Expr:

@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from loopwright.compute_dag import dtypes, index
+from loopwright.compute_dag.expr import dtypes, index
 from loopwright.errors import InputError, ShapeError
-from loopwright.graph.builder import prefix, require, shape_now
 from loopwright.graph.ir import Node
 from loopwright.graph.ops.elementwise import widened
 from loopwright.graph.ops.linear import contract, matmul
@@ -19,7 +18,8 @@ from loopwright.graph.ops.normalization import group_statistics, normalize
 from loopwright.graph.ops.numerics import accumulator
 from loopwright.graph.ops.reductions import raw_moment
 from loopwright.graph.ops.shapes import expand_dims
-from loopwright.graph.values import as_node, view
+from loopwright.graph.tracing.builder import prefix, require, shape_now
+from loopwright.graph.tracing.values import as_node, view
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 

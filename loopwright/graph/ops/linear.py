@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from loopwright.compute_dag import Expr, Extent, Tensor, compute, reduce_axis
 from loopwright.compute_dag import functions as fn
-from loopwright.compute_dag.dtypes import FLOATS
+from loopwright.compute_dag.expr.dtypes import FLOATS
 from loopwright.errors import InputError, ShapeError
-from loopwright.graph.broadcasting import broadcast_indices, broadcast_shapes
-from loopwright.graph.builder import require
-from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.numerics import check_same_dtype, narrow, widen
+from loopwright.graph.tracing.broadcasting import broadcast_indices, broadcast_shapes
+from loopwright.graph.tracing.builder import require
+from loopwright.graph.tracing.operator import Pattern, operator
 
 _QUANTIZED = ("int8", "uint8", "int16")
 

@@ -9,19 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.compute_dag import Expr, Extent, Tensor, compute, dtypes, index, scalar
+from loopwright.compute_dag import Expr, Extent, Tensor, compute
+from loopwright.compute_dag.expr import dtypes, index, scalar
 from loopwright.compute_dag.functions import clip, maximum, minimum
 from loopwright.errors import InputError, ShapeError, suggest
 from loopwright.graph import ir
-from loopwright.graph.broadcasting import broadcast_read, broadcast_shapes
-from loopwright.graph.builder import concerning, holds, prefix, require, same, shape_now, simplify
 from loopwright.graph.ir import Node
-from loopwright.graph.operator import Pattern, is_apply, operator
+from loopwright.graph.ir.types import Shape
 from loopwright.graph.ops.axes import normalize_axes, normalize_axis, replaced, size_list
 from loopwright.graph.ops.elementwise import cast
 from loopwright.graph.ops.shapes import expand_dims
-from loopwright.graph.types import Shape
-from loopwright.graph.values import as_node, as_operands, sizes_of, view
+from loopwright.graph.tracing.broadcasting import broadcast_read, broadcast_shapes
+from loopwright.graph.tracing.builder import (
+    concerning,
+    holds,
+    prefix,
+    require,
+    same,
+    shape_now,
+    simplify,
+)
+from loopwright.graph.tracing.operator import Pattern, is_apply, operator
+from loopwright.graph.tracing.values import as_node, as_operands, sizes_of, view
 
 PAD_MODES = ("constant", "edge", "reflect", "wrap")
 

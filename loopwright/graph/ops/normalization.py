@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from loopwright.compute_dag import Expr, Tensor, cast, compute, index, reduce_axis, where
+from loopwright.compute_dag import Expr, Tensor, cast, compute, reduce_axis, where
 from loopwright.compute_dag import functions as fn
+from loopwright.compute_dag.expr import index
 from loopwright.compute_dag.tensor import reduce
 from loopwright.errors import InputError, ShapeError
-from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.numerics import accumulator, check_floats, double, widen
+from loopwright.graph.tracing.operator import Pattern, operator
 
 Index = tuple[Expr, ...]
 

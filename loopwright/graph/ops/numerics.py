@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from loopwright.compute_dag import Expr, Extent, cast, reduce_axis
-from loopwright.compute_dag.dtypes import FLOATS
-from loopwright.compute_dag.index import ZERO
+from loopwright.compute_dag.expr.dtypes import FLOATS
+from loopwright.compute_dag.expr.index import ZERO
 from loopwright.compute_dag.tensor import Tensor, compute
 from loopwright.errors import InputError
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from loopwright.compute_dag import Const, Expr, Extent, Tensor, cast, compute, index, scalar, where
+from loopwright.compute_dag import Const, Expr, Extent, Tensor, cast, compute, where
 from loopwright.compute_dag import functions as fn
+from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.tensor import reduce
 from loopwright.errors import InputError, ShapeError
-from loopwright.graph.builder import require
-from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.convolution import output_lengths
 from loopwright.graph.ops.numerics import check_floats, double, narrow, reduction_over, widen
 from loopwright.graph.ops.windows import Layout, Window, padded, windows, within
+from loopwright.graph.tracing.builder import require
+from loopwright.graph.tracing.operator import Pattern, operator
 
 
 def _pool(

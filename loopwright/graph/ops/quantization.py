@@ -6,17 +6,17 @@ from collections.abc import Callable
 
 from loopwright.compute_dag import Expr, Extent, Tensor, cast, compute, where
 from loopwright.compute_dag import functions as fn
-from loopwright.compute_dag.dtypes import FLOATS, INTEGER_RANGE
+from loopwright.compute_dag.expr.dtypes import FLOATS, INTEGER_RANGE
 from loopwright.errors import InputError
-from loopwright.graph.broadcasting import elementwise
-from loopwright.graph.builder import array_of, constant
 from loopwright.graph.ir import Node
-from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.axes import replaced
 from loopwright.graph.ops.linear import matmul
 from loopwright.graph.ops.normalization import Rows
 from loopwright.graph.ops.numerics import check_floats, widen
 from loopwright.graph.ops.shapes import expand_dims
+from loopwright.graph.tracing.broadcasting import elementwise
+from loopwright.graph.tracing.builder import array_of, constant
+from loopwright.graph.tracing.operator import Pattern, operator
 
 
 def _saturate(value: Expr, dtype: str) -> Expr:

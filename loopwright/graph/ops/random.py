@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from loopwright.compute_dag import Const, Expr, Extent, Tensor, cast, compute, index
+from loopwright.compute_dag import Const, Expr, Extent, Tensor, cast, compute
 from loopwright.compute_dag import functions as fn
-from loopwright.compute_dag.dtypes import FLOATS
+from loopwright.compute_dag.expr import index
+from loopwright.compute_dag.expr.dtypes import FLOATS
 from loopwright.errors import InputError
-from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.numerics import accumulator
+from loopwright.graph.tracing.operator import Pattern, operator
 
 _MANTISSA_BITS = {"float16": 11, "float32": 24, "float64": 53}
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15

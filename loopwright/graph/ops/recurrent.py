@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from loopwright.compute_dag import Extent
-from loopwright.graph.builder import require, shape_now
-from loopwright.graph.control import while_loop
 from loopwright.graph.ir import Node
 from loopwright.graph.ops.creation import zeros
 from loopwright.graph.ops.elementwise import clip, where
@@ -15,7 +13,9 @@ from loopwright.graph.ops.linear import matmul
 from loopwright.graph.ops.movement import concatenate, stack
 from loopwright.graph.ops.shapes import expand_dims
 from loopwright.graph.ops.slicing import flip, select, split
-from loopwright.graph.values import as_node, view
+from loopwright.graph.tracing.builder import require, shape_now
+from loopwright.graph.tracing.control import while_loop
+from loopwright.graph.tracing.values import as_node, view
 
 State = Sequence[Node]  # the hidden state first
 Activation = Callable[[Node], Node]

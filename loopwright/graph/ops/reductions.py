@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from loopwright.compute_dag import Expr, Tensor, compute, index, reduce_axis, scalar
-from loopwright.compute_dag.dtypes import FLOATS
+from loopwright.compute_dag import Expr, Tensor, compute, reduce_axis
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.dtypes import FLOATS
 from loopwright.compute_dag.functions import isnan, sqrt
 from loopwright.compute_dag.tensor import reduce
-from loopwright.graph.builder import concerning, require
 from loopwright.graph.ir import Node
-from loopwright.graph.operator import Operator, Pattern, operator
 from loopwright.graph.ops.axes import normalize_axes, normalize_axis, replaced
 from loopwright.graph.ops.elementwise import cast
 from loopwright.graph.ops.numerics import double
 from loopwright.graph.ops.shapes import flatten
-from loopwright.graph.values import as_node
+from loopwright.graph.tracing.builder import concerning, require
+from loopwright.graph.tracing.operator import Operator, Pattern, operator
+from loopwright.graph.tracing.values import as_node
 
 Term = Callable[[Sequence[Expr], Sequence[Expr]], Expr]  # of the places in the operand and result
 

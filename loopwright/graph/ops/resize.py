@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from loopwright.compute_dag import Expr, Extent, Tensor, cast, compute, index, reduce_axis, where
+from loopwright.compute_dag import Expr, Extent, Tensor, cast, compute, reduce_axis, where
 from loopwright.compute_dag import functions as fn
-from loopwright.compute_dag.dtypes import FLOATS, INDEX, INTEGER_RANGE, ITEM_BYTES
-from loopwright.compute_dag.scalar import TRUE, all_of
+from loopwright.compute_dag.expr import index
+from loopwright.compute_dag.expr.dtypes import FLOATS, INDEX, INTEGER_RANGE, ITEM_BYTES
+from loopwright.compute_dag.expr.scalar import TRUE, all_of
 from loopwright.errors import InputError, suggest
-from loopwright.graph.builder import require
-from loopwright.graph.operator import Pattern, operator
+from loopwright.graph.tracing.builder import require
+from loopwright.graph.tracing.operator import Pattern, operator
 
 MODES = ("nearest", "linear", "cubic")
 COORDINATES = (

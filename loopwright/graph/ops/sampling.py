@@ -7,17 +7,18 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from operator import add, mul
 
-from loopwright.compute_dag import Expr, Extent, Tensor, cast, compute, index, reduce_axis, where
+from loopwright.compute_dag import Expr, Extent, Tensor, cast, compute, reduce_axis, where
 from loopwright.compute_dag import functions as fn
-from loopwright.compute_dag.dtypes import INDEX
-from loopwright.compute_dag.scalar import all_of
+from loopwright.compute_dag.expr import index
+from loopwright.compute_dag.expr.dtypes import INDEX
+from loopwright.compute_dag.expr.scalar import all_of
 from loopwright.errors import InputError, ShapeError, suggest
-from loopwright.graph.builder import require
-from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.convolution import output_lengths
 from loopwright.graph.ops.numerics import accumulator, check_floats, narrow, reduction_over, widen
 from loopwright.graph.ops.resize import MODES, cubic_weight
 from loopwright.graph.ops.windows import windows
+from loopwright.graph.tracing.builder import require
+from loopwright.graph.tracing.operator import Pattern, operator
 
 PADDINGS = ("zeros", "border", "reflection")
 

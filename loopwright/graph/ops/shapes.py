@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from loopwright.compute_dag import Expr, Extent, index, scalar
+from loopwright.compute_dag import Expr, Extent
+from loopwright.compute_dag.expr import index, scalar
 from loopwright.errors import ShapeError
-from loopwright.graph.builder import (
+from loopwright.graph.ir import Node
+from loopwright.graph.ir.types import Shape
+from loopwright.graph.ops.axes import integer_list, normalize_axes, replaced
+from loopwright.graph.tracing.builder import (
     concerning,
     holds,
     name_size,
@@ -16,10 +20,7 @@ from loopwright.graph.builder import (
     shape_now,
     simplify,
 )
-from loopwright.graph.ir import Node
-from loopwright.graph.ops.axes import integer_list, normalize_axes, replaced
-from loopwright.graph.types import Shape
-from loopwright.graph.values import as_node, from_sizes, view
+from loopwright.graph.tracing.values import as_node, from_sizes, view
 
 COPY, INFER, COPY_REST, MERGE, SPLIT = 0, -1, -2, -3, -4
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 
-from loopwright.compute_dag import Expr, Extent, Tensor, cast, compute, index, reduce_axis, where
+from loopwright.compute_dag import Expr, Extent, Tensor, cast, compute, reduce_axis, where
 from loopwright.compute_dag import functions as fn
+from loopwright.compute_dag.expr import index
 from loopwright.errors import ShapeError
-from loopwright.graph.builder import require
-from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.numerics import accumulator, check_floats
+from loopwright.graph.tracing.builder import require
+from loopwright.graph.tracing.operator import Pattern, operator
 
 _RADICES = (4, 2, 3, 5, 7, 11, 13)
 

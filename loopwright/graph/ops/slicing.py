@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from loopwright.compute_dag import Expr, Extent, Tensor, compute, index, scalar
+from loopwright.compute_dag import Expr, Extent, Tensor, compute
+from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.functions import maximum, minimum
 from loopwright.errors import InputError
-from loopwright.graph.builder import (
+from loopwright.graph.ir import Node
+from loopwright.graph.ir.types import Shape
+from loopwright.graph.ops.axes import (
+    integer_list,
+    normalize_axes,
+    normalize_axis,
+    replaced,
+    size_list,
+)
+from loopwright.graph.tracing.builder import (
     concerning,
     holds,
     name_size,
@@ -16,17 +26,8 @@ from loopwright.graph.builder import (
     shape_now,
     simplify,
 )
-from loopwright.graph.ir import Node
-from loopwright.graph.operator import Pattern, operator
-from loopwright.graph.ops.axes import (
-    integer_list,
-    normalize_axes,
-    normalize_axis,
-    replaced,
-    size_list,
-)
-from loopwright.graph.types import Shape
-from loopwright.graph.values import as_node, view
+from loopwright.graph.tracing.operator import Pattern, operator
+from loopwright.graph.tracing.values import as_node, view
 
 _FAR = 2**62  # beyond the end of every tensor
 _SHORT = 12  # nodes; a longer expression for a size gets a name

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from loopwright.compute_dag import Expr, Extent, Tensor, compute, index, scalar, where
+from loopwright.compute_dag import Expr, Extent, Tensor, compute, where
+from loopwright.compute_dag.expr import index, scalar
 from loopwright.errors import InputError, ShapeError
-from loopwright.graph.builder import holds
+from loopwright.graph.tracing.builder import holds
 
 _T = TypeVar("_T")
 

@@ -6,8 +6,9 @@ import struct
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from loopwright.compute_dag import Const, Expr, Op, dtypes
-from loopwright.compute_dag.dtypes import FLOATS, SIGNED
+from loopwright.compute_dag import Const, Expr, Op
+from loopwright.compute_dag.expr import dtypes
+from loopwright.compute_dag.expr.dtypes import FLOATS, SIGNED
 from loopwright.errors import InternalError, UnsupportedError
 from loopwright.lowering.llvm.scopes import ScopedText
 from loopwright.lowering.llvm.text import Value, element_of, i64, lanes_of, vector_of

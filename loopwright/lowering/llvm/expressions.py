@@ -11,9 +11,10 @@ from contextlib import contextmanager
 from functools import lru_cache, reduce
 from typing import TypeAlias, cast
 
-from loopwright.compute_dag import Const, Expr, Load, Op, Sum, Var, index, scalar
-from loopwright.compute_dag.dtypes import FLOATS, INDEX, ITEM_BYTES, SIGNED, wrap
-from loopwright.compute_dag.expr import is_op
+from loopwright.compute_dag import Const, Expr, Load, Op, Sum, Var
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.dtypes import FLOATS, INDEX, ITEM_BYTES, SIGNED, wrap
+from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.lowering import abi
 from loopwright.lowering.ir import Buffer, Store
 from loopwright.lowering.llvm.arithmetic import (

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from loopwright.compute_dag import Axis, Expr, index
-from loopwright.compute_dag.expr import is_op
+from loopwright.compute_dag import Axis, Expr
+from loopwright.compute_dag.expr import index
+from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering import abi, ir
 from loopwright.lowering.code_size import MAX_INSTRUCTIONS, CodeTooLargeError

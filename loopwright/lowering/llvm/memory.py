@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from loopwright.compute_dag.dtypes import ITEM_BYTES
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.lowering.ir import Buffer
 from loopwright.lowering.llvm.arithmetic import Arithmetic, constant_vector, memory_type, suffix
 from loopwright.lowering.llvm.text import Value, i32, lanes_of, vector_of

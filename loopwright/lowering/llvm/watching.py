@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from loopwright.compute_dag.dtypes import ITEM_BYTES
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.lowering.llvm.arithmetic import literal
 from loopwright.lowering.llvm.memory import Memory, Predicate
 from loopwright.lowering.llvm.text import NULL, Value, i32, lanes_of

@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from loopwright import lowering
-from loopwright.compute_dag.dtypes import FLOATS, ITEM_BYTES
+from loopwright.compute_dag.expr.dtypes import FLOATS, ITEM_BYTES
 from loopwright.errors import InternalError, ResourceError, ShapeError
 from loopwright.loop_state import Schedule
 from loopwright.lowering.native import NativeFunction
@@ -28,8 +28,8 @@ from loopwright.scheduler.measure.inputs import (
     random_inputs,
     shape_at,
 )
-from loopwright.scheduler.measure.race import Rules, Timed, Timings, run_race
 from loopwright.scheduler.measure.reference import Reference
+from loopwright.scheduler.measure.timing import Rules, Timed, Timings, run_race
 from loopwright.scheduler.measure.weights import ColdCall, WeightRing
 
 _KEPT_BYTES = 256 << 20  # of benches that are not in use
@@ -202,7 +202,7 @@ def _bench(problem: Problem, sample: Binary) -> Bench:
     """A worker serves one target, so a problem's bench suits all its binaries."""
     kind: type[Bench] = Bench
     if not isinstance(sample.main, NativeFunction):
-        from loopwright.scheduler.measure.gpu_bench import GpuBench as kind
+        from loopwright.cuda.timing import GpuBench as kind
     bench = _benches.pop(problem, None)
     while sum(other.nbytes for other in _benches.values()) > _KEPT_BYTES:
         _benches.popitem(last=False)

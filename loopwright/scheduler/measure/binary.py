@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from loopwright import lowering
 from loopwright.compute_dag.evaluate import size_of
+from loopwright.cuda.lowering.abi import GpuFunction
 from loopwright.loop_state import Schedule
-from loopwright.lowering.gpu.abi import GpuFunction
 from loopwright.lowering.native import NativeFunction, compile_function
 from loopwright.records.record import decode_dag
 from loopwright.target import Target, host_target
@@ -40,7 +40,7 @@ def _compile(
     lowered: lowering.Lowered, target: Target
 ) -> tuple[NativeFunction | GpuFunction, bytes]:
     if isinstance(target, CudaTarget):
-        from loopwright.lowering.gpu import ptx
+        from loopwright.cuda.lowering import ptx
 
         function = ptx.compile_gpu(lowered.main, target)
         return function, (function.ptx + repr(function.launches)).encode()

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.compute_dag import Expr, Op, Reduce, scalar
-from loopwright.compute_dag.dtypes import FLOATS, INTEGER_RANGE
+from loopwright.compute_dag import Expr, Op, Reduce
 from loopwright.compute_dag.evaluate import apply_node
-from loopwright.compute_dag.numerics import NUMPY_REDUCTIONS
+from loopwright.compute_dag.expr import scalar
+from loopwright.compute_dag.expr.dtypes import FLOATS, INTEGER_RANGE
+from loopwright.compute_dag.expr.numerics import NUMPY_REDUCTIONS
 from loopwright.lowering.summation import CONTRACTION, PLAIN
 
 # Winograd's error, relative to the root of the sum of the squared terms. One dropped term of

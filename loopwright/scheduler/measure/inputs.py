@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from loopwright.compute_dag import ComputeDAG, Dim, Expr, Tensor
-from loopwright.compute_dag.dtypes import FLOATS, INTEGER_RANGE, ITEM_BYTES
 from loopwright.compute_dag.evaluate import size_of
-from loopwright.compute_dag.expr import is_op
+from loopwright.compute_dag.expr.dtypes import FLOATS, INTEGER_RANGE, ITEM_BYTES
+from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.runtime import buffers
 
 _PERIOD = 262_139  # large arrays repeat after this many elements; a prime, so no stride divides it

@@ -14,8 +14,8 @@ from loopwright.errors import InputError, InternalError, ResourceError, Schedule
 from loopwright.scheduler.measure import bench
 from loopwright.scheduler.measure.bench import Problem
 from loopwright.scheduler.measure.binary import Binary, build
-from loopwright.scheduler.measure.process import Failure, Worker, next_result
-from loopwright.scheduler.measure.race import Rules, Timings
+from loopwright.scheduler.measure.timing import Rules, Timings
+from loopwright.system.processes import Failure, Worker, next_result
 from loopwright.target import CudaTarget, Target, default_threads
 
 if TYPE_CHECKING:

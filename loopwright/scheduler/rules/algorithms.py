@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from loopwright.compute_dag.dtypes import FLOATS, ITEM_BYTES
+from loopwright.compute_dag.expr.dtypes import FLOATS, ITEM_BYTES
+from loopwright.loop_state.algorithms.dot_product import narrow_operands
+from loopwright.loop_state.algorithms.winograd import Convolution, match_convolution, tiles_of
 from loopwright.loop_state.definition import Definition
-from loopwright.loop_state.dot_product import narrow_operands
-from loopwright.loop_state.winograd import Convolution, match_convolution, tiles_of
 from loopwright.lowering.math import has_dot_product
-from loopwright.scheduler.rules.draft import Draft, ceil_div, long_axes
+from loopwright.scheduler.rules.context import Draft, ceil_div, long_axes
 
 _MEMORY_BYTES_PER_CYCLE = 12  # for weights that no cache holds, partly hidden by prefetching
 _LONG_REDUCTION = 1 << 16

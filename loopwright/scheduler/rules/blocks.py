@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from loopwright.compute_dag import Axis
-from loopwright.compute_dag.dtypes import ITEM_BYTES
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.loop_state.stage import Site
+from loopwright.scheduler.rules.context import Draft, ceil_div, is_dynamic, long_axes, stored_axes
 from loopwright.scheduler.rules.decisions import Decide
-from loopwright.scheduler.rules.draft import Draft, ceil_div, is_dynamic, long_axes, stored_axes
 from loopwright.scheduler.rules.fusion import Chain
 from loopwright.scheduler.rules.register_tiles import Tile, sweeps
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from loopwright.compute_dag import Axis, Load, index
-from loopwright.compute_dag.expr import is_op
-from loopwright.scheduler.rules.draft import Draft, long_axes, table_axes
+from loopwright.compute_dag import Axis, Load
+from loopwright.compute_dag.expr import index
+from loopwright.compute_dag.expr.nodes import is_op
+from loopwright.scheduler.rules.context import Draft, long_axes, table_axes
 
 
 class Chain(NamedTuple):

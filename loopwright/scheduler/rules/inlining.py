@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from loopwright.compute_dag import Axis, Expr, Load, index
-from loopwright.compute_dag.expr import is_op
-from loopwright.loop_state.algorithm import slides
+from loopwright.compute_dag import Axis, Expr, Load
+from loopwright.compute_dag.expr import index
+from loopwright.compute_dag.expr.nodes import is_op
+from loopwright.loop_state.algorithms.rewrites import slides
 from loopwright.loop_state.definition import Definition
-from loopwright.scheduler.rules.draft import Draft, long_axes, table_axes
+from loopwright.scheduler.rules.context import Draft, long_axes, table_axes
 
 _MAX_NODES = 300  # of a body that is inlined further
 _CHEAP = 2  # operations that cost no more than the store and the load that they save

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from loopwright.compute_dag import Axis
-from loopwright.compute_dag.dtypes import ITEM_BYTES
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.stage import Site
 from loopwright.scheduler.rules.blocks import GRAIN, Blocks, Loops, fill_blocks, open_blocks
-from loopwright.scheduler.rules.draft import Draft, long_axes, stored_axes, table_axes
+from loopwright.scheduler.rules.context import Draft, long_axes, stored_axes, table_axes
 from loopwright.scheduler.rules.inlining import make_innermost
 
 _LINE = 16  # elements that a transposing copy takes from each source row at a time

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from loopwright.compute_dag import Axis
-from loopwright.compute_dag.dtypes import ITEM_BYTES
-from loopwright.loop_state.nest import resolve
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
+from loopwright.loop_state.resolved import resolve
 from loopwright.loop_state.stage import Site
 from loopwright.scheduler.rules import fusion
 from loopwright.scheduler.rules.blocks import (
@@ -18,7 +18,7 @@ from loopwright.scheduler.rules.blocks import (
     reduction_blocks,
     uncut_axes,
 )
-from loopwright.scheduler.rules.draft import Draft, ceil_div, long_axes, stored_axes, table_axes
+from loopwright.scheduler.rules.context import Draft, ceil_div, long_axes, stored_axes, table_axes
 from loopwright.scheduler.rules.maps import map_blocks, tile_map, whole
 from loopwright.scheduler.rules.reductions import tile_reduction
 from loopwright.scheduler.rules.register_tiles import Tile, choose_tile

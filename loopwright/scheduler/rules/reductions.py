@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from loopwright.compute_dag import Axis, Load
-from loopwright.compute_dag.dtypes import ITEM_BYTES
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.loop_state.stage import Site
 from loopwright.scheduler.rules.blocks import Loops
-from loopwright.scheduler.rules.draft import Draft, ceil_div, is_dynamic, long_axes
+from loopwright.scheduler.rules.context import Draft, ceil_div, is_dynamic, long_axes
 from loopwright.scheduler.rules.inlining import make_innermost
 from loopwright.scheduler.rules.maps import schedule_pack
 from loopwright.scheduler.rules.register_tiles import Tile, packable, sweeps

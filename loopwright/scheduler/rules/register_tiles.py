@@ -11,13 +11,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from loopwright.compute_dag import Axis, Load
-from loopwright.compute_dag.dtypes import ITEM_BYTES
 from loopwright.compute_dag.evaluate import guarded_nodes
-from loopwright.compute_dag.expr import is_op
-from loopwright.loop_state.algorithm import slides
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
+from loopwright.compute_dag.expr.nodes import is_op
+from loopwright.loop_state.algorithms.rewrites import slides
 from loopwright.loop_state.definition import Definition
-from loopwright.loop_state.legality import MAX_TILE_WIDTH
-from loopwright.scheduler.rules.draft import TYPICAL_SIZE, Draft, ceil_div, is_dynamic, long_axes
+from loopwright.loop_state.steps.legality import MAX_TILE_WIDTH
+from loopwright.scheduler.rules.context import TYPICAL_SIZE, Draft, ceil_div, is_dynamic, long_axes
 from loopwright.scheduler.rules.inlining import movable_dimension
 
 _LATENCY = 4.0

@@ -9,9 +9,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from loopwright import __version__
-from loopwright.api.workloads import WORKLOADS, parameters_of
 from loopwright.service.context import service_of
 from loopwright.service.database import now
+from loopwright.tools.workloads import WORKLOADS, parameters_of
 
 router = APIRouter(tags=["Operations"])
 

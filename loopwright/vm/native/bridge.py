@@ -21,8 +21,8 @@ import numpy as np
 
 from loopwright.lowering.llvm.text import ModuleText
 from loopwright.runtime.buffers import DATA_OFFSET
+from loopwright.runtime.ir_builder import WORD, Code, Local, Operand, Word
 from loopwright.runtime.library import Library
-from loopwright.runtime.words import WORD, Code, Local, Operand, Word
 from loopwright.target import host_target
 from loopwright.vm.native import layout as at
 

@@ -7,7 +7,7 @@ uses no machine stack, and a call can pause between any two pieces.
 
 from loopwright.lowering import abi
 from loopwright.lowering.llvm.text import ModuleText
-from loopwright.runtime.words import WORD, Code, Local, Word, as_int
+from loopwright.runtime.ir_builder import WORD, Code, Local, Word, as_int
 from loopwright.vm.native import layout as at
 from loopwright.vm.native.heap import free_idle_arenas, retain
 

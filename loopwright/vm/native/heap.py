@@ -5,7 +5,7 @@ Those that make one return it with a count of 1, or record an error in the sessi
 
 from loopwright.lowering import abi
 from loopwright.lowering.llvm.text import ModuleText
-from loopwright.runtime.words import WORD, Code, Local, Word
+from loopwright.runtime.ir_builder import WORD, Code, Local, Word
 from loopwright.vm.native import layout as at
 
 _MAX_BYTES = 2**60

@@ -9,17 +9,11 @@ from typing import Any
 import numpy as np
 
 from loopwright.runtime import buffers
+from loopwright.runtime.ir_builder import WORD
 from loopwright.runtime.values import DataValue
-from loopwright.runtime.words import WORD
 from loopwright.vm.boundary import Nested, unnest
 from loopwright.vm.native import layout as at
-from loopwright.vm.program import (
-    DataSpec,
-    Program,
-    Spec,
-    TensorSpec,
-    TupleSpec,
-)
+from loopwright.vm.program import DataSpec, Program, Spec, TensorSpec, TupleSpec
 
 
 def word_at(address: int, slot: int = 0) -> int:

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from functools import reduce
 
 from loopwright.compute_dag import Const, Expr, Extent, Op, Sum, Var
-from loopwright.compute_dag.dtypes import FLOATS, INDEX, ITEM_BYTES, SIGNED, wrap
+from loopwright.compute_dag.expr.dtypes import FLOATS, INDEX, ITEM_BYTES, SIGNED, wrap
 from loopwright.errors import UnsupportedError
 from loopwright.lowering.llvm.text import Value
-from loopwright.runtime.words import Code, Operand, Word
+from loopwright.runtime.ir_builder import Code, Operand, Word
 
 _WRAPPING: dict[str, Callable[[Word, Operand], Word]] = {
     "add": operator.add,

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from loopwright.compute_dag import Extent, Var
-from loopwright.compute_dag.dtypes import ITEM_BYTES, SIGNED
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES, SIGNED
 from loopwright.errors import InternalError
 from loopwright.lowering import abi
 from loopwright.lowering.llvm import backend
 from loopwright.lowering.llvm.text import ModuleText
-from loopwright.runtime.words import Code, Operand, Word
+from loopwright.runtime.ir_builder import Code, Operand, Word
 from loopwright.target import Target
 from loopwright.vm import bytecode as bc
 from loopwright.vm.native import control

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from loopwright import script
 from loopwright.compute_dag import Extent, Tensor, compute
-from loopwright.graph.builder import require
 from loopwright.graph.ir import Node
-from loopwright.graph.operator import Pattern, operator
-from loopwright.graph.storage import copying
-from loopwright.graph.values import as_node, sizes_of
-from loopwright.lowering import ir, script
+from loopwright.graph.memory.storage import copying
+from loopwright.graph.tracing.builder import require
+from loopwright.graph.tracing.operator import Pattern, operator
+from loopwright.graph.tracing.values import as_node, sizes_of
+from loopwright.lowering import ir
 
 
 def routine(

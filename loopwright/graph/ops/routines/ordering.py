@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from loopwright.lowering.script import Array
+from loopwright.script import Array
 
 Before: TypeAlias = Callable[[Any, Any], Any]
 

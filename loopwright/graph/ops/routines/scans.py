@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from loopwright.compute_dag import Tensor, index, scalar
-from loopwright.compute_dag.dtypes import FLOATS, INDEX
+from loopwright.compute_dag import Tensor
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.dtypes import FLOATS, INDEX
 from loopwright.errors import InputError
-from loopwright.graph.builder import require, same
 from loopwright.graph.ir import Node
-from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.axes import normalize_axis
 from loopwright.graph.ops.routines.defining import routine
-from loopwright.graph.values import as_node
+from loopwright.graph.tracing.builder import require, same
+from loopwright.graph.tracing.operator import Pattern, operator
+from loopwright.graph.tracing.values import as_node
 from loopwright.lowering import ir
-from loopwright.lowering.script import Array, empty, parallel
+from loopwright.script import Array, empty, parallel
 
 
 def _scan_script(

@@ -3,18 +3,19 @@
 import math
 from typing import Any
 
-from loopwright.compute_dag import Tensor, index, scalar
-from loopwright.compute_dag.dtypes import FLOATS, INTEGERS
+from loopwright.compute_dag import Tensor
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.dtypes import FLOATS, INTEGERS
 from loopwright.errors import InputError, UnsupportedError, suggest
-from loopwright.graph.builder import prefix, require, same
 from loopwright.graph.ir import Node
-from loopwright.graph.operator import Operator, Pattern, operator
 from loopwright.graph.ops.axes import normalize_axis, replaced
 from loopwright.graph.ops.elementwise import cast
 from loopwright.graph.ops.routines.defining import each_index, update
-from loopwright.graph.values import as_node, as_operands
+from loopwright.graph.tracing.builder import prefix, require, same
+from loopwright.graph.tracing.operator import Operator, Pattern, operator
+from loopwright.graph.tracing.values import as_node, as_operands
 from loopwright.lowering import ir
-from loopwright.lowering.script import Array
+from loopwright.script import Array
 
 _REDUCTIONS = ("none", "add", "mul", "max", "min")
 

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from loopwright.compute_dag import Extent, Tensor, cast, compute, functions, index, reduce_axis
-from loopwright.compute_dag.dtypes import FLOATS, INDEX
+from loopwright.compute_dag import Extent, Tensor, cast, compute, functions, reduce_axis
+from loopwright.compute_dag.expr import index
+from loopwright.compute_dag.expr.dtypes import FLOATS, INDEX
 from loopwright.errors import InputError
-from loopwright.graph.builder import concerning, constant, require, same
 from loopwright.graph.ir import Node
-from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.axes import integer_list
 from loopwright.graph.ops.gathering import take
 from loopwright.graph.ops.routines.defining import each_index, routine, trimmed
 from loopwright.graph.ops.routines.ordering import merge_sort
 from loopwright.graph.ops.shapes import flatten
-from loopwright.graph.values import as_node, sizes_of, view
+from loopwright.graph.tracing.builder import concerning, constant, require, same
+from loopwright.graph.tracing.operator import Pattern, operator
+from loopwright.graph.tracing.values import as_node, sizes_of, view
 from loopwright.lowering import ir
-from loopwright.lowering.script import Array, empty, zeros
+from loopwright.script import Array, empty, zeros
 
 
 @operator(Pattern.REDUCTION, name="count_nonzero")

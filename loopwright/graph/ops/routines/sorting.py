@@ -5,18 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from loopwright.compute_dag import Extent, Tensor
-from loopwright.compute_dag.dtypes import INDEX
-from loopwright.graph.builder import concerning, require
+from loopwright.compute_dag.expr.dtypes import INDEX
 from loopwright.graph.ir import Node
-from loopwright.graph.operator import Pattern, operator
 from loopwright.graph.ops.axes import normalize_axis, replaced, size_list
 from loopwright.graph.ops.gathering import take
 from loopwright.graph.ops.routines.defining import routine, trimmed
 from loopwright.graph.ops.routines.ordering import less, merge_sort, select_first
 from loopwright.graph.ops.shapes import flatten
-from loopwright.graph.values import as_node
+from loopwright.graph.tracing.builder import concerning, require
+from loopwright.graph.tracing.operator import Pattern, operator
+from loopwright.graph.tracing.values import as_node
 from loopwright.lowering import ir
-from loopwright.lowering.script import Array, empty, parallel
+from loopwright.script import Array, empty, parallel
 
 
 def _sort_script(x: Array, values: Array, indices: Array, *, axis: int, descending: bool) -> None:

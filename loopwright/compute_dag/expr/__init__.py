@@ -1,0 +1,1 @@
+"""Scalar expressions, and the algebra of indices."""

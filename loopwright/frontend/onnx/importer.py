@@ -1,0 +1,152 @@
+"""From a model's declared inputs and outputs to a traced graph module."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from loopwright.errors import InputError, ShapeError, UnsupportedError, suggest
+from loopwright.frontend.onnx import dimensions
+from loopwright.frontend.onnx.coverage import check_coverage, local_functions
+from loopwright.frontend.onnx.dimensions import Declared
+from loopwright.frontend.onnx.frame import Frame, Model
+from loopwright.frontend.onnx.source import ModelSource, folder_of, opsets_of, read_model
+from loopwright.frontend.onnx.specializing import NeedsValues
+from loopwright.frontend.onnx.tensors import DTYPES, Folder, dtype_of
+from loopwright.graph import ir
+from loopwright.graph.ir.types import TensorType
+from loopwright.graph.tracing import builder
+from loopwright.graph.tracing.functions import trace
+
+
+class Declaration(NamedTuple):
+    """An input or output as the file states it. None stands for whatever the file leaves open."""
+
+    name: str
+    dtype: str | None
+    shape: tuple[Declared, ...] | None
+
+
+def signature(source: ModelSource) -> tuple[list[Declaration], list[Declaration]]:
+    """The inputs that every call must feed, and the outputs."""
+    graph = read_model(source).graph
+    preset = _initializer_types(graph)
+    inputs = [_declaration(value, "input") for value in graph.input if value.name not in preset]
+    seen = set()
+    for name, dtype, _ in inputs:
+        if name in seen or not name or not isinstance(name, str):
+            raise InputError(f"the model's inputs need distinct names, but one is named {name!r}")
+        if dtype is None:
+            raise InputError(f"input {name!r} has no type")
+        seen.add(name)
+    return inputs, [_declaration(value, "output") for value in graph.output]
+
+
+def defaulted_inputs(model: onnx.ModelProto) -> list[Declaration]:
+    """The inputs that have an initializer as their default, and a type that can be fed."""
+    types = _initializer_types(model.graph)
+    return [
+        Declaration(value.name, DTYPES[types[value.name]], dimensions.declared_shape(value))
+        for value in model.graph.input
+        if types.get(value.name) in DTYPES
+    ]
+
+
+def _initializer_types(graph: onnx.GraphProto) -> dict[str, int]:
+    tensors = [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+    return {tensor.name: tensor.data_type for tensor in tensors}
+
+
+def _declaration(value: onnx.ValueInfoProto, role: str) -> Declaration:
+    if (kind := value.type.WhichOneof("value")) not in (None, "tensor_type"):
+        raise UnsupportedError(f"{role} {value.name!r} has a {kind}; only tensors are supported")
+    try:
+        dtype = dtype_of(code) if (code := value.type.tensor_type.elem_type) else None
+    except (InputError, UnsupportedError) as error:
+        raise type(error)(f"{role} {value.name!r}: {error}") from None
+    return Declaration(value.name, dtype, dimensions.declared_shape(value))
+
+
+def import_model(
+    source: ModelSource,
+    *,
+    folder: str | os.PathLike[str] | Folder | None = None,
+    values: Mapping[str, np.ndarray] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    fed: Collection[str] = (),
+    unequal: Collection[str] = (),
+) -> ir.Module:
+    """The graph module for an ONNX file, its bytes or a ModelProto.
+
+    External data is read only from inside `folder`, by default the file's own; so bytes and
+    protos read no file unless it is given. `values` and `shapes` specialise the module on inputs,
+    as a `NeedsValues` asks. It still takes those inputs, and the caller must pass the same values.
+
+    An input with an initializer is a constant, unless `fed` names it; then it comes after the
+    others. Axes with the same name have the same size, unless the name is in `unequal`.
+    """
+    model = read_model(source)
+    home = Folder(Path(folder)) if isinstance(folder, str | os.PathLike) else folder
+    home = home or folder_of(source)
+    check_coverage(model)
+    inputs, outputs = signature(model)
+    inputs += [declared for declared in defaulted_inputs(model) if declared.name in fed]
+    fixed = {name: np.asarray(array) for name, array in (values or {}).items()}
+    sized = {name: array.shape for name, array in fixed.items()} | dict(shapes or {})
+    types = _input_types(inputs, sized, unequal)
+    for name, array in fixed.items():
+        if array.dtype != types[name].dtype:
+            raise InputError(f"input {name!r} must be {types[name].dtype}, not {array.dtype}")
+
+    def main(*parameters: ir.Node) -> tuple[ir.Node, ...]:
+        given = dict(zip(types, parameters, strict=True))
+        given.update({name: builder.constant(array) for name, array in fixed.items()})
+        shared = Model(home, local_functions(model), builder.current(), frozenset(sized))
+        results = Frame(shared, opsets_of(model.opset_import)).run_graph(model.graph, given)
+        for declared, result in zip(outputs, results, strict=True):
+            _check_output(declared, result)
+        return tuple(results)
+
+    return trace(main, types, outputs=[output.name for output in outputs])
+
+
+def _input_types(
+    inputs: Sequence[Declaration], sized: Mapping[str, Sequence[int]], unequal: Collection[str]
+) -> dict[str, TensorType]:
+    shapes = dimensions.untied({name: shape for name, _, shape in inputs}, unequal)
+    for name in sized.keys() - shapes.keys():
+        raise InputError(f"the model has no input {name!r}; {suggest(name, shapes)}")
+    if unranked := [name for name, shape in shapes.items() if shape is None and name not in sized]:
+        raise NeedsValues(f"the model leaves the rank of {unranked[0]!r} open", shapes=unranked)
+    named: dict[Declared, int] = {}
+    for name, actual in sized.items():
+        declared = shapes[name] if shapes[name] is not None else (None,) * len(actual)
+        assert declared is not None
+        expected = [
+            named.setdefault(size, got) if isinstance(size, str) else got if size is None else size
+            for size, got in zip(declared, actual, strict=False)
+        ]
+        if len(declared) != len(actual) or expected != list(actual):
+            shown = tuple(named.get(size, size) for size in declared)
+            raise ShapeError(f"input {name!r} must have the shape {shown}, not {tuple(actual)}")
+        shapes[name] = tuple(actual)
+    extents = dimensions.resolve(
+        {name: [named.get(size, size) for size in shape or ()] for name, shape in shapes.items()}
+    )
+    return {name: TensorType(extents[name], dtype) for name, dtype, _ in inputs}
+
+
+def _check_output(declared: Declaration, result: ir.Node) -> None:
+    """Only the dtype is checked: exporters often leave stale shapes on outputs."""
+    if not isinstance(result.type, TensorType):
+        raise UnsupportedError(
+            f"output {declared.name!r} is a sequence; only tensors are supported"
+        )
+    if declared.dtype not in (None, result.dtype):
+        made = f"{result.name!r} makes" if result.name else "its value is"
+        raise InputError(f"output {declared.name!r} is {declared.dtype}, but {made} {result.dtype}")

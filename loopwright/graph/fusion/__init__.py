@@ -1,0 +1,1 @@
+"""Grouping operators into kernels, and turning each group into a ComputeDAG."""

@@ -1,0 +1,141 @@
+"""A kernel's tensors while they are still being rearranged, before they become a ComputeDAG."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from loopwright.compute_dag import Axis, Expr, Extent, Load, Reduce, Tensor
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.rewrite import rebuild, substitute
+from loopwright.compute_dag.serialize import distinct
+from loopwright.graph.tracing.overflow import wrapping
+
+
+@dataclass(eq=False)
+class Draft:
+    """An input if it has no `term`; otherwise `term`, or its `reduction` over `over`."""
+
+    name: str
+    dtype: str
+    axes: tuple[Axis, ...]
+    term: Expr | None = None
+    reduction: str = ""
+    over: tuple[Axis, ...] = ()
+    constant: bool = False
+
+    @property
+    def shape(self) -> tuple[Extent, ...]:
+        return tuple(index.as_extent(axis.extent) for axis in self.axes)
+
+    @property
+    def loads(self) -> list[Load]:
+        return [] if self.term is None else self.term.loads()
+
+    def rewrite(self, rule: Callable[[Expr], Expr]) -> None:
+        if self.term is not None:
+            self.term = rule(self.term)
+
+    def element(self, at: Sequence[Expr]) -> Expr:
+        """The term in place of a read. An index that is data keeps its check."""
+        assert self.term is not None
+        value = substitute(self.term, _changes(self.axes, at))
+        for position, axis in zip(at, self.axes, strict=True):
+            value = scalar.checked(position, axis.extent, value) if position.reads else value
+        return value
+
+
+def _changes(axes: Iterable[Axis], values: Iterable[Expr]) -> dict[Axis, Expr]:
+    return {axis: value for axis, value in zip(axes, values, strict=True) if value is not axis}
+
+
+def replace_loads(e: Expr, rule: Callable[[Load], Expr]) -> Expr:
+    """Applies the rule once to each read, even where simplifying leaves nothing but that read."""
+    done: dict[Expr, Expr] = {}
+    for node in e.walk():
+        args = tuple([done[arg] for arg in node.args])
+        done[node] = (
+            rule(Load(node.source, args)) if isinstance(node, Load) else rebuild(node, args)
+        )
+    return done[e]
+
+
+def reachable(outputs: Sequence[Draft], drafts: Sequence[Draft]) -> list[Draft]:
+    """Those of the drafts, which are in order, that the outputs need."""
+    needed = set(outputs)
+    for draft in reversed(drafts):
+        if draft in needed:
+            needed.update(load.source for load in draft.loads)
+    return [draft for draft in drafts if draft in needed]
+
+
+def inline_pointwise(outputs: Sequence[Draft], drafts: Sequence[Draft]) -> list[Draft]:
+    """Folds each stage into its readers, where that computes no element twice."""
+    # The stage that each one ends up in, and its indices there; None if it is stored.
+    places: dict[Draft, tuple[Draft, tuple[Expr, ...]] | None] = dict.fromkeys(outputs)
+    for draft in reversed(drafts):
+        if draft.term is None or draft.over:
+            places[draft] = None
+        if draft not in places:
+            continue
+        home, at = places[draft] or (draft, draft.axes)
+        changes, size = _changes(draft.axes, at), index.product(home.shape)
+        for load in draft.loads:
+            place = home, tuple(substitute(position, changes) for position in load.args)
+            once = not home.over and index.product(load.source.shape) == size
+            if places.setdefault(load.source, place) != place or not once:
+                places[load.source] = None
+
+    def read(load: Load) -> Expr:
+        source: Draft = load.source
+        return source.element(load.args) if places.get(source) else load
+
+    for draft in drafts:
+        draft.rewrite(lambda term: wrapping(replace_loads(term, read)))
+    return reachable(outputs, drafts)
+
+
+def respell(drafts: Sequence[Draft], sizes: Mapping[Expr, Expr]) -> list[Draft]:
+    """Copies, with each size that is a key replaced wherever it stands whole."""
+    made: dict[Draft, Draft] = {}
+    for old in drafts:
+        axes: dict[Expr, Axis] = {
+            a: Axis(a.name, replace_whole(a.extent, sizes), a.reduces, a.serial)
+            for a in old.axes + old.over
+        }
+        new = made[old] = Draft(old.name, old.dtype, tuple(axes[a] for a in old.axes))
+        new.reduction, new.over = old.reduction, tuple(axes[a] for a in old.over)
+        new.constant = old.constant
+        if old.term is not None:
+            term = replace_whole(old.term, {**sizes, **axes})
+            new.term = replace_loads(term, lambda load: Load(made[load.source], load.args))
+    return list(made.values())
+
+
+def replace_whole(e: Expr, values: Mapping[Expr, Expr]) -> Expr:
+    """Replaces subexpressions, all at once."""
+    done: dict[Expr, Expr] = {}
+    for node in e.walk():
+        known = values.get(node)
+        done[node] = rebuild(node, tuple([done[a] for a in node.args])) if known is None else known
+    return done[e]
+
+
+def freeze(drafts: Sequence[Draft]) -> list[Tensor]:
+    made: dict[Draft, Tensor] = {}
+    for draft in drafts:
+        if draft.term is None:
+            made[draft] = Tensor(draft.name, draft.shape, draft.dtype, constant=draft.constant)
+            continue
+        names = distinct(axis.name for axis in draft.axes + draft.over)
+        fresh: dict[Expr, Axis] = {
+            axis: Axis.fresh(name, axis.extent, axis.reduces)
+            for axis, name in zip(draft.axes + draft.over, names, strict=True)
+        }
+        body = replace_whole(draft.term, fresh)
+        body = replace_loads(body, lambda load: Load(made[load.source], load.args))
+        if draft.over:
+            body = Reduce(draft.reduction, body, tuple(fresh[axis] for axis in draft.over))
+        axes = tuple(fresh[axis] for axis in draft.axes)
+        made[draft] = Tensor(draft.name, draft.shape, draft.dtype, axes, body)
+    return list(made.values())

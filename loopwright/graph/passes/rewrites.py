@@ -1,0 +1,49 @@
+"""Rewrites of a whole graph for speed. Each keeps the meaning, and changes at most the rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from loopwright.graph.ir import Module
+from loopwright.graph.ir.traversal import functions_of, nodes_in
+from loopwright.graph.passes.attention import FuseAttention
+from loopwright.graph.passes.fuse_relu_into_pad import RectifyWhilePadding
+from loopwright.graph.passes.idioms import RecognizeIdioms
+from loopwright.graph.passes.layout import ChooseLayouts, TransposesToViews
+from loopwright.graph.passes.quantized import UseIntegerProducts
+from loopwright.graph.passes.rewriter import Rewriter
+from loopwright.graph.passes.siblings import MergeSiblings
+from loopwright.graph.passes.weights import FoldIntoWeights
+from loopwright.graph.passes.widen_float16 import KeepHalvesNarrow, WidenHalves
+from loopwright.graph.tracing.operator import is_apply
+
+
+def _where_found(
+    rewriter: type[Rewriter], *names: str, dtype: str = ""
+) -> Callable[[Module], Module]:
+    """The pass, which skips a module that has none of the operators that it starts from."""
+
+    def rewrite(module: Module) -> Module:
+        nodes = (node for function in functions_of(module) for node in nodes_in(function.body))
+        found = any(is_apply(n, *names) and (not dtype or n.dtype == dtype) for n in nodes)
+        return rewriter(module).run() if found else module
+
+    rewrite.__name__ = rewriter.__name__
+    return rewrite
+
+
+# Patterns are matched first, while operators still stand where the exporter put them.
+REWRITES = (
+    _where_found(UseIntegerProducts, "dequantize"),
+    _where_found(RecognizeIdioms, "divide", "multiply"),
+    _where_found(FuseAttention, "softmax"),
+    _where_found(KeepHalvesNarrow, "cast", dtype="float16"),
+    _where_found(FoldIntoWeights, "matmul", "conv", "conv_transpose"),
+    _where_found(RectifyWhilePadding, "conv"),
+    _where_found(MergeSiblings, "matmul"),
+    _where_found(WidenHalves, "matmul", "conv", "conv_transpose", dtype="float16"),
+    _where_found(ChooseLayouts, "transpose", "conv", "conv_transpose"),
+    _where_found(TransposesToViews, "transpose"),
+)
+
+__all__ = ["REWRITES"]

@@ -1,0 +1,1 @@
+"""Building a graph from Python: scopes, operators, functions and control flow."""

@@ -1,0 +1,1 @@
+"""The steps that change what stages compute, as functions from definitions to definitions."""

@@ -1,0 +1,102 @@
+"""Sums of products of narrow integers, restated over 32-bit words that hold two or four of them.
+
+The result is an ordinary int32 contraction whose term is one of DOTS, so every other step applies
+to it, and the back end maps it onto vpmaddwd, VNNI or sdot where the target has them.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from loopwright.compute_dag import Axis, Expr, Extent, Load, Op
+from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.nodes import is_op
+from loopwright.compute_dag.expr.rewrite import substitute
+from loopwright.errors import ScheduleError
+from loopwright.loop_state.algorithms.rewrites import factors_of, safely, slides
+from loopwright.loop_state.definition import Definition, named_axes, without_unit_axes
+
+# operation -> the types of the values packed in its two operands
+DOTS = {
+    "dot_i16": ("int16", "int16"),
+    "dot_u8_i8": ("uint8", "int8"),
+    "dot_i8_i8": ("int8", "int8"),
+    "dot_u8_u8": ("uint8", "uint8"),
+}
+
+
+def narrow_operands(definition: Definition) -> tuple[Load, Load] | None:
+    """The two loads, if the definition is `sum(int32(a[...]) * int32(b[...]))`."""
+    sides = factors_of(definition)
+    if sides is None or definition.dtype != "int32" or not all(is_op(s, "cast") for s in sides):
+        return None
+    a, b = (side.args[0] for side in sides)
+    narrow = a.dtype in ("int8", "uint8", "int16") and b.dtype in ("int8", "uint8", "int16")
+    return (a, b) if narrow and isinstance(a, Load) and isinstance(b, Load) else None
+
+
+@lru_cache(256)
+def as_words(
+    definition: Definition,
+    axis_name: str,
+    width: int,
+    names: tuple[str, str],
+    shapes: tuple[tuple[Extent, ...], ...],
+) -> tuple[Definition, Definition, Definition]:
+    """The two stages that build words, and the contraction over them."""
+    operands = narrow_operands(definition)
+    assert operands is not None
+    axis = definition.all_axes[axis_name]
+    if not axis.reduces or not all(axis in load.vars for load in operands):
+        raise ScheduleError(
+            f"{axis_name} must be a reduce axis of both operands of {definition.name}"
+        )
+    dtypes = tuple(load.dtype for load in operands)
+    if width not in (2, 4) or (width == 4 and "int16" in dtypes):
+        raise ScheduleError(f"a word holds 2 values, or 4 of 8 bits; not {width} of {dtypes}")
+    word = Axis(axis.name, index.ceildiv(axis.extent, width), reduces=True)
+    stages, reads = [], []
+    for load, name, shape in zip(operands, names, shapes, strict=True):
+        whole, indices = _without_windows(load, shape, axis)
+        valid = safely(definition, whole, shape)
+        used = [a for a in (*definition.all_axes.values(), *indices) if a in whole.vars]
+        used.sort(key=lambda a: next(i for i, e in enumerate(whole.args) if a in e.vars))
+        axes, _ = named_axes([(a.name, (word if a is axis else a).extent) for a in used])
+        term = _word(whole, dict(zip(used, axes, strict=True)), axis, width, valid)
+        stages.append(Definition(name, axes, without_unit_axes(term, axes), role="words"))
+        reads.append(stages[-1].at(*(word if a is axis else indices.get(a, a) for a in used)))
+    if width == 4 and dtypes == ("int8", "uint8"):
+        reads, dtypes = reads[::-1], dtypes[::-1]
+    op = "dot_i16" if width == 2 else next(op for op, pair in DOTS.items() if pair == dtypes)
+    reduce_axes = tuple(word if a is axis else a for a in definition.reduce_axes)
+    term = without_unit_axes(Op(op, tuple(reads), "int32"), reduce_axes)
+    return (
+        stages[0],
+        stages[1],
+        Definition(definition.name, definition.axes, term, reduce_axes, "sum"),
+    )
+
+
+def _without_windows(
+    load: Load, shape: tuple[Extent, ...], axis: Axis
+) -> tuple[Load, dict[Axis, Expr]]:
+    """The load with an axis over each dimension that a window slides along, and the indices that
+    those axes stand for. Words are then made once, and not for every position of the window."""
+    args, indices = list(load.args), {}
+    for place, at in enumerate(load.args):
+        if slides(at) and axis not in at.vars and not at.reads:
+            args[place] = own = Axis(f"p{place}", shape[place], serial=-1)
+            indices[own] = at
+    return Load(load.source, tuple(args)), indices
+
+
+def _word(load: Load, values: dict[Axis, Axis], axis: Axis, width: int, valid: Expr) -> Expr:
+    bits = 32 // width
+    word = scalar.cast(0, "int32")
+    for place in range(width):
+        position = values[axis] * width + place
+        element = substitute(load, {**values, axis: position})
+        field = scalar.where(valid & (position < axis.extent), element, 0).astype("int32")
+        field = (field & ((1 << bits) - 1)) << (bits * place)
+        word = word | field if place else field
+    return word

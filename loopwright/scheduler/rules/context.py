@@ -1,0 +1,194 @@
+"""A schedule under construction, and the questions that rules ask about it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from loopwright.compute_dag import Axis, Expr, Extent, Load
+from loopwright.compute_dag.access import reuses_data
+from loopwright.compute_dag.dag import count_operations
+from loopwright.compute_dag.evaluate import size_of
+from loopwright.compute_dag.expr import index
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
+from loopwright.compute_dag.expr.nodes import is_op
+from loopwright.compute_dag.expr.scalar import COSTLY
+from loopwright.loop_state import Schedule
+from loopwright.loop_state.algorithms.dot_product import DOTS
+from loopwright.loop_state.definition import Definition
+from loopwright.loop_state.stage import Stage
+from loopwright.scheduler.rules.decisions import Decide, Decider
+from loopwright.target import Target
+
+_T = TypeVar("_T")
+
+SCATTERED = 1 << 20  # the stride of an access that has none
+TYPICAL_SIZE = 128  # what a dimension may well be, whatever it was tuned for
+_MAX_TABLE = 64  # copies of a body
+_COSTLY_CALL = 16  # in plain operations
+
+
+@dataclass
+class Draft:
+    schedule: Schedule
+    target: Target
+    threads: int
+    sizes: Mapping[str, int]
+    allows_winograd: bool
+    decider: Decider
+    memo: dict[Any, Any]  # shared by all the drafts of a space
+    chained: set[str] = field(default_factory=set)  # stages that run a few rows at a time
+    _subjects: dict[str, Decide] = field(default_factory=dict)
+    _counts: Counter[str] = field(default_factory=Counter)
+
+    def remember(self, key: Hashable, compute: Callable[[], _T]) -> _T:
+        if key not in self.memo:
+            self.memo[key] = compute()
+        result: _T = self.memo[key]
+        return result
+
+    def about(self, name: str) -> Decide:
+        """Stages are known by what they are and by their rank among such, never by name."""
+        if name not in self._subjects:
+            definition = self.definition(name)
+            what = definition.role
+            if what == "compute":
+                reduces = definition.reduction is not None
+                what = "contraction" if self.reuses(name) else "reduction" if reduces else "map"
+            self._subjects[name] = self.decider.about(f"{what}{self._counts[what]}")
+            self._counts[what] += 1
+        return self._subjects[name]
+
+    def rename(self, old: str, new: str) -> None:
+        """The decisions about a stage go on under its new name."""
+        self._subjects[new] = self.about(old)
+        del self._subjects[old]
+
+    def stage(self, name: str) -> Stage:
+        return self.schedule._stages[name]
+
+    def definition(self, name: str) -> Definition:
+        return self.schedule._stages[name].definition
+
+    def is_stage(self, name: str) -> bool:
+        return name in self.schedule._stages
+
+    def is_free(self, name: str) -> bool:
+        """Whether no rule has arranged its loops yet."""
+        stage = self.stage(name)
+        loops = self.remember(
+            ("plain", stage.definition), lambda: Stage.plain(stage.definition).loops
+        )
+        plain = stage.loops == loops and stage.site is None
+        return plain and not stage.prefetches and not self.schedule._guests(name)
+
+    def is_output(self, name: str) -> bool:
+        return name in self.schedule._outputs
+
+    def readers(self, name: str) -> list[Definition]:
+        return [stage.definition for stage in self.schedule._readers(name)]
+
+    def constants(self) -> set[str]:
+        """The inputs and stages whose values are known when the kernel is built."""
+        inputs = self.schedule._inputs
+        given = {
+            n for n, t in inputs.items() if t.constant and all(isinstance(e, int) for e in t.shape)
+        }
+        return given | self.schedule._precomputed()
+
+    def size(self, extent: Extent) -> int:
+        """At the sizes aimed at; at least 1."""
+        if not isinstance(extent, Expr):
+            return max(extent, 1)
+        if extent not in self.memo:
+            self.memo[extent] = max(size_of(extent, self.sizes), 1)
+        size: int = self.memo[extent]
+        return size
+
+    def elements(self, name: str) -> int:
+        return math.prod(map(self.size, self.schedule._shape_of(name)))
+
+    def points(self, definition: Definition) -> int:
+        return math.prod([self.size(axis.extent) for axis in definition.all_axes.values()])
+
+    def cost(self, definition: Definition) -> int:
+        """Of one point, in plain operations."""
+
+        def count() -> int:
+            calls = sum(is_op(node, *COSTLY) for node in definition.term.walk())
+            return count_operations(definition.term) + _COSTLY_CALL * calls
+
+        return self.remember(("cost", definition), count)
+
+    def lanes(self, definition: Definition) -> int:
+        return self.target.lanes(max(ITEM_BYTES[definition.dtype], 4))
+
+    def reuses(self, name: str) -> bool:
+        """Whether it is a reduction of several operands that needs multi-level tiling."""
+        d = self.definition(name)
+
+        def check() -> bool:
+            reads = [[load.args] for load in d.loads]
+            product = d.reduction == "sum" and is_op(d.term, "mul", *DOTS) and len(d.loads) > 1
+            return product and reuses_data(d.axes, reads, reduces=True)
+
+        return self.remember(("reuses", d), check)
+
+    def stride(self, load: Load, axis: Axis) -> int:
+        """How many elements of its source's memory lie between two steps along an axis."""
+        if axis not in load.vars:
+            return 0
+        name = load.source.name
+        shape = self.schedule._shape_of(name)
+        order = self.stage(name).storage_order if self.is_stage(name) else range(len(shape))
+
+        def measure() -> int:
+            offset = index.flat_offset([load.args[i] for i in order], [shape[i] for i in order])
+            parts = index.split_by(offset, axis)
+            if parts is None or parts[0].reads or any(isinstance(v, Axis) for v in parts[0].vars):
+                return SCATTERED
+            if parts[0].lo == parts[0].hi:
+                return abs(int(parts[0].lo)) + 2 * (parts[0].lo < 0)  # backwards is no unit stride
+            return max(self.size(parts[0]), 3)  # a run-time stride is never known to be 1
+
+        return self.remember((load, axis, shape, order), measure)
+
+
+def long_axes(axes: tuple[Axis, ...]) -> list[Axis]:
+    return [axis for axis in axes if axis.extent is not index.ONE]
+
+
+def stored_axes(draft: Draft, name: str) -> list[Axis]:
+    """Its axes longer than 1, innermost in memory last."""
+    stage = draft.stage(name)
+    return long_axes(tuple(stage.definition.axes[place] for place in stage.storage_order))
+
+
+def table_axes(draft: Draft, definition: Definition) -> list[Axis]:
+    """Short axes on which the body only selects. Unrolled, they turn it into straight-line code."""
+
+    def find() -> list[Axis]:
+        tested = {
+            node.args[0]
+            for node in definition.term.walk()
+            if is_op(node, "eq") and node.args[1].lo == node.args[1].hi
+        }
+        found, copies = [], 1.0
+        for axis in definition.axes:
+            if axis in tested and axis.extent.hi <= 8 and copies * axis.extent.hi <= _MAX_TABLE:
+                found.append(axis)
+                copies *= axis.extent.hi
+        return found
+
+    return draft.remember(("tables", definition), find)
+
+
+def is_dynamic(axis: Axis) -> bool:
+    return axis.extent.lo != axis.extent.hi
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

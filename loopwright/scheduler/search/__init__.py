@@ -1,0 +1,1 @@
+"""The search: which kernel and schedules to measure next, and what the measurements say."""

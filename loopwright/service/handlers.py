@@ -1,0 +1,187 @@
+"""The API's work on what users send. It runs in a `Sandbox`, never in the API process.
+
+Arguments and results are JSON values. Each function also gets the database's URL and the limits.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from loopwright.api.tasks import work_of
+from loopwright.api.tuning import on_target
+from loopwright.compute_dag import ComputeDAG
+from loopwright.compute_dag.evaluate import size_of
+from loopwright.errors import InputError, LoopwrightError
+from loopwright.loop_state import Schedule
+from loopwright.records.lines import MAX_LINE_BYTES
+from loopwright.records.sql import SqlStore
+from loopwright.scheduler.sizes import expand_dims
+from loopwright.scheduler.task import Task
+from loopwright.service import uploads
+from loopwright.service.settings import Limits
+from loopwright.target import resolve_target, threads_for
+from loopwright.tools.workloads import named_workload
+
+Json = dict[str, Any]
+
+
+@cache
+def store_at(database: str) -> SqlStore:
+    return SqlStore(database)
+
+
+def import_records(database: str, limits: Json, upload: str, origin: str | None) -> Json:
+    with Path(upload).open("rb") as file:
+        _check_dag_sizes(file, Limits(**limits))
+        file.seek(0)
+        return asdict(store_at(database).import_lines(file, origin))
+
+
+def _check_dag_sizes(file: BinaryIO, limits: Limits) -> None:
+    """The API process decodes stored DAGs, so an import must not bring in one that a job cannot."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), start=1):
+        if len(line) > limits.dag_nodes:  # a shorter line cannot hold too many
+            try:
+                dag = json.loads(line)["dag"]
+            except (ValueError, LookupError, TypeError, RecursionError):
+                continue  # the import says what is wrong with it
+            limits.check("dag_nodes", _count_nodes(dag), f"line {number}: the DAG has {{}} nodes")
+
+
+def inspect_model(database: str, limits: Json, upload: str) -> Json:
+    with _unpacked(Path(upload), Limits(**limits)) as path:
+        tasks, (sizes, *_), _ = work_of(path, None, None)
+        summary = _signature(path)
+    store_at(database).add_workloads(task.dag for task in tasks)
+    return summary | {"dims": list(sizes), "workload_keys": [t.dag.workload_key for t in tasks]}
+
+
+def compile_model(database: str, limits: Json, model: str, options: Json, folder: str) -> str:
+    """Returns the path of the executable, which is in `folder`."""
+    from loopwright.api.compiling import compile as compile_
+
+    store = store_at(database)
+    upload, executable = Path(folder, "upload"), Path(folder, "model.lwx")
+    uploads.fetch(store, model, upload)
+    with _unpacked(upload, Limits(**limits)) as path:
+        compile_(path, records=store, **options).save(executable)
+    return str(executable)
+
+
+def plan_job(database: str, limits: Json, request: Json, model: Json | None, folder: str) -> Json:
+    """Check a request to the end, so that no job fails later for what could be refused now."""
+    bounds, store = Limits(**limits), store_at(database)
+    target = resolve_target(request["target"])
+    if model is None:
+        dag, title = _dag_of(request, bounds)
+        (task,), combinations, _ = work_of(dag, request["dims"], None)
+        tasks = [replace(task, name=title)]
+        for schedule in request["initial"]:
+            Schedule.from_json(dag, schedule)
+    else:
+        if request["initial"]:
+            raise InputError("'initial' goes with a DAG or a workload, not with a model")
+        expand_dims(request["dims"], model["dims"])  # a misspelt name is refused without delay
+        title = model["name"]
+        uploads.fetch(store, model["id"], upload := Path(folder, "upload"))
+        with _unpacked(upload, bounds) as path:
+            tasks, combinations, _ = work_of(path, request["dims"], None)
+    tasks = on_target(tasks, target)
+    bounds.check("job_kernels", len(tasks), "the model has {} kernels")
+    kernels = [_kernel(task, bounds) for task in tasks]
+    store.add_workloads(task.dag for task in tasks)
+    tuning = {name: request[name] for name in ("initial", "seed", "winograd")}
+    return {
+        "title": title,
+        "target": target.name,
+        "threads": threads_for(target, request["threads"]),
+        "dims": combinations,
+        "kernels": kernels,
+        "tuning": tuning | {"format": 1, "tasks": [task.to_json() for task in tasks]},
+    }
+
+
+def _dag_of(request: Mapping[str, Any], limits: Limits) -> tuple[ComputeDAG, str]:
+    if request["dag"] is not None:
+        limits.check("dag_nodes", _count_nodes(request["dag"]), "the DAG has {} nodes")
+        dag = ComputeDAG.from_json(request["dag"])
+        return dag, ", ".join(map(repr, dag.outputs))
+    parameters = dict(request["workload"])
+    if not isinstance(op := parameters.pop("op", None), str):
+        raise InputError("""a workload names its operator, as in {"op": "matmul", "m": 512, ...}""")
+    title = " ".join([op, *(f"{name}={value}" for name, value in parameters.items())])
+    return named_workload(op, parameters), title
+
+
+def _count_nodes(dag: Mapping[str, Any]) -> int:
+    """Tensors and the nodes of expressions, counted before anything is decoded."""
+    count = 0
+    pending: list[Any] = [dag]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict):
+            count += "shape" in item
+            pending += item.values()
+        elif isinstance(item, list) and item:
+            count += isinstance(item[0], str)
+            pending += item
+    return count
+
+
+def _kernel(task: Task, limits: Limits) -> Json:
+    timings = []
+    for sizes in task.points:
+        dims = task.named(sizes)
+        task.dag.bind_sizes({}, dims)
+        needed = sum(
+            np.dtype(tensor.dtype).itemsize * math.prod(size_of(n, dims) for n in tensor.shape)
+            for tensor in task.dag.tensors
+        )
+        limits.check("tensor_bytes", needed, "the tensors of a kernel take {} bytes")
+        scenarios = [(use.scenario, use.calls) for use in task.uses if use.sizes == sizes]
+        weight = max(calls for _, calls in scenarios)
+        timings.append(
+            {"dims": dims, "scenarios": scenarios, "weight": weight, "flops": task.flops(sizes)}
+        )
+    return {"workload_key": task.dag.workload_key, "name": task.name, "timings": timings}
+
+
+@contextmanager
+def _unpacked(upload: Path, limits: Limits) -> Iterator[Path]:
+    """Messages name files as the user knows them, not by where the server keeps them."""
+    try:
+        yield uploads.unpack(upload, limits)
+    except LoopwrightError as error:
+        error.args = (str(error).replace(f"{upload.parent}/model/", ""),)
+        raise
+
+
+def _signature(path: Path) -> Json:
+    from loopwright.frontend.onnx import signature
+    from loopwright.frontend.onnx.source import read_model
+
+    model = read_model(path)
+    inputs, outputs = ([port._asdict() for port in ports] for ports in signature(model))
+    return {"name": str(model.graph.name or path.stem), "inputs": inputs, "outputs": outputs}
+
+
+def describe_workload(database: str, limits: Json, key: str) -> Json | None:
+    from loopwright.service.explaining import describe_dag
+
+    dag = store_at(database).workload(key)
+    return None if dag is None else describe_dag(dag) | {"dag": json.loads(dag.to_json())}
+
+
+def explain_best(database: str, limits: Json, **query: Any) -> Json | None:
+    from loopwright.service.explaining import find_best
+
+    return find_best(store_at(database), **query)

@@ -1,0 +1,1 @@
+"""The operating system: child processes, locks, files and memory."""

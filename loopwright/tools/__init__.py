@@ -1,0 +1,1 @@
+"""Looking at a model: benchmarks, explanations, sample inputs and named workloads."""

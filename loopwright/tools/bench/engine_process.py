@@ -1,0 +1,114 @@
+"""An engine in a process of its own, which is stopped whenever it is not being asked something.
+
+Idle thread pools spin, so a peer that was merely waiting would slow the one being timed.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from loopwright import errors
+from loopwright.errors import InternalError, UnsupportedError
+from loopwright.tools.bench import engines
+
+Feeds = Mapping[str, np.ndarray]
+
+
+class Contender:
+    """`engine` is a name in `engines.ENGINES`, or the path of a script with `open_model`."""
+
+    def __init__(
+        self,
+        engine: str,
+        path: str | os.PathLike[str],
+        threads: int,
+        *,
+        python: str = sys.executable,
+        **options: Any,
+    ) -> None:
+        self.engine = engine
+        self._folder = tempfile.TemporaryDirectory(prefix="loopwright-bench-")
+        self._process = subprocess.Popen(
+            [python, "-P", engines.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"},
+            # The kernel hangs up a stopped group whose parent dies, so none is left behind.
+            process_group=0,
+        )
+        try:
+            self.load_seconds = float(self._ask("open", engine, os.fspath(path), threads, options))
+        except BaseException:
+            self.close()
+            raise
+
+    def feed(self, cases: Sequence[Feeds]) -> None:
+        """Hand over sets of inputs, which later requests name by their place."""
+        file = Path(self._folder.name, "inputs.npz")
+        arrays: dict[str, Any] = {
+            f"{i}.{j}": array
+            for i, case in enumerate(cases)
+            for j, array in enumerate(case.values())
+        }
+        np.savez(file, **arrays)
+        self._ask("feed", str(file), [list(case) for case in cases])
+
+    def outputs(self, case: int = 0) -> list[np.ndarray]:
+        file = Path(self._folder.name, "outputs.npz")
+        self._ask("outputs", case, str(file))
+        with np.load(file) as arrays:
+            return [arrays[f"arr_{place}"] for place in range(len(arrays))]
+
+    def repeat(self, case: int, seconds: float) -> list[float]:
+        """The time of each of many warm calls."""
+        return list(self._ask("repeat", case, seconds))
+
+    def once(self, cases: Sequence[int]) -> list[float]:
+        """The time of one call on each case, with no warming up."""
+        return list(self._ask("once", list(cases)))
+
+    def peak_bytes(self) -> int:
+        return int(self._ask("peak_bytes"))
+
+    def _ask(self, request: str, *arguments: Any) -> Any:
+        process = self._process
+        assert process.stdin and process.stdout
+        process.send_signal(signal.SIGCONT)
+        with contextlib.suppress(BrokenPipeError):  # then there is no answer either
+            print(json.dumps([request, arguments]), file=process.stdin, flush=True)
+        if not (line := process.stdout.readline()):
+            raise self._failure(f"its process ended with status {process.wait()}", [])
+        process.send_signal(signal.SIGSTOP)
+        answer = json.loads(line)
+        if "error" in answer:
+            raise self._failure(f"{answer['kinds'][0]}: {answer['error']}", answer["kinds"])
+        return answer["value"]
+
+    def _failure(self, cause: str, kinds: list[str]) -> Exception:
+        if self.engine != "loopwright":
+            return UnsupportedError(f"{self.engine} cannot run the model: {cause}")
+        known = [getattr(errors, kind) for kind in kinds if hasattr(errors, kind)]
+        failure: Exception = (known[0] if known else InternalError)(cause)
+        return failure
+
+    def close(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(BrokenPipeError), self._process:  # waits, and closes the pipes
+            pass
+        self._folder.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""From a graph of kernel calls to bytecode and machine code."""

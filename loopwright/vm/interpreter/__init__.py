@@ -1,0 +1,1 @@
+"""The executor that runs bytecode in Python, for debugging."""

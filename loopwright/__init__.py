@@ -37,12 +37,11 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.{name}")
     if name not in _HOME_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from loopwright.keywords import with_checked_keywords
 
     # A child that is forked in the middle of an import would wait for ever for that module.
     import_whole = import_module(f"{__name__}.system.forking").postponing_fork(import_module)
     value = getattr(import_whole(f"{__name__}.{_HOME_OF[name]}"), name)
-    return globals().setdefault(name, with_checked_keywords(value, __name__))
+    return globals().setdefault(name, value)
 
 
 def __dir__() -> list[str]:

@@ -20,10 +20,6 @@ class ScheduleError(InputError):
     """A schedule step is illegal for the loops that it is applied to."""
 
 
-class KeywordError(InputError, TypeError):
-    """A function has no such option. It is a TypeError too, as it would be from Python itself."""
-
-
 class UnsupportedError(LoopwrightError):
     """The input is valid, but needs an operator, type or machine feature that is missing."""
 
@@ -46,3 +42,9 @@ def suggest(name: object, known: Iterable[str]) -> str:
     if not names:
         return "there are none"
     return "the choices are " + ", ".join(map(repr, names[:12])) + (", ..." * (len(names) > 12))
+
+
+def require_flag(name: str, value: object) -> None:
+    """Refuses text where a switch is expected, since even "no" is true to Python."""
+    if type(value).__name__ not in ("bool", "bool_"):  # NumPy's too, which is not imported for it
+        raise InputError(f"{name} must be True or False, not {value!r:.80}")

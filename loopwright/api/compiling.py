@@ -17,12 +17,11 @@ from loopwright.api.origin import Origin
 from loopwright.api.recompiling import Recompiler
 from loopwright.api.winograd_kernels import winograd_kernels
 from loopwright.compute_dag import ComputeDAG
-from loopwright.errors import InputError, suggest
+from loopwright.errors import InputError, require_flag, suggest
 from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates, named_dims
 from loopwright.graph.ir.traversal import functions_of, used_in
 from loopwright.graph.pipeline import KernelUse, kernels_of, prepare
-from loopwright.keywords import require_flag
 from loopwright.records import Store, open_records
 from loopwright.scheduler.dispatch import ScheduleChooser, open_chooser
 from loopwright.scheduler.sizes import Dims, default_size

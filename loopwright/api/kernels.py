@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from loopwright.compute_dag import ComputeDAG
-from loopwright.errors import InputError, ScheduleError
-from loopwright.keywords import require_flag
+from loopwright.errors import InputError, ScheduleError, require_flag
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.choice import Choice, Variant
 from loopwright.runtime.kernel import Kernel, constant_arrays

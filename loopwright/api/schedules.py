@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopwright.compute_dag import ComputeDAG
-from loopwright.errors import InputError, ScheduleError
-from loopwright.keywords import require_flag
+from loopwright.errors import InputError, ScheduleError, require_flag
 from loopwright.loop_state import Schedule
 from loopwright.scheduler.search.budget import Budget
 from loopwright.scheduler.sizes import Dims, expand_dims

@@ -12,7 +12,7 @@ import copy
 import hashlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Never, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
@@ -31,7 +31,6 @@ from loopwright.frontend.onnx.importer import defaulted_inputs
 from loopwright.frontend.onnx.source import external_tensors, folder_of, read_model
 from loopwright.frontend.onnx.tensors import Folder, is_four_bit, read_four_bit, read_tensor
 from loopwright.graph import ir
-from loopwright.keywords import checking_keywords, require_known
 from loopwright.runtime.arrays import as_array
 from loopwright.system.forking import Lock
 from loopwright.vm.boundary import in_order
@@ -180,7 +179,6 @@ def import_for(model: Any, samples: Sequence[Feeds] | None) -> ir.Module:
         raise InputError(f"{need}, so tuning it needs sample inputs; pass inputs=") from None
 
 
-@checking_keywords
 class SpecializingModel(Model):
     """Holds a model for each of the most recent specialisations. What is asked about code, such as
     `kernels`, is answered for the one that ran last."""
@@ -208,8 +206,7 @@ class SpecializingModel(Model):
             self.kernels = model.kernels
         return model, arrays
 
-    def run(self, feeds: Feeds = (), **unknown: Never) -> list[Any]:
-        require_known("Model.run", ["feeds"], unknown)
+    def run(self, feeds: Feeds = ()) -> list[Any]:
         model, arrays = self._version(feeds)
         return model.run(arrays)
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 from loopwright.api.schedules import as_schedules, as_seed
 from loopwright.api.tasks import Work, work_of
 from loopwright.compute_dag import ComputeDAG
-from loopwright.errors import InputError, UnsupportedError
-from loopwright.keywords import require_flag
+from loopwright.errors import InputError, UnsupportedError, require_flag
 from loopwright.records import Records, open_records, service_url
 from loopwright.runtime.library import why_untimeable
 from loopwright.scheduler.search.budget import Budget

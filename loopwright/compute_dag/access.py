@@ -8,7 +8,6 @@ from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.expr.nodes import Axis, Const, Expr, Reduce, is_op
 from loopwright.compute_dag.tensor import Tensor
 from loopwright.errors import InputError
-from loopwright.keywords import checking_keywords
 
 Indices = tuple[Expr, ...]
 
@@ -46,7 +45,6 @@ def passes_through(position: Expr, axis: Axis) -> bool:
     return position is axis or (position is index.ZERO and axis.extent is index.ONE)
 
 
-@checking_keywords
 class AccessAnalyzer:
     """`read_from[a][b]` and `read_by[b][a]` list the index tuples with which a reads b."""
 

@@ -16,13 +16,11 @@ from loopwright.compute_dag.expr.rewrite import substitute
 from loopwright.compute_dag.safety import guard_reads
 from loopwright.compute_dag.tensor import Tensor
 from loopwright.errors import InputError, ShapeError
-from loopwright.keywords import checking_keywords
 
 if TYPE_CHECKING:
     from loopwright.compute_dag.access import AccessAnalyzer
 
 
-@checking_keywords
 class ComputeDAG:
     """The computation from the placeholders in `tensors` to the computed tensors in it.
 

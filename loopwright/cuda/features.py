@@ -131,9 +131,11 @@ class _Launch:
             stride = 1 if self.plan.tiles else self._lane_stride(root, access)
             waste = min(max(stride / self._extent(LoopKind.VECTOR), 1), _SECTOR / access.item_bytes)
             total += self.blocks * access.footprint(tile) * waste
-        for guest in self.members[1:]:
-            item = ITEM_BYTES[guest.stage.definition.dtype]
-            total += guest.runs * math.prod(guest.region) * item / 4  # mostly found in L1
+        for attached_stage in self.members[1:]:
+            item = ITEM_BYTES[attached_stage.stage.definition.dtype]
+            total += (
+                attached_stage.runs * math.prod(attached_stage.region) * item / 4
+            )  # mostly found in L1
         return total
 
     @staticmethod

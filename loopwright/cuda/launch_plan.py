@@ -16,7 +16,7 @@ from loopwright.errors import ScheduleError
 from loopwright.loop_state.bounds import BoundStage, infer_bounds
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.loops import Fuse, LoopKind
-from loopwright.loop_state.stage import Site, Stage, Stages, enclosing
+from loopwright.loop_state.stage import AttachPoint, Stage, Stages, enclosing
 from loopwright.loop_state.state import LoopState
 from loopwright.loop_state.steps.gpu_legality import check_gpu
 from loopwright.target import cuda
@@ -73,7 +73,7 @@ class LaunchPlan:
 
     def __init__(self, root: str, stages: Stages, bound: dict[str, BoundStage]) -> None:
         self.root, self._stages, self._bound = bound[root], stages, bound
-        self.fields: dict[Site, Field] = {}  # by thread loop
+        self.fields: dict[AttachPoint, Field] = {}  # by thread loop
         self.members: list[BoundStage] = []
         self.threads = max(1 << self._assign_fields(stages[root]), cuda.WARP)
         self._limit("threads in a block", self.threads, cuda.MAX_BLOCK_THREADS)
@@ -88,23 +88,25 @@ class LaunchPlan:
         most = min(cuda.MAX_THREAD_REGISTERS, cuda.PROCESSOR_REGISTERS // together)
         self._limit(f"registers for each of {together} threads", self.registers, most)
 
-    def guests(self, site: Site) -> list[Stage]:
-        return [stage for stage in self._stages.values() if stage.site == site]
+    def attached(self, attach_point: AttachPoint) -> list[Stage]:
+        return [stage for stage in self._stages.values() if stage.attach_point == attach_point]
 
     def own_fields(self, stage: Stage, reduces: bool) -> list[Field]:
         loops = [x for x in stage.loops if x.kind is LoopKind.THREAD and x.reduces == reduces]
-        return [self.fields[Site(stage.name, loop.name)] for loop in loops]
+        return [self.fields[AttachPoint(stage.name, loop.name)] for loop in loops]
 
     def outer_fields(self, stage: Stage) -> list[Field]:
         """Those of the thread loops around a stage: each of their iterations has its own copy."""
         found = []
         for name, loop in enclosing(self._stages, stage):
             around = self._stages[name].loops[: self._stages[name].place_of(loop) + 1]
-            found += [self.fields[Site(name, x.name)] for x in around if x.kind is LoopKind.THREAD]
+            found += [
+                self.fields[AttachPoint(name, x.name)] for x in around if x.kind is LoopKind.THREAD
+            ]
         return found
 
     def is_shared(self, stage: Stage) -> bool:
-        return stage.site is not None and bool(self.own_fields(stage, reduces=False))
+        return stage.attach_point is not None and bool(self.own_fields(stage, reduces=False))
 
     def shape(self, own: BoundStage) -> tuple[int, ...]:
         """Of one copy of a stage that is computed inside another."""
@@ -135,12 +137,14 @@ class LaunchPlan:
         self.members.append(self._bound[stage.name])
         bounds, used = stage.bounds(), 0
         for loop in reversed(stage.loops):
-            site = Site(stage.name, loop.name)
-            used = max([used, *map(self._assign_fields, self.guests(site))])
+            attach_point = AttachPoint(stage.name, loop.name)
+            used = max([used, *map(self._assign_fields, self.attached(attach_point))])
             if loop.kind is LoopKind.THREAD:
                 _require_fixed(self._bound[stage.name], loop.name, "be bound to threads")
-                self.fields[site] = Field(used, (max(int(bounds[loop.name]), 1) - 1).bit_length())
-                used += self.fields[site].bits
+                self.fields[attach_point] = Field(
+                    used, (max(int(bounds[loop.name]), 1) - 1).bit_length()
+                )
+                used += self.fields[attach_point].bits
         return used
 
     def _bytes(self, own: BoundStage) -> int:
@@ -186,10 +190,10 @@ def _shared_tiles(own: BoundStage) -> list[SharedTile]:
     stage = own.stage
     if stage.staging is None:
         return []
-    site, family = stage.place_of(stage.staging.loop), families(stage)
+    attach_point, family = stage.place_of(stage.staging.loop), families(stage)
     moving: dict[str, list[Axis]] = {}
     for place, (loop, var, _, _) in sorted(enumerate(own.loops), key=lambda x: x[1].loop.name):
-        if var is not None and (place > site or loop.kind is LoopKind.THREAD):
+        if var is not None and (place > attach_point or loop.kind is LoopKind.THREAD):
             _require_fixed(own, loop.name, "move within a shared tile")
             moving.setdefault(family[loop.name], []).append(var)
     tiles = []
@@ -231,5 +235,7 @@ def plan_launches(schedule: LoopState) -> list[LaunchPlan]:
     stages = for_device(schedule)
     skipped = schedule._precomputed() | {stage.epilogue for stage in stages.values()}
     bound = infer_bounds(stages)
-    roots = [name for name, stage in stages.items() if stage.site is None and name not in skipped]
+    roots = [
+        name for name, stage in stages.items() if stage.attach_point is None and name not in skipped
+    ]
     return [LaunchPlan(name, stages, bound) for name in roots]

@@ -21,7 +21,6 @@ from loopwright.graph.tracing.control import (
 from loopwright.graph.tracing.custom import register_op, register_shape_function, unregister
 from loopwright.graph.tracing.functions import function, trace
 from loopwright.graph.tracing.values import sizes_of
-from loopwright.keywords import with_checked_keywords
 from loopwright.runtime.values import DataValue
 
 __all__ = [
@@ -52,4 +51,3 @@ __all__ = [
     "while_loop",
 ]
 __all__ += ops.__all__
-globals().update({name: with_checked_keywords(globals()[name], __name__) for name in __all__})

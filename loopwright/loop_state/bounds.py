@@ -1,4 +1,4 @@
-"""Bounds inference: the part of each stage that is computed at its site, and its loops' extents."""
+"""Bounds inference: the region of each stage that is computed, and the extents of its loops."""
 
 from __future__ import annotations
 
@@ -67,12 +67,14 @@ def infer_bounds(stages: Stages) -> dict[str, BoundStage]:
 def _regions(stage: Stage, stages: Stages, bound: dict[str, BoundStage]) -> tuple[Region, ...]:
     whole = tuple(Region(index.ZERO, axis.extent, axis.extent) for axis in stage.definition.axes)
     readers = [bound[reader.name] for reader in readers_of(stages, stage.name)]
-    if stage.site is None or not readers:
+    if stage.attach_point is None or not readers:
         return whole
     fixed: set[Var] = {
         loop.var
-        for site in enclosing(stages, stage)
-        for loop in bound[site.stage].loops[: stages[site.stage].place_of(site.loop) + 1]
+        for attach_point in enclosing(stages, stage)
+        for loop in bound[attach_point.stage].loops[
+            : stages[attach_point.stage].place_of(attach_point.loop) + 1
+        ]
         if loop.var is not None
     }
     reads = [
@@ -103,7 +105,7 @@ def _bind(stage: Stage, regions: tuple[Region, ...], serial: int) -> BoundStage:
     sizes = {axis.name: axis.extent for axis in definition.reduce_axes}
     sizes |= {axis.name: r.size for axis, r in zip(definition.axes, regions, strict=True)}
     spans = spans_of(stage, sizes)
-    prefix = "" if stage.site is None else f"{stage.name}."
+    prefix = "" if stage.attach_point is None else f"{stage.name}."
     variables = [
         None
         if (span := spans[loop.name]) is index.ONE

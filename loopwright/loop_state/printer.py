@@ -9,7 +9,7 @@ from loopwright.compute_dag.expr import scalar
 from loopwright.compute_dag.expr.rewrite import substitute
 from loopwright.loop_state.bounds import BoundStage, infer_bounds
 from loopwright.loop_state.loops import LoopKind
-from loopwright.loop_state.stage import Site, Stages
+from loopwright.loop_state.stage import AttachPoint, Stages
 
 _UPDATES = {None: "=", "sum": "+=", "prod": "*=", "max": "max=", "min": "min="}
 
@@ -18,7 +18,7 @@ def show_nest(stages: Stages, precomputed: Set[str]) -> str:
     bound = infer_bounds(stages)
     lines = []
     for name, stage in stages.items():
-        if stage.site is None:
+        if stage.attach_point is None:
             if name in precomputed:
                 lines.append(f"# {name} is computed once, when the kernel is built")
             if stage.epilogue is not None:
@@ -36,7 +36,9 @@ def _stage_lines(own: BoundStage, bound: dict[str, BoundStage], indent: str) -> 
         padding = f", rows padded by {stage.padding}" if stage.padding else ""
         yield f"{indent}# {stage.name} is stored as [{order}]{padding}"
     for loop, var, extent, guard in own.loops:
-        guests = [b for b in bound.values() if b.stage.site == Site(stage.name, loop.name)]
+        attached = [
+            b for b in bound.values() if b.stage.attach_point == AttachPoint(stage.name, loop.name)
+        ]
         if var is not None:
             kind = "" if loop.kind is LoopKind.SERIAL else f"{loop.kind} "
             yield f"{indent}{kind}for {var.name} in range({extent}):"
@@ -50,8 +52,8 @@ def _stage_lines(own: BoundStage, bound: dict[str, BoundStage], indent: str) -> 
         if stage.staging is not None and stage.staging.loop == loop.name:
             doubled = ", double buffered" * (stage.staging.copies > 1)
             yield f"{indent}load {', '.join(definition.reads)} into shared memory{doubled}"
-        for guest in guests:
-            yield from _stage_lines(guest, bound, indent)
+        for attached_stage in attached:
+            yield from _stage_lines(attached_stage, bound, indent)
     target = Load(definition.ref, tuple(own.values[axis] for axis in definition.axes))
     value = substitute(definition.term, own.values)
     yield f"{indent}{target} {_UPDATES[definition.reduction]} {value}"

@@ -18,7 +18,7 @@ from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.compute_dag.expr.scalar import COSTLY
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.loops import LoopKind, Split
-from loopwright.loop_state.stage import Site, Stage, Stages, readers_of
+from loopwright.loop_state.stage import AttachPoint, Stage, Stages, readers_of
 from loopwright.loop_state.state import LoopState
 from loopwright.loop_state.steps.legality import runs_in_parallel
 
@@ -80,7 +80,7 @@ class NestStage(NamedTuple):
     work: Work
     loops: tuple[NestLoop, ...]
     region: Tile  # what one run of the stage covers
-    runs: int  # how often the loops around its site run it
+    runs: int  # how often the loops around its attach point run it
     in_parallel: bool  # whether one of those loops is parallel
     precomputed: bool  # it runs when the kernel is built, and costs nothing later
 
@@ -100,33 +100,33 @@ def resolve(schedule: LoopState, sizes: Mapping[str, int]) -> dict[str, NestStag
         shapes = tuple([schedule._shape_of(source) for source in stage.definition.reads])
         work = _work(stage.definition, shapes, frozen)
         region, runs = work.extents, 1
-        if (site := stage.site) is not None:
-            region = _needed(stage, work, site, stages, done)
-            host = done[site.stage]
-            around = host.loops[: host.stage.place_of(site.loop) + 1]
-            runs = host.runs * math.prod([loop.extent for loop in around])
-        parallel = site is not None and runs_in_parallel(stages, stage)
+        if (attach_point := stage.attach_point) is not None:
+            region = _needed(stage, work, attach_point, stages, done)
+            consumer = done[attach_point.stage]
+            around = consumer.loops[: consumer.stage.place_of(attach_point.loop) + 1]
+            runs = consumer.runs * math.prod([loop.extent for loop in around])
+        parallel = attach_point is not None and runs_in_parallel(stages, stage)
         loops = _loops(stage, region)
         done[name] = NestStage(stage, work, loops, region, runs, parallel, name in precomputed)
     return {name: done[name] for name in stages}
 
 
 def _needed(
-    stage: Stage, work: Work, site: Site, stages: Stages, done: dict[str, NestStage]
+    stage: Stage, work: Work, attach_point: AttachPoint, stages: Stages, done: dict[str, NestStage]
 ) -> Tile:
-    """How much of a stage is read during one iteration of the site's loop."""
+    """How much of a stage is read during one iteration of the attach point's loop."""
     rank = len(stage.definition.axes)
     box = [1] * rank
     for reader in readers_of(stages, stage.name):
         theirs = done[reader.name]
-        if reader.name == site.stage:
-            inside = reader.place_of(site.loop) + 1
+        if reader.name == attach_point.stage:
+            inside = reader.place_of(attach_point.loop) + 1
             ones = (1,) * len(theirs.region)
             tile = theirs.loops[inside].tile if inside < len(theirs.loops) else ones
-        elif reader.site == site:
+        elif reader.attach_point == attach_point:
             tile = theirs.region
         else:
-            tile = _needed(reader, theirs.work, site, stages, done)
+            tile = _needed(reader, theirs.work, attach_point, stages, done)
         access = next(read for read in theirs.work.reads if read.source == stage.name)
         box = list(map(max, box, access.box(tile)))
     return (*box, *work.extents[rank:])

@@ -8,17 +8,15 @@ from typing import Any
 from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.expr.dtypes import as_dtype
 from loopwright.errors import ScheduleError, suggest
-from loopwright.keywords import checking_keywords
 from loopwright.loop_state.algorithms import dot_product, rewrites, winograd
 from loopwright.loop_state.loops import Fuse, Loop, LoopKind, Split
-from loopwright.loop_state.stage import Prefetching, Site, Stage
+from loopwright.loop_state.stage import AttachPoint, Prefetching, Stage
 from loopwright.loop_state.state import StageName
 from loopwright.loop_state.steps import trace
 from loopwright.loop_state.steps.gpu import GpuSteps
 from loopwright.loop_state.steps.legality import MAX_FACTOR, check_loops
 
 
-@checking_keywords
 class Schedule(GpuSteps):
     """How a DAG's loops are arranged. `Schedule(dag)` is the plain nest; printing shows it.
 
@@ -98,7 +96,7 @@ class Schedule(GpuSteps):
         own = own._replace(loops=tuple(arranged))
         check_loops(own)
         step = ("reorder", self._place(own.name), *places)
-        return self._updated(step, own, sites_changed=bool(self._guests(own.name)))
+        return self._updated(step, own, attach_points_changed=bool(self._attached_to(own.name)))
 
     def parallel(self, stage: StageName, loop: str) -> Schedule:
         """Share a spatial loop's iterations between threads."""
@@ -123,7 +121,7 @@ class Schedule(GpuSteps):
         own = self._movable(stage, "inline")
         if own.definition.reduction is not None:
             raise ScheduleError(f"cannot inline {own.name}: it is a reduction; use compute_at")
-        self._without_guests(own, "inline")
+        self._require_none_attached(own, "inline")
         stages = dict(self._stages)
         del stages[own.name]
         for reader in self._readers(own.name):
@@ -146,7 +144,11 @@ class Schedule(GpuSteps):
             raise ScheduleError(
                 f"cannot compute {own.name} in {around.name}, which does not use it"
             )
-        return self._updated(step, own._replace(site=Site(around.name, loop)), sites_changed=True)
+        return self._updated(
+            step,
+            own._replace(attach_point=AttachPoint(around.name, loop)),
+            attach_points_changed=True,
+        )
 
     def cache_write(self, stage: StageName) -> Schedule:
         """Compute into a new stage, NAME.local, and copy from it."""
@@ -209,7 +211,7 @@ class Schedule(GpuSteps):
         own = self._stage(stage)
         if not own.loops[own.place_of(loop)].reduces:
             raise ScheduleError(f"rfactor needs a reduce loop, but {loop} of {own.name} is spatial")
-        self._without_guests(own, "rfactor")
+        self._require_none_attached(own, "rfactor")
         partial, total = rewrites.factored(own, loop, self._new_name(f"{own.name}.partial"))
         step = ("rfactor", self._place(own.name), own.place_of(loop))
         return self._expanded(step, [partial], Stage.plain(total))
@@ -257,17 +259,21 @@ class Schedule(GpuSteps):
         loops = (*own.loops[:place], Loop(loop, old.reduces, kind), *own.loops[place + 1 :])
         own = own._replace(loops=loops)
         check_loops(own)
-        nested = bool(self._guests(own.name)) or (
-            kind is LoopKind.PARALLEL and own.site is not None
+        nested = bool(self._attached_to(own.name)) or (
+            kind is LoopKind.PARALLEL and own.attach_point is not None
         )
-        return self._updated((action, self._place(own.name), place), own, sites_changed=nested)
+        return self._updated(
+            (action, self._place(own.name), place), own, attach_points_changed=nested
+        )
 
     def _free_loop(self, own: Stage, loop: str, action: str) -> int:
         place = own.place_of(loop)
         if (kind := own.loops[place].kind) is not LoopKind.SERIAL:
             raise ScheduleError(f"cannot {action} loop {loop} of {own.name}: it is {kind}")
-        site = (own.name, loop)
-        users = [other.name for other in self._stages.values() if other.site == site]
+        attach_point = (own.name, loop)
+        users = [
+            other.name for other in self._stages.values() if other.attach_point == attach_point
+        ]
         if users := users + [f"a prefetch of {p.source}" for p in own.prefetches if p.loop == loop]:
             raise ScheduleError(f"cannot {action} loop {loop} of {own.name}: {users[0]} is in it")
         return place
@@ -284,12 +290,12 @@ class Schedule(GpuSteps):
         own = self._stage(stage)
         if own != Stage.plain(own.definition):
             raise ScheduleError(f"{action} must come before the other steps on {own.name}")
-        self._without_guests(own, action)
+        self._require_none_attached(own, action)
         return own
 
-    def _without_guests(self, own: Stage, action: str) -> None:
-        if guests := self._guests(own.name):
-            raise ScheduleError(f"cannot {action} {own.name}: {guests[0].name} is computed in it")
+    def _require_none_attached(self, own: Stage, action: str) -> None:
+        if attached := self._attached_to(own.name):
+            raise ScheduleError(f"cannot {action} {own.name}: {attached[0].name} is computed in it")
 
     def _source(self, stage: StageName, source: StageName) -> str:
         reader, name = self._stage(stage).definition, self._name(source)

@@ -10,7 +10,7 @@ from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.loops import Fuse, Loop, LoopKind, Split
 
 
-class Site(NamedTuple):
+class AttachPoint(NamedTuple):
     """The start of a loop's body."""
 
     stage: str
@@ -34,7 +34,7 @@ class Stage(NamedTuple):
     definition: Definition
     loops: tuple[Loop, ...]  # outermost first
     relations: tuple[Split | Fuse, ...] = ()  # in the order in which they were made
-    site: Site | None = None  # None: computed whole, at the top level
+    attach_point: AttachPoint | None = None  # None: computed whole, at the top level
     layout: tuple[int, ...] | None = None  # the order of its axes in memory
     padding: int = 0  # unused elements after each innermost row
     prefetches: tuple[Prefetching, ...] = ()
@@ -81,13 +81,13 @@ class Stage(NamedTuple):
 Stages = dict[str, Stage]  # producers before their consumers
 
 
-def enclosing(stages: Stages, stage: Stage) -> list[Site]:
-    """The sites around a stage, innermost first."""
-    sites = []
-    while stage.site is not None:
-        sites.append(stage.site)
-        stage = stages[stage.site.stage]
-    return sites
+def enclosing(stages: Stages, stage: Stage) -> list[AttachPoint]:
+    """The attach points around a stage, innermost first."""
+    attach_points = []
+    while stage.attach_point is not None:
+        attach_points.append(stage.attach_point)
+        stage = stages[stage.attach_point.stage]
+    return attach_points
 
 
 def readers_of(stages: Stages, name: str) -> list[Stage]:

@@ -12,7 +12,7 @@ from loopwright.loop_state.definition import Definition, definitions_of
 from loopwright.loop_state.printer import show_nest
 from loopwright.loop_state.stage import Stage, Stages, readers_of
 from loopwright.loop_state.steps.gpu_legality import check_gpu
-from loopwright.loop_state.steps.legality import check_sites
+from loopwright.loop_state.steps.legality import check_attach_points
 
 Step: TypeAlias = tuple[Any, ...]  # its name, then arguments; stages and loops are positions
 StageName: TypeAlias = str | Tensor
@@ -92,13 +92,15 @@ class LoopState:
             if from_constants and definition.is_static and name not in self._outputs:
                 known.add(name)
         for name in reversed(self._stages):
-            if (site := self._stages[name].site) is not None and site.stage not in known:
+            if (
+                attach_point := self._stages[name].attach_point
+            ) is not None and attach_point.stage not in known:
                 known.discard(name)
         return known.difference(self._inputs)
 
-    def _next(self, step: Step, stages: Stages, sites_changed: bool = True) -> Self:
-        if sites_changed:
-            check_sites(stages)
+    def _next(self, step: Step, stages: Stages, attach_points_changed: bool = True) -> Self:
+        if attach_points_changed:
+            check_attach_points(stages)
         if self._for_gpu:
             check_gpu(stages)
         following = self._with_origin({})
@@ -111,8 +113,8 @@ class LoopState:
         marked.origin = origin
         return marked
 
-    def _updated(self, step: Step, stage: Stage, sites_changed: bool = False) -> Self:
-        return self._next(step, {**self._stages, stage.name: stage}, sites_changed)
+    def _updated(self, step: Step, stage: Stage, attach_points_changed: bool = False) -> Self:
+        return self._next(step, {**self._stages, stage.name: stage}, attach_points_changed)
 
     def _expanded(self, step: Step, added: Iterable[Definition], stage: Stage) -> Self:
         """Replace a stage, and put new ones just before it."""
@@ -126,5 +128,9 @@ class LoopState:
     def _readers(self, name: str) -> list[Stage]:
         return readers_of(self._stages, name)
 
-    def _guests(self, host: str) -> list[Stage]:
-        return [s for s in self._stages.values() if s.site is not None and s.site.stage == host]
+    def _attached_to(self, consumer: str) -> list[Stage]:
+        return [
+            s
+            for s in self._stages.values()
+            if s.attach_point is not None and s.attach_point.stage == consumer
+        ]

@@ -122,9 +122,9 @@ class _Constants:
             if name in needed:
                 needed |= early.intersection(stages[name].definition.reads) - wanted
         self.body += builder.compute(
-            [n for n in stages if n in needed and not stages[n].site], (), ()
+            [n for n in stages if n in needed and not stages[n].attach_point], (), ()
         )
-        return [name for name in late if stages[name].site is None]
+        return [name for name in late if stages[name].attach_point is None]
 
 
 def _assemble(dag: ComputeDAG, given: dict[str, Buffer], early: _Constants, body: Block) -> Lowered:

@@ -1,4 +1,4 @@
-"""From a schedule's stages to loop IR: buffers, loops, and producers inside their sites."""
+"""From a schedule's stages to loop IR: buffers, loops, and producers inside their attach points."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from loopwright.compute_dag.expr.rewrite import rebuild, substitute, transform
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.bounds import BoundLoop, BoundStage, infer_bounds
 from loopwright.loop_state.definition import Definition
-from loopwright.loop_state.stage import Site, enclosing
+from loopwright.loop_state.stage import AttachPoint, enclosing
 from loopwright.lowering.ir import Allocate, Block, Buffer, Store, guarded
 from loopwright.lowering.prefetch import prefetches
 from loopwright.lowering.tiles import Nest, plain_nest, reduction_nest
@@ -72,10 +72,11 @@ class NestBuilder:
                 block = (Allocate(self.buffers[name], block),)
         return block
 
-    def _read_only_within(self, name: str, hosts: set[str]) -> bool:
+    def _read_only_within(self, name: str, consumers: set[str]) -> bool:
         stages = self.schedule._stages
         return all(
-            reader.name in hosts or any(site.stage in hosts for site in enclosing(stages, reader))
+            reader.name in consumers
+            or any(attach_point.stage in consumers for attach_point in enclosing(stages, reader))
             for reader in self.schedule._readers(name)
         )
 
@@ -85,8 +86,12 @@ class NestBuilder:
         shapes = tuple(self.schedule._shape_of(source) for source in definition.reads)
         term = transform(substitute(with_selects(definition, shapes), own.values), self._placed)
         element = self._element(definition.at(*(own.values[axis] for axis in definition.axes)))
-        guests = [
-            [other for other, b in self.bound.items() if b.stage.site == Site(name, loop.name)]
+        attached = [
+            [
+                other
+                for other, b in self.bound.items()
+                if b.stage.attach_point == AttachPoint(name, loop.name)
+            ]
             for loop in stage.loops
         ]
 
@@ -97,9 +102,9 @@ class NestBuilder:
                 if loop == stage.loops[place].name and self._is_whole(source):
                     read = next((x for x in term.loads() if x.source is self.buffers[source]), None)
                     hints += prefetches(read, loops, ahead) if read is not None else ()
-            return hints + self.compute(guests[place], loops, body)
+            return hints + self.compute(attached[place], loops, body)
 
-        nest = Nest(own.loops, enter, max((i + 1 for i, g in enumerate(guests) if g), default=0))
+        nest = Nest(own.loops, enter, max((i + 1 for i, g in enumerate(attached) if g), default=0))
         store = Store(element.source, element.args, term)
         if definition.reduction is None:
             return guarded(own.guard, plain_nest(nest, store))
@@ -117,7 +122,7 @@ class NestBuilder:
 
     def _is_whole(self, name: str) -> bool:
         """Whether all of it exists before its readers start; otherwise it is fresh in the cache."""
-        return name not in self.bound or self.bound[name].stage.site is None
+        return name not in self.bound or self.bound[name].stage.attach_point is None
 
     def _element(self, load: Load) -> Load:
         """The place in its buffer of an element of an input or a stage."""

@@ -35,7 +35,7 @@ Extents = dict[int, Expr]  # by the loop's place; the loops whose tails are sett
 class Nest(NamedTuple):
     loops: tuple[BoundLoop, ...]
     enter: Callable[[int, Block], Block]  # adds what else happens in the loop at that place
-    hosted: int  # no other stage is computed in the loops from this place on
+    attached_until: int  # no other stage is computed in the loops from this place on
 
 
 def plain_nest(nest: Nest, store: Store) -> Block:
@@ -52,7 +52,7 @@ def _is_flat(bound: BoundLoop) -> bool:
 def _loops(nest: Nest, places: list[int], extents: Extents, body: Block) -> Block:
     """The loops at these places, around the body. The straight-line ones get a full version."""
     cut = len(places)
-    while cut and places[cut - 1] >= nest.hosted and _is_flat(nest.loops[places[cut - 1]]):
+    while cut and places[cut - 1] >= nest.attached_until and _is_flat(nest.loops[places[cut - 1]]):
         cut -= 1
     flat = places[cut:]
     inner = _versions(nest, flat, extents, lambda chosen: _wrap(nest, flat, chosen, body), 2)
@@ -119,7 +119,9 @@ def reduction_nest(
     """
     assert definition.reduction is not None
     loops, start = nest.loops, len(nest.loops)
-    while start > nest.hosted and (loops[start - 1].loop.reduces or _is_flat(loops[start - 1])):
+    while start > nest.attached_until and (
+        loops[start - 1].loop.reduces or _is_flat(loops[start - 1])
+    ):
         start -= 1
     while start < len(loops) and not (loops[start].loop.reduces and loops[start].var is not None):
         start += 1

@@ -1,6 +1,5 @@
 """Tuning records: what was measured, where it is kept, and which schedule is the best."""
 
-from loopwright.keywords import with_checked_keywords
 from loopwright.records.opening import (
     Records,
     default_location,
@@ -26,4 +25,3 @@ __all__ = [
     "service_url",
     "sizes_of",
 ]
-globals().update({name: with_checked_keywords(globals()[name], __name__) for name in __all__})

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from loopwright.compute_dag import ComputeDAG
-from loopwright.keywords import checking_keywords
 from loopwright.records import lines
 from loopwright.records.ranking import bests_of, refuted
 from loopwright.records.record import Record, decode_dag
@@ -21,7 +20,6 @@ from loopwright.records.store import (
 )
 
 
-@checking_keywords
 class MemoryStore(Store):
     location = "memory"
 

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 from loopwright import __version__
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, UnsupportedError, suggest
-from loopwright.keywords import checking_keywords
 from loopwright.target.host import MAX_THREADS
 
 if TYPE_CHECKING:
@@ -42,7 +41,6 @@ MAX_REFUTED = 32
 _REFUTED_IDS = re.compile(REFUTES + r"([0-9a-f]{32}(?: [0-9a-f]{32})*):")
 
 
-@checking_keywords
 @dataclass(frozen=True, kw_only=True)
 class Record:
     """A record holds its own DAG, so one line is enough to replay it anywhere."""

@@ -6,7 +6,6 @@ from urllib.parse import quote
 
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError
-from loopwright.keywords import checking_keywords
 from loopwright.records.client import NotFoundError, ServiceClient
 from loopwright.records.record import Record
 from loopwright.records.store import (
@@ -21,7 +20,6 @@ from loopwright.records.store import (
 PAGE = 100
 
 
-@checking_keywords
 class RemoteStore(Store):
     def __init__(self, url: str) -> None:
         self.client = ServiceClient(url)

@@ -12,7 +12,6 @@ import sqlalchemy as sa
 
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError
-from loopwright.keywords import checking_keywords
 from loopwright.records import database, lines, schema
 from loopwright.records.files import prepare_file
 from loopwright.records.migrating import migrate, revision_of
@@ -45,7 +44,6 @@ _MISPRICED = sa.and_(
 )
 
 
-@checking_keywords
 class SqlStore(Store):
     def __init__(self, where: str | Path, *, create: bool = False) -> None:
         self.url = database.resolve_url(where)

@@ -10,7 +10,6 @@ from typing import BinaryIO, Self
 
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError
-from loopwright.keywords import checking_keywords
 from loopwright.records.record import Record, is_label
 
 Sizes = Sequence[int]
@@ -23,7 +22,6 @@ class Imported:
     origin: str  # `delete(origin=...)` undoes the import
 
 
-@checking_keywords
 class Store(ABC):
     """Safe to share between threads, and many processes may use one database.
 

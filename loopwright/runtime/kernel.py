@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple, Never, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from loopwright import lowering
 from loopwright.compute_dag import ComputeDAG, Dim, Tensor
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import InputError, ShapeError, UnsupportedError, suggest
-from loopwright.keywords import checking_keywords, require_known
 from loopwright.lowering import ir
 from loopwright.lowering.llvm import backend
 from loopwright.lowering.native import NativeFunction, compile_function, llvm_text
@@ -36,7 +35,6 @@ class _Plan(NamedTuple):
     output_shapes: tuple[tuple[int, ...], ...]
 
 
-@checking_keywords
 class Kernel:
     """What `lw.build` returns. Several threads may call it at once."""
 
@@ -86,15 +84,11 @@ class Kernel:
         """Where the schedule came from: "tuned", "borrowed", "default" or "given"."""
         return self.choice.source
 
-    def __call__(
-        self, *inputs: Any, dims: Mapping[str, int] | None = None, **unknown: Never
-    ) -> Any:
+    def __call__(self, *inputs: Any, dims: Mapping[str, int] | None = None) -> Any:
         """Takes the placeholders that are not constant, in order, and returns an array or a tuple.
 
         `dims` gives the sizes that no input's shape determines.
         """
-        if unknown:
-            require_known("a kernel", ["dims"], unknown)
         if self._function is None:
             require_runnable(self.target)
         assert self._function is not None

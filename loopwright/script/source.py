@@ -56,8 +56,7 @@ def is_library(fn: FunctionType) -> bool:
     module = fn.__module__ or ""
     package = module.partition(".")[0]
     known = package in sys.stdlib_module_names and package != "__main__"
-    is_exported = module == "loopwright"  # the form of a function that checks its keywords
-    return known or is_exported or package == "numpy" or module.startswith("loopwright.compute_dag")
+    return known or package == "numpy" or module.startswith("loopwright.compute_dag")
 
 
 def closure_of(fn: FunctionType) -> dict[str, Any]:

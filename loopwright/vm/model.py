@@ -8,13 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple, Never, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from loopwright.compute_dag.serialize import distinct
 from loopwright.errors import InputError, InternalError, ResourceError, UnsupportedError
-from loopwright.keywords import checking_keywords, require_known
 from loopwright.runtime import buffers
 from loopwright.runtime.library import why_unrunnable
 from loopwright.system.files import replacing, write_for_mapping
@@ -57,7 +56,6 @@ class KernelTiming(NamedTuple):
     sizes: Mapping[tuple[int, ...], int]
 
 
-@checking_keywords
 class Model:
     """A compiled model, for one target or several. Any number of threads may call it at once;
     calls of a model that has state take turns."""
@@ -123,10 +121,8 @@ class Model:
     def targets(self) -> list[Target]:
         return [variant.program.target for variant in self._variants]
 
-    def run(self, feeds: Mapping[str, Any] | Sequence[Any] = (), **unknown: Never) -> list[Any]:
+    def run(self, feeds: Mapping[str, Any] | Sequence[Any] = ()) -> list[Any]:
         """The outputs in order, as new arrays, from the inputs by name (or as a list in order)."""
-        if unknown:
-            require_known("Model.run", ["feeds"], unknown)
         try:
             if self._try_run and type(feeds) is dict and len(feeds) == len(self._names):
                 # A missing name gives None, which is refused here and explained below.

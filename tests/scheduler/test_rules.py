@@ -112,7 +112,7 @@ def test_winograd_keeps_its_documented_error(tile, bound):
 def test_chains_keep_their_intermediates_in_blocks(op, params):
     dag = named_workload(op, params)
     *early, last = default(dag, m=512, n=128)._stages.values()
-    assert all(stage.site is not None for stage in early) and last.site is None
+    assert all(stage.attach_point is not None for stage in early) and last.attach_point is None
     check(dag, 3, m=21, n=37)
 
 

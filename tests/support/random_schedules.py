@@ -40,7 +40,11 @@ def compute_at(s, stage, random):
     reader = s._readers(stage)
     if not reader:
         return s
-    host = reader[-1].site.stage if reader[-1].site and random.random() < 0.5 else reader[-1].name
+    host = (
+        reader[-1].attach_point.stage
+        if reader[-1].attach_point and random.random() < 0.5
+        else reader[-1].name
+    )
     moved = s.compute_at(stage, host, random.choice(s.loops(host) or ["none"]))
     nests = resolve(moved, {d.name: 33 for d in s.dag.dims}).values()
     # Nested recomputation multiplies, and would soon run for hours.

@@ -20,7 +20,7 @@ from loopwright.loop_state.bounds import BoundLoop, BoundStage
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.iteration import axis_values
 from loopwright.loop_state.loops import LoopKind, Split
-from loopwright.loop_state.stage import Site, Stage
+from loopwright.loop_state.stage import AttachPoint, Stage
 from loopwright.loop_state.steps.gpu_legality import epilogue_axes
 from loopwright.lowering.ir import Allocate, Barrier, Block, Buffer, For, Let, Store
 from loopwright.lowering.stages import NestBuilder, with_selects
@@ -84,14 +84,14 @@ class _Launch:
         threads = For(self.thread, self.thread.extent, body, LoopKind.THREAD)
         return (For(block, block.extent, (threads,), LoopKind.BLOCK, root.stage.resident),)
 
-    def with_guests(self, guests: list[Stage], body: Block) -> Block:
-        shared = [self.plan.is_shared(guest) for guest in guests]
+    def with_attached(self, attached: list[Stage], body: Block) -> Block:
+        shared = [self.plan.is_shared(attached_stage) for attached_stage in attached]
         if any(shared):
             body = (*body, Barrier())  # before the next iteration overwrites what was read
-        for guest, is_shared in zip(reversed(guests), reversed(shared), strict=True):
-            code = _StageCode(self, self.builder.bound[guest.name]).build()
+        for attached_stage, is_shared in zip(reversed(attached), reversed(shared), strict=True):
+            code = _StageCode(self, self.builder.bound[attached_stage.name]).build()
             body = (*code, *(Barrier(),) * is_shared, *body)
-            body = (Allocate(self.builder.buffers[guest.name], body, shared=is_shared),)
+            body = (Allocate(self.builder.buffers[attached_stage.name], body, shared=is_shared),)
         return body
 
 
@@ -105,7 +105,9 @@ class _StageCode:
         self.active: dict[bool, list[Expr]] = {False: [], True: []}  # by whether the loop reduces
         for loop, var, _, _ in own.loops:
             if loop.kind is LoopKind.THREAD:
-                number = field_of(launch.thread, self.plan.fields[Site(own.stage.name, loop.name)])
+                number = field_of(
+                    launch.thread, self.plan.fields[AttachPoint(own.stage.name, loop.name)]
+                )
                 extent = own.spans[loop.name]
                 self.active[loop.reduces].append(number < extent)
                 if var is not None:
@@ -180,8 +182,8 @@ class _StageCode:
         levels, tiles, cached = [], list(self.tiles.values()), self.stage.staging
         for loop, var, _, _ in loops:
             level = Level(None if loop.kind in _BOUND else var, loop.kind)
-            if guests := self.plan.guests(Site(self.stage.name, loop.name)):
-                level = level._replace(enter=partial(self.launch.with_guests, guests))
+            if attached := self.plan.attached(AttachPoint(self.stage.name, loop.name)):
+                level = level._replace(enter=partial(self.launch.with_attached, attached))
             elif tiles and cached is not None and cached.loop == loop.name:
                 if (step := self._pipelined()) is not None:
                     level = level._replace(build=partial(staging.double_buffered, tiles, step))
@@ -229,7 +231,7 @@ class _StageCode:
     def _may_store(self) -> list[Expr]:
         """Of the threads that hold one result, only the first stores it where others can see."""
         limits = [limit for family, limit in self.limits if not self._reduces(family)]
-        if self.stage.site is not None and not self.plan.is_shared(self.stage):
+        if self.stage.attach_point is not None and not self.plan.is_shared(self.stage):
             return limits
         fields = self.plan.outer_fields(self.stage) + self.plan.own_fields(self.stage, False)
         spare = fields_in((self.plan.threads - 1) & ~sum(field.mask for field in fields))

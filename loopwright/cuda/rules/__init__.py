@@ -6,27 +6,27 @@ from loopwright.cuda.rules.contractions import is_contraction, tile_contraction
 from loopwright.cuda.rules.fusion import fuse_epilogues, inline_stages, row_group
 from loopwright.cuda.rules.maps import spread_map
 from loopwright.cuda.rules.reductions import divide_long_reductions, spread_reduction, spread_rows
-from loopwright.scheduler.rules.context import Draft
+from loopwright.scheduler.rules.context import RuleContext
 
 
-def bind_stages(draft: Draft) -> None:
-    for name in reversed(draft.schedule.stages):
-        fused = {stage.epilogue for stage in draft.schedule._stages.values()}
-        if name in fused or name in draft.constants() or not draft.is_free(name):
+def bind_stages(context: RuleContext) -> None:
+    for name in reversed(context.schedule.stages):
+        fused = {stage.epilogue for stage in context.schedule._stages.values()}
+        if name in fused or name in context.constants() or not context.is_free(name):
             continue
-        if is_contraction(draft, name):
-            tile_contraction(draft, name)
-        elif (group := row_group(draft, name)) is not None:
-            spread_rows(draft, name, group)
-        elif draft.definition(name).reduction is not None:
-            spread_reduction(draft, name)
+        if is_contraction(context, name):
+            tile_contraction(context, name)
+        elif (group := row_group(context, name)) is not None:
+            spread_rows(context, name, group)
+        elif context.definition(name).reduction is not None:
+            spread_reduction(context, name)
         else:
-            spread_map(draft, name)
+            spread_map(context, name)
 
 
-def check_limits(draft: Draft) -> None:
+def check_limits(context: RuleContext) -> None:
     """A candidate that no device could launch ends here, before anything is compiled."""
-    plan_launches(draft.schedule)
+    plan_launches(context.schedule)
 
 
 GPU_RULES = (

@@ -23,7 +23,7 @@ from loopwright.cuda.rules.common import (
     sweep,
     widest_vector,
 )
-from loopwright.scheduler.rules.context import Draft, long_axes
+from loopwright.scheduler.rules.context import RuleContext, long_axes
 from loopwright.target.cuda import WARP
 
 _ROW_BYTES = 16384  # of shared memory, for all the stages' shares of a row
@@ -35,43 +35,51 @@ _CROWD = 256  # the most threads for a row, by default
 _Members = Mapping[str, Mapping[Expr, Axis]]
 
 
-def chain_rows(draft: Draft) -> None:
-    constants = draft.constants()
-    for host in reversed(draft.schedule.stages):
-        if host in constants or draft.definition(host).reduction or not draft.is_free(host):
+def chain_rows(context: RuleContext) -> None:
+    constants = context.constants()
+    for consumer in reversed(context.schedule.stages):
+        if (
+            consumer in constants
+            or context.definition(consumer).reduction
+            or not context.is_free(consumer)
+        ):
             continue
-        members = _members(draft, host, rows := _row_axes(draft, host))
+        members = _members(context, consumer, rows := _row_axes(context, consumer))
         # With one result for each row, as in a softmax, nothing needs shared memory.
-        stages = [draft.definition(name) for name in members]
+        stages = [context.definition(name) for name in members]
         wide = [d for d in stages if d.reduction and {*long_axes(d.axes)} - {*members[d.name]}]
         if wide:
-            work = max(map(draft.points, wide))
-            per_row = work // points(draft, rows)
+            work = max(map(context.points, wide))
+            per_row = work // points(context, rows)
             default = work <= _LITTLE and per_row <= _EACH * _CROWD * 4
-            if draft.about(host).switch("chain", "sketch", default, promising=True):
-                _chain(draft, host, members, per_row)
+            if context.about(consumer).switch("chain", "sketch", default, promising=True):
+                _chain(context, consumer, members, per_row)
 
 
-def _row_axes(draft: Draft, host: str) -> list[Axis]:
+def _row_axes(context: RuleContext, consumer: str) -> list[Axis]:
     """Those that select a value of a reduction which the whole row reads, such as its sum."""
-    definition = draft.definition(host)
+    definition = context.definition(consumer)
     axes = long_axes(definition.axes)
     for source, (load, *_) in definition.reads.items():
         rows = [axis for axis in axes if axis in load.vars]
-        if draft.is_stage(source) and draft.definition(source).reduction and len(rows) < len(axes):
+        if (
+            context.is_stage(source)
+            and context.definition(source).reduction
+            and len(rows) < len(axes)
+        ):
             return rows
     return []
 
 
-def _members(draft: Draft, host: str, rows: list[Axis]) -> _Members:
-    """The host first, and each reader before what it reads."""
-    members: dict[str, Mapping[Expr, Axis]] = {host: {axis: axis for axis in rows}}
+def _members(context: RuleContext, consumer: str, rows: list[Axis]) -> _Members:
+    """The consumer first, and each reader before what it reads."""
+    members: dict[str, Mapping[Expr, Axis]] = {consumer: {axis: axis for axis in rows}}
     room: float = _ROW_BYTES
-    for name in reversed(draft.schedule.stages) if rows else ():
-        if name == host or name in draft.constants() or draft.is_output(name):
+    for name in reversed(context.schedule.stages) if rows else ():
+        if name == consumer or name in context.constants() or context.is_output(name):
             continue
-        selecting = _selecting(draft, name, members) if draft.is_free(name) else {}
-        definition = draft.definition(name)
+        selecting = _selecting(context, name, members) if context.is_free(name) else {}
+        definition = context.definition(name)
         kept = [axis.extent for axis in definition.axes if axis not in selecting]
         nbytes = math.prod(extent.hi for extent in kept) * ITEM_BYTES[definition.dtype]
         fits = 0 < nbytes <= room and not any(extent.vars for extent in kept)
@@ -80,13 +88,13 @@ def _members(draft: Draft, host: str, rows: list[Axis]) -> _Members:
     return members
 
 
-def _selecting(draft: Draft, name: str, members: _Members) -> dict[Expr, Axis]:
+def _selecting(context: RuleContext, name: str, members: _Members) -> dict[Expr, Axis]:
     """The axes of a stage along which every read, and all are by members, stays in its row."""
-    readers = draft.readers(name)
+    readers = context.readers(name)
     if any(reader.name not in members for reader in readers):
         return {}
     found: dict[Expr, Axis] = {}
-    for place, axis in enumerate(draft.definition(name).axes):
+    for place, axis in enumerate(context.definition(name).axes):
         reads = [(r.name, load.args[place]) for r in readers for load in r.reads[name]]
         meanings = {members[reader].get(position) for reader, position in reads}
         if len(meanings) == 1 and (row := meanings.pop()) is not None:
@@ -94,39 +102,39 @@ def _selecting(draft: Draft, name: str, members: _Members) -> dict[Expr, Axis]:
     return found
 
 
-def _chain(draft: Draft, host: str, members: _Members, per_row: int) -> None:
-    decide, definition = draft.about(host), draft.definition(host)
-    rows = list(members[host].values())
+def _chain(context: RuleContext, consumer: str, members: _Members, per_row: int) -> None:
+    decide, definition = context.about(consumer), context.definition(consumer)
+    rows = list(members[consumer].values())
     team = min(max(round_up(per_row / _EACH), WARP), _CROWD)
     near = team * 2, team // 2
     team = decide("crew", "parallel", powers(WARP, 512), team, ordered=True, promising=near)
-    columns = [axis for axis in definition.axes if axis not in members[host]]
-    row, inner = grouped(draft, host, rows, columns)
+    columns = [axis for axis in definition.axes if axis not in members[consumer]]
+    row, inner = grouped(context, consumer, rows, columns)
     assert row is not None
-    arrange(draft, host, [(row, "block"), *sweep(draft, host, inner, columns, team)])
+    arrange(context, consumer, [(row, "block"), *sweep(context, consumer, inner, columns, team)])
     for name in list(members)[1:]:
-        draft.schedule = draft.schedule.compute_at(name, host, row)
-        _share_out(draft, name, members[name], team)
+        context.schedule = context.schedule.compute_at(name, consumer, row)
+        _share_out(context, name, members[name], team)
 
 
-def _share_out(draft: Draft, name: str, selecting: Mapping[Expr, Axis], team: int) -> None:
-    definition = draft.definition(name)
+def _share_out(context: RuleContext, name: str, selecting: Mapping[Expr, Axis], team: int) -> None:
+    definition = context.definition(name)
     terms = definition.reduce_axes
     kept = [axis for axis in long_axes(definition.axes) if axis not in selecting]
     fixed = [axis for axis in definition.axes if axis not in {*kept}]
-    place, results, steps = grouped(draft, name, fixed, kept, terms)
+    place, results, steps = grouped(context, name, fixed, kept, terms)
     parts: list[Part]
     if results is None or steps is None:
-        parts = sweep(draft, name, results or steps, kept or terms, team)
-    elif stride_along(draft, definition, kept[-1]) == 1:
+        parts = sweep(context, name, results or steps, kept or terms, team)
+    elif stride_along(context, definition, kept[-1]) == 1:
         # Neighbouring threads take neighbouring results, and the rest of the team other terms.
         width = widest_vector(definition, kept)
-        across = min(round_up(points(draft, kept) / width), team)
-        i = cut(draft, name, results, "serial", (across, "thread"), (width, "vectorize"))
-        k = cut(draft, name, steps, "serial", (4, "unroll"), (team // across, "thread"))
+        across = min(round_up(points(context, kept) / width), team)
+        i = cut(context, name, results, "serial", (across, "thread"), (width, "vectorize"))
+        k = cut(context, name, steps, "serial", (4, "unroll"), (team // across, "thread"))
         parts = [k[2], i[1], i[0], k[0], k[1], i[2]]
     else:
-        along = min(round_up(points(draft, terms) / widest_vector(definition, terms)), WARP)
-        i = cut(draft, name, results, "serial", (4, "unroll"), (team // along, "thread"))
-        parts = [i[2], i[0], i[1], *sweep(draft, name, steps, terms, along)]
-    arrange(draft, name, [(place, "serial"), *parts] if place else parts)
+        along = min(round_up(points(context, terms) / widest_vector(definition, terms)), WARP)
+        i = cut(context, name, results, "serial", (4, "unroll"), (team // along, "thread"))
+        parts = [i[2], i[0], i[1], *sweep(context, name, steps, terms, along)]
+    arrange(context, name, [(place, "serial"), *parts] if place else parts)

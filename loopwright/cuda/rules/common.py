@@ -9,7 +9,7 @@ from loopwright.compute_dag import Axis
 from loopwright.compute_dag.expr import index
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.loop_state.definition import Definition
-from loopwright.scheduler.rules.context import Draft, long_axes
+from loopwright.scheduler.rules.context import RuleContext, long_axes
 from loopwright.target import CudaTarget
 
 _MAX_UNROLLED = 32  # elements of a row that one thread keeps in registers
@@ -24,13 +24,13 @@ def round_up(count: float) -> int:
     return 1 << (max(math.ceil(count), 1) - 1).bit_length()
 
 
-def processors(draft: Draft) -> int:
-    assert isinstance(draft.target, CudaTarget)
-    return draft.target.multiprocessors
+def processors(context: RuleContext) -> int:
+    assert isinstance(context.target, CudaTarget)
+    return context.target.multiprocessors
 
 
-def points(draft: Draft, axes: Iterable[Axis]) -> int:
-    return math.prod(draft.size(axis.extent) for axis in axes)
+def points(context: RuleContext, axes: Iterable[Axis]) -> int:
+    return math.prod(context.size(axis.extent) for axis in axes)
 
 
 def widest_vector(definition: Definition, axes: Sequence[Axis]) -> int:
@@ -42,21 +42,21 @@ def widest_vector(definition: Definition, axes: Sequence[Axis]) -> int:
     return 1
 
 
-def stride_along(draft: Draft, definition: Definition, axis: Axis) -> int:
+def stride_along(context: RuleContext, definition: Definition, axis: Axis) -> int:
     """In the load that walks the most axes, which is the one that moves the most memory."""
     loads = [load for load in definition.term.loads() if axis in load.vars]
-    return draft.stride(max(loads, key=lambda load: len(load.vars)), axis) if loads else 0
+    return context.stride(max(loads, key=lambda load: len(load.vars)), axis) if loads else 0
 
 
-def grouped(draft: Draft, name: str, *groups: Sequence[Axis]) -> list[str | None]:
+def grouped(context: RuleContext, name: str, *groups: Sequence[Axis]) -> list[str | None]:
     """Order a stage's loops by these groups and fuse each; a loop's name, or None, for each."""
     names = [[axis.name for axis in group] for group in groups]
     order = [loop for group in names for loop in group]
-    if order != draft.schedule.loops(name):
-        draft.schedule = draft.schedule.reorder(name, *order)
+    if order != context.schedule.loops(name):
+        context.schedule = context.schedule.reorder(name, *order)
     for group in names:
         if len(group) > 1:
-            draft.schedule = draft.schedule.fuse(name, *group)
+            context.schedule = context.schedule.fuse(name, *group)
     return ["@".join(group) or None for group in names]
 
 
@@ -64,19 +64,19 @@ Part = tuple[str, str]  # a loop, and "block", "thread", "serial", "unroll" or "
 
 
 def cut(
-    draft: Draft, name: str, loop: str | None, outer: str, *inner: tuple[int, str]
+    context: RuleContext, name: str, loop: str | None, outer: str, *inner: tuple[int, str]
 ) -> list[Part]:
     """Split a loop into an outer part and parts of these sizes, each with what it is to become."""
     if loop is None:
         return []
-    draft.schedule = draft.schedule.split(name, loop, *(size for size, _ in inner))
+    context.schedule = context.schedule.split(name, loop, *(size for size, _ in inner))
     kinds = [outer, *(kind for _, kind in inner)]
     return [(f"{loop}.{level}", kind) for level, kind in enumerate(kinds)]
 
 
-def arrange(draft: Draft, name: str, parts: Sequence[Part]) -> None:
+def arrange(context: RuleContext, name: str, parts: Sequence[Part]) -> None:
     """Put all the loops in this order, and mark them."""
-    schedule, order = draft.schedule, [loop for loop, _ in parts]
+    schedule, order = context.schedule, [loop for loop, _ in parts]
     if order != schedule.loops(name):
         schedule = schedule.reorder(name, *order)
     for loop, kind in parts:
@@ -86,16 +86,18 @@ def arrange(draft: Draft, name: str, parts: Sequence[Part]) -> None:
             schedule = schedule.vectorize(name, loop)
         elif kind != "serial":
             schedule = schedule.unroll(name, loop)
-    draft.schedule = schedule
+    context.schedule = schedule
 
 
-def sweep(draft: Draft, name: str, loop: str | None, axes: Sequence[Axis], team: int) -> list[Part]:
+def sweep(
+    context: RuleContext, name: str, loop: str | None, axes: Sequence[Axis], team: int
+) -> list[Part]:
     """Neighbouring threads take neighbouring vectors, round after round."""
-    width = widest_vector(draft.definition(name), axes)
+    width = widest_vector(context.definition(name), axes)
     inner = (team, "thread"), (width, "vectorize")
     longest = index.as_index(index.product(axis.extent for axis in axes)).hi
-    if longest <= _MAX_UNROLLED * team and draft.cost(draft.definition(name)) <= 64:
-        parts = cut(draft, name, loop, "unroll", *inner)
+    if longest <= _MAX_UNROLLED * team and context.cost(context.definition(name)) <= 64:
+        parts = cut(context, name, loop, "unroll", *inner)
     else:
-        parts = cut(draft, name, loop, "serial", (4 if width == 1 else 2, "unroll"), *inner)
+        parts = cut(context, name, loop, "serial", (4 if width == 1 else 2, "unroll"), *inner)
     return [*parts[-2:-1], *parts[:-2], *parts[-1:]]

@@ -21,7 +21,7 @@ from loopwright.cuda.rules.common import (
 from loopwright.errors import ScheduleError
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.steps.legality import MAX_COPIES
-from loopwright.scheduler.rules.context import Draft, ceil_div, long_axes
+from loopwright.scheduler.rules.context import RuleContext, ceil_div, long_axes
 from loopwright.target.cuda import PROCESSOR_REGISTERS, WARP
 
 _LEAST_REUSE = 4  # rows or columns; with fewer, tiles in shared memory save next to nothing
@@ -72,21 +72,21 @@ def _sides(definition: Definition) -> _Sides | None:
     return _Sides([axis for axis in definition.axes if (axis in a) == (axis in b)], rows, columns)
 
 
-def is_contraction(draft: Draft, name: str) -> bool:
-    sides = _sides(draft.definition(name))
+def is_contraction(context: RuleContext, name: str) -> bool:
+    sides = _sides(context.definition(name))
     if sides is None:
         return False
-    reuse = min(points(draft, sides.rows), points(draft, sides.columns))
+    reuse = min(points(context, sides.rows), points(context, sides.columns))
     default = reuse >= _LEAST_REUSE
-    return draft.about(name).switch("tiled", "sketch", default, promising=reuse < 16)
+    return context.about(name).switch("tiled", "sketch", default, promising=reuse < 16)
 
 
-def tile_contraction(draft: Draft, name: str) -> None:
-    _pack_constants(draft, name)
-    definition, decide = draft.definition(name), draft.about(name)
+def tile_contraction(context: RuleContext, name: str) -> None:
+    _pack_constants(context, name)
+    definition, decide = context.definition(name), context.about(name)
     sides = _sides(definition)
     assert sides is not None
-    guess = _first_guess(draft, definition, sides)
+    guess = _first_guess(context, definition, sides)
 
     def size(what: str, least: int, most: int) -> int:
         default: int = getattr(guess, what)
@@ -97,46 +97,46 @@ def tile_contraction(draft: Draft, name: str) -> None:
         *(size("rows", 1, 16), size("columns", 1, 16), size("down", 4, 32), size("across", 4, 32)),
         *(size("depth", 4, 32), size("slices", 1, 8)),
     )
-    batch, rows, columns, steps = grouped(draft, name, *sides, definition.reduce_axes)
-    i = _cut_side(draft, name, rows, tiling.rows, tiling.down, _WARP_SHAPE[0])
-    j = _cut_side(draft, name, columns, tiling.columns, tiling.across, _WARP_SHAPE[1])
+    batch, rows, columns, steps = grouped(context, name, *sides, definition.reduce_axes)
+    i = _cut_side(context, name, rows, tiling.rows, tiling.down, _WARP_SHAPE[0])
+    j = _cut_side(context, name, columns, tiling.columns, tiling.across, _WARP_SHAPE[1])
     unrolled = min(tiling.depth, MAX_COPIES // (tiling.rows * ceil_div(tiling.columns, _VECTOR)))
     inner = (tiling.slices, "thread"), (tiling.depth // unrolled, "serial"), (unrolled, "unroll")
-    k = cut(draft, name, steps, "serial", *inner)
+    k = cut(context, name, steps, "serial", *inner)
     blocks = [*([(batch, "block")] if batch else []), i[0], j[0]]
     threads = [k[1], i[2], j[2], i[3], j[3]]
-    arrange(draft, name, [*blocks, *threads, k[0], k[2], k[3], i[1], j[1], i[4], j[4]])
-    draft.schedule = draft.schedule.cache_shared(name, k[0][0])
-    repeats = points(draft, definition.reduce_axes) > tiling.depth * tiling.slices
+    arrange(context, name, [*blocks, *threads, k[0], k[2], k[3], i[1], j[1], i[4], j[4]])
+    context.schedule = context.schedule.cache_shared(name, k[0][0])
+    repeats = points(context, definition.reduce_axes) > tiling.depth * tiling.slices
     if decide.switch("double_buffer", "prefetch", repeats):
-        draft.schedule = draft.schedule.double_buffer(name)
+        context.schedule = context.schedule.double_buffer(name)
     # A register or two too many would leave a large tile alone on its multiprocessor.
     crowd = tiling.down * tiling.across * tiling.slices
     large = tiling.rows * tiling.columns == _LARGE_TILE and WARP <= crowd < _FULL
     if large and decide.switch("cap_registers", "other", True, promising=True):
-        draft.schedule = draft.schedule.keep_resident(name, _FULL // crowd)
+        context.schedule = context.schedule.keep_resident(name, _FULL // crowd)
 
 
 def _cut_side(
-    draft: Draft, name: str, loop: str | None, each: int, threads: int, in_warp: int
+    context: RuleContext, name: str, loop: str | None, each: int, threads: int, in_warp: int
 ) -> list[Part]:
     """A thread's elements come in separate vectors, so that neighbours read neighbouring ones."""
     width, near = min(each, _VECTOR), min(threads, in_warp)
     spread = (each // width, "unroll"), (threads // near, "thread"), (near, "thread")
-    return cut(draft, name, loop, "block", *spread, (width, "vectorize"))
+    return cut(context, name, loop, "block", *spread, (width, "vectorize"))
 
 
-def _first_guess(draft: Draft, definition: Definition, sides: _Sides) -> _Tiling:
+def _first_guess(context: RuleContext, definition: Definition, sides: _Sides) -> _Tiling:
     """The tiling with the least time on its busiest multiprocessor."""
-    batch, rows, columns = (points(draft, axes) for axes in sides)
-    steps = points(draft, definition.reduce_axes)
+    batch, rows, columns = (points(context, axes) for axes in sides)
+    steps = points(context, definition.reduce_axes)
 
     def time(t: _Tiling) -> float:
         height, width, depth = t.rows * t.down, t.columns * t.across, t.depth * t.slices
         blocks = batch * ceil_div(rows, height) * ceil_div(columns, width)
         per_product = 1 + 3 * (t.rows + t.columns) / (t.rows * t.columns) + 16 / height + 16 / width
         work = height * width * (ceil_div(steps, depth) * depth + 8 * t.slices)
-        return ceil_div(blocks, processors(draft)) * work * per_product
+        return ceil_div(blocks, processors(context)) * work * per_product
 
     if ITEM_BYTES[definition.dtype] > 4:
         return min((t._replace(depth=4) for t in _TILINGS[2:]), key=time)
@@ -144,17 +144,17 @@ def _first_guess(draft: Draft, definition: Definition, sides: _Sides) -> _Tiling
     return best._replace(depth=max(min(best.depth, round_up(steps / best.slices)), 4))
 
 
-def _pack_constants(draft: Draft, name: str) -> None:
+def _pack_constants(context: RuleContext, name: str) -> None:
     """Weights are laid out once as [reduction, columns], the order in which tiles hold them."""
-    for source, loads in draft.definition(name).reads.items():
-        definition = draft.definition(name)
+    for source, loads in context.definition(name).reads.items():
+        definition = context.definition(name)
         axes = [a for a in definition.reduce_axes + definition.axes if a in loads[0].vars]
-        if source not in draft.constants() or len(loads) > 1 or not axes:
+        if source not in context.constants() or len(loads) > 1 or not axes:
             continue
-        strides = [draft.stride(loads[0], axis) for axis in axes]
+        strides = [context.stride(loads[0], axis) for axis in axes]
         if strides == sorted(strides, reverse=True) or any(a.extent.vars for a in axes):
             continue
         with contextlib.suppress(ScheduleError):
-            packed = draft.schedule.pack(name, source, [axis.name for axis in axes])
+            packed = context.schedule.pack(name, source, [axis.name for axis in axes])
             if _sides(packed._stages[name].definition) is not None:
-                draft.schedule = packed
+                context.schedule = packed

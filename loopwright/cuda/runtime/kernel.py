@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, Never
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from loopwright.cuda.runtime.arrays import DeviceArray, as_operand, on_device
 from loopwright.cuda.runtime.device import Block, Pointer, the_device
 from loopwright.cuda.runtime.function import LoadedGpuFunction
 from loopwright.errors import InputError
-from loopwright.keywords import require_known
 from loopwright.runtime.kernel import Kernel, given_sizes
 from loopwright.runtime.library import require_runnable
 from loopwright.target.cuda import CudaTarget
@@ -37,12 +36,8 @@ class GpuKernel(Kernel):
             self._loaded = LoadedGpuFunction(device, self._code), fixed
         return self._loaded
 
-    def __call__(
-        self, *inputs: Any, dims: Mapping[str, int] | None = None, **unknown: Never
-    ) -> Any:
+    def __call__(self, *inputs: Any, dims: Mapping[str, int] | None = None) -> Any:
         """The results stay on the GPU if any input is there, and are NumPy arrays otherwise."""
-        if unknown:
-            require_known("a kernel", ["dims"], unknown)
         function, fixed = self._loaded or self._load()
         if len(inputs) != len(self._parameters):
             raise InputError(self._wrong_count(len(inputs)))

@@ -14,7 +14,7 @@ from loopwright.compute_dag.expr.rewrite import substitute, transform
 from loopwright.graph import ir
 from loopwright.graph.fusion import mutable_stages
 from loopwright.graph.fusion.groups import Group, Plan, Unit, is_literal
-from loopwright.graph.fusion.mutable_stages import Draft
+from loopwright.graph.fusion.mutable_stages import MutableStage
 from loopwright.graph.fusion.normalize import normalize
 from loopwright.graph.fusion.offsets import Offsets
 from loopwright.graph.ir import Node
@@ -96,9 +96,11 @@ class _Sketch:
         self.known = offsets.known
         self.inputs = [self._input(i, *pair) for i, pair in enumerate(wiring.inputs)]
         self.drafts = list(self.inputs)
-        self.made: dict[Hashable, Draft] = {("input", i): d for i, d in enumerate(self.inputs)}
-        self.lazy: set[Draft] = set()
-        applies: dict[Node, dict[Tensor, Draft | Const]] = {}
+        self.made: dict[Hashable, MutableStage] = {
+            ("input", i): d for i, d in enumerate(self.inputs)
+        }
+        self.lazy: set[MutableStage] = set()
+        applies: dict[Node, dict[Tensor, MutableStage | Const]] = {}
         for place, unit in enumerate(wiring.units):
             definition = unit.apply.definition
             sources = applies.setdefault(unit.apply, {})
@@ -109,7 +111,7 @@ class _Sketch:
                 if stage not in sources and all(t in sources for t in stage.inputs):
                     sources[stage] = self._stage(offsets.general(unit, stage), sources)
             draft = sources[unit.tensor]
-            assert isinstance(draft, Draft)
+            assert isinstance(draft, MutableStage)
             self.made["unit", place] = draft
             if unit.lazy:
                 self.lazy.add(draft)
@@ -118,12 +120,14 @@ class _Sketch:
         # Stages of one shape share their axes, so inlining one into the next costs nothing.
         return Axis(name, self.known.simplify(extent), reduces, -1 - place)
 
-    def _input(self, place: int, node: Node, shape: Shape) -> Draft:
+    def _input(self, place: int, node: Node, shape: Shape) -> MutableStage:
         axes = tuple(self._axis("i", extent, i) for i, extent in enumerate(shape))
         constant = isinstance(node, ir.Constant) and all(isinstance(a.extent, Const) for a in axes)
-        return Draft(f"{'w' if constant else 'x'}{place}", node.dtype, axes, constant=constant)
+        return MutableStage(
+            f"{'w' if constant else 'x'}{place}", node.dtype, axes, constant=constant
+        )
 
-    def _stage(self, stage: Tensor, sources: dict[Tensor, Draft | Const]) -> Draft:
+    def _stage(self, stage: Tensor, sources: dict[Tensor, MutableStage | Const]) -> MutableStage:
         axes: dict[Expr, Axis] = {
             axis: self._axis(axis.name, axis.extent, place, axis.reduces)
             for place, axis in enumerate(stage.axes + stage.reduce_axes)
@@ -132,10 +136,12 @@ class _Sketch:
         def rule(node: Expr) -> Expr:
             if not isinstance(node, Load):
                 return axes[node] if node in axes else self.known.simplify_node(node)
-            if isinstance(node.source, Draft):  # what is left of a choice that has been settled
+            if isinstance(
+                node.source, MutableStage
+            ):  # what is left of a choice that has been settled
                 return node
             source = sources[node.source]
-            if isinstance(source, Draft):
+            if isinstance(source, MutableStage):
                 return source.element(node.args) if source in self.lazy else Load(source, node.args)
             value: Expr = source
             for position in node.args:
@@ -143,7 +149,7 @@ class _Sketch:
             return value
 
         assert stage.body is not None
-        draft = Draft(stage.name, stage.dtype, tuple(axes[axis] for axis in stage.axes))
+        draft = MutableStage(stage.name, stage.dtype, tuple(axes[axis] for axis in stage.axes))
         term = stage.body
         if isinstance(term, Reduce):
             draft.reduction, draft.over = term.op, tuple(axes[axis] for axis in term.axes)
@@ -153,7 +159,7 @@ class _Sketch:
         return draft
 
 
-def _unproved(stages: Sequence[Draft], facts: Facts) -> Counter[tuple[int, int, int]]:
+def _unproved(stages: Sequence[MutableStage], facts: Facts) -> Counter[tuple[int, int, int]]:
     """The indices, data aside, that would be checked at run time: by reader, source and axis."""
     found: Counter[tuple[int, int, int]] = Counter()
     for reader, stage in enumerate(stages):
@@ -177,8 +183,8 @@ def _families(extents: Sequence[Expr]) -> list[list[Expr]]:
 
 
 def _with_own_dims(
-    stages: list[Draft], known: Knowledge
-) -> tuple[list[Draft], dict[Expr, Expr], Facts]:
+    stages: list[MutableStage], known: Knowledge
+) -> tuple[list[MutableStage], dict[Expr, Expr], Facts]:
     """The stages over Dims of their own, what those stand for, and the facts that reads need."""
     extents = [axis.extent for stage in stages for axis in stage.axes + stage.over]
     terms = [stage.term for stage in stages if stage.term is not None]

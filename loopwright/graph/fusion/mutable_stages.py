@@ -13,7 +13,7 @@ from loopwright.graph.tracing.overflow import wrapping
 
 
 @dataclass(eq=False)
-class Draft:
+class MutableStage:
     """An input if it has no `term`; otherwise `term`, or its `reduction` over `over`."""
 
     name: str
@@ -60,7 +60,9 @@ def replace_loads(e: Expr, rule: Callable[[Load], Expr]) -> Expr:
     return done[e]
 
 
-def reachable(outputs: Sequence[Draft], drafts: Sequence[Draft]) -> list[Draft]:
+def reachable(
+    outputs: Sequence[MutableStage], drafts: Sequence[MutableStage]
+) -> list[MutableStage]:
     """Those of the drafts, which are in order, that the outputs need."""
     needed = set(outputs)
     for draft in reversed(drafts):
@@ -69,10 +71,14 @@ def reachable(outputs: Sequence[Draft], drafts: Sequence[Draft]) -> list[Draft]:
     return [draft for draft in drafts if draft in needed]
 
 
-def inline_pointwise(outputs: Sequence[Draft], drafts: Sequence[Draft]) -> list[Draft]:
+def inline_pointwise(
+    outputs: Sequence[MutableStage], drafts: Sequence[MutableStage]
+) -> list[MutableStage]:
     """Folds each stage into its readers, where that computes no element twice."""
     # The stage that each one ends up in, and its indices there; None if it is stored.
-    places: dict[Draft, tuple[Draft, tuple[Expr, ...]] | None] = dict.fromkeys(outputs)
+    places: dict[MutableStage, tuple[MutableStage, tuple[Expr, ...]] | None] = dict.fromkeys(
+        outputs
+    )
     for draft in reversed(drafts):
         if draft.term is None or draft.over:
             places[draft] = None
@@ -87,7 +93,7 @@ def inline_pointwise(outputs: Sequence[Draft], drafts: Sequence[Draft]) -> list[
                 places[load.source] = None
 
     def read(load: Load) -> Expr:
-        source: Draft = load.source
+        source: MutableStage = load.source
         return source.element(load.args) if places.get(source) else load
 
     for draft in drafts:
@@ -95,15 +101,15 @@ def inline_pointwise(outputs: Sequence[Draft], drafts: Sequence[Draft]) -> list[
     return reachable(outputs, drafts)
 
 
-def respell(drafts: Sequence[Draft], sizes: Mapping[Expr, Expr]) -> list[Draft]:
+def respell(drafts: Sequence[MutableStage], sizes: Mapping[Expr, Expr]) -> list[MutableStage]:
     """Copies, with each size that is a key replaced wherever it stands whole."""
-    made: dict[Draft, Draft] = {}
+    made: dict[MutableStage, MutableStage] = {}
     for old in drafts:
         axes: dict[Expr, Axis] = {
             a: Axis(a.name, replace_whole(a.extent, sizes), a.reduces, a.serial)
             for a in old.axes + old.over
         }
-        new = made[old] = Draft(old.name, old.dtype, tuple(axes[a] for a in old.axes))
+        new = made[old] = MutableStage(old.name, old.dtype, tuple(axes[a] for a in old.axes))
         new.reduction, new.over = old.reduction, tuple(axes[a] for a in old.over)
         new.constant = old.constant
         if old.term is not None:
@@ -121,8 +127,8 @@ def replace_whole(e: Expr, values: Mapping[Expr, Expr]) -> Expr:
     return done[e]
 
 
-def freeze(drafts: Sequence[Draft]) -> list[Tensor]:
-    made: dict[Draft, Tensor] = {}
+def freeze(drafts: Sequence[MutableStage]) -> list[Tensor]:
+    made: dict[MutableStage, Tensor] = {}
     for draft in drafts:
         if draft.term is None:
             made[draft] = Tensor(draft.name, draft.shape, draft.dtype, constant=draft.constant)

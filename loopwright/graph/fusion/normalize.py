@@ -13,12 +13,12 @@ from loopwright.compute_dag import Axis, Expr, Load, Sum
 from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.compute_dag.expr.rewrite import substitute
-from loopwright.graph.fusion.mutable_stages import Draft, replace_loads
+from loopwright.graph.fusion.mutable_stages import MutableStage, replace_loads
 
-Gap = tuple[Draft, Axis, Axis]  # between two neighbouring axes
+Gap = tuple[MutableStage, Axis, Axis]  # between two neighbouring axes
 
 
-def normalize(drafts: Sequence[Draft]) -> None:
+def normalize(drafts: Sequence[MutableStage]) -> None:
     if any(axis.extent.hi <= 0 for draft in drafts for axis in draft.axes + draft.over):
         return
     _drop_unit_axes(drafts)
@@ -30,16 +30,16 @@ def normalize(drafts: Sequence[Draft]) -> None:
         _merge(drafts, gaps)
 
 
-def _reindex(drafts: Sequence[Draft], rule: Callable[[Load], Expr]) -> None:
+def _reindex(drafts: Sequence[MutableStage], rule: Callable[[Load], Expr]) -> None:
     for draft in drafts:
         draft.rewrite(lambda term: replace_loads(term, rule))
 
 
-def _substitute(draft: Draft, values: dict[Axis, Expr]) -> None:
+def _substitute(draft: MutableStage, values: dict[Axis, Expr]) -> None:
     draft.rewrite(lambda term: substitute(term, values))
 
 
-def _drop_unit_axes(drafts: Sequence[Draft]) -> None:
+def _drop_unit_axes(drafts: Sequence[MutableStage]) -> None:
     units = {a: index.ZERO for d in drafts for a in d.axes + d.over if a.extent is index.ONE}
     if not units:
         return
@@ -59,7 +59,7 @@ def _drop_unit_axes(drafts: Sequence[Draft]) -> None:
         draft.over = tuple(axis for axis in draft.over if axis not in units)
 
 
-def _find_split(draft: Draft) -> tuple[Axis, Expr, Expr] | None:
+def _find_split(draft: MutableStage) -> tuple[Axis, Expr, Expr] | None:
     """An axis that a read divides, with the two extents that it is the product of."""
     for load in draft.loads:
         if draft.over and load.source.term is None:
@@ -75,7 +75,9 @@ def _find_split(draft: Draft) -> tuple[Axis, Expr, Expr] | None:
     return None
 
 
-def _split(draft: Draft, axis: Axis, outer: Expr, inner: Expr, drafts: Sequence[Draft]) -> None:
+def _split(
+    draft: MutableStage, axis: Axis, outer: Expr, inner: Expr, drafts: Sequence[MutableStage]
+) -> None:
     serial = _free_serial(draft)
     parts = [Axis(axis.name, e, axis.reduces, serial - i) for i, e in enumerate((outer, inner))]
     _substitute(draft, {axis: parts[0] * inner + parts[1]})
@@ -97,17 +99,17 @@ def _split(draft: Draft, axis: Axis, outer: Expr, inner: Expr, drafts: Sequence[
     _reindex(drafts, read)
 
 
-def _free_serial(draft: Draft) -> int:
+def _free_serial(draft: MutableStage) -> int:
     """Unlike `Axis.fresh`, it is the same in every process."""
     return min(axis.serial for axis in draft.axes + draft.over) - 1
 
 
-def _gaps(draft: Draft) -> list[Gap]:
+def _gaps(draft: MutableStage) -> list[Gap]:
     pairs = (*itertools.pairwise(draft.axes), *itertools.pairwise(draft.over))
     return [(draft, a, b) for a, b in pairs]
 
 
-def _closable_gaps(drafts: Sequence[Draft]) -> set[Gap]:
+def _closable_gaps(drafts: Sequence[MutableStage]) -> set[Gap]:
     """A gap closes together with the gaps that it is read as, unless any of them must stay."""
     links: dict[Hashable, list[Gap]] = {}
     staying: list[Gap] = []
@@ -140,7 +142,7 @@ def _closable_gaps(drafts: Sequence[Draft]) -> set[Gap]:
     return closable
 
 
-def _loose_indices(draft: Draft) -> Iterator[Expr]:
+def _loose_indices(draft: MutableStage) -> Iterator[Expr]:
     """The expressions over axes that are not themselves the index of a read."""
     if draft.term is None:
         return
@@ -164,8 +166,8 @@ def _is_flat(e: Expr, gap: Gap) -> bool:
     return coarse[0] is index.mul(fine[0], inner.extent)
 
 
-def _merge(drafts: Sequence[Draft], gaps: set[Gap]) -> None:
-    def runs(draft: Draft, axes: tuple[Axis, ...]) -> list[list[Axis]]:
+def _merge(drafts: Sequence[MutableStage], gaps: set[Gap]) -> None:
+    def runs(draft: MutableStage, axes: tuple[Axis, ...]) -> list[list[Axis]]:
         found: list[list[Axis]] = []
         for axis in axes:
             if found and (draft, found[-1][-1], axis) in gaps:

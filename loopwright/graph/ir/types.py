@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, TypeAlias
 from loopwright.compute_dag import Dim, Expr, Extent, placeholder
 from loopwright.compute_dag.expr import dtypes, index
 from loopwright.errors import InputError, ShapeError, suggest
-from loopwright.keywords import checking_keywords
 
 if TYPE_CHECKING:
     from loopwright.graph.ir.nodes import Node
@@ -24,7 +23,6 @@ ANY = Dim("?")
 Shape: TypeAlias = tuple[Extent, ...]
 
 
-@checking_keywords
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class TensorType:
     """`TensorType((3, "batch", Any), "float32")`: a fixed, a named and an unknown extent."""
@@ -62,7 +60,6 @@ class TupleType:
         return f"({', '.join(map(repr, self.fields))}{',' * (len(self.fields) == 1)})"
 
 
-@checking_keywords
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class FunctionType:
     parameters: tuple[Type, ...]
@@ -76,7 +73,6 @@ class FunctionType:
         return f"fn({', '.join(map(repr, self.parameters))}) -> {self.result}"
 
 
-@checking_keywords
 class DataType:
     """An algebraic data type, such as a list or a tree. `case` adds its constructors."""
 

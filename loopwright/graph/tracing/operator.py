@@ -31,7 +31,6 @@ from loopwright.graph import ir
 from loopwright.graph.ir import Node
 from loopwright.graph.ir.types import TensorType, TupleType, dims_in
 from loopwright.graph.tracing import builder, folding
-from loopwright.keywords import check_keywords
 from loopwright.lowering import ir as loop_ir
 
 if TYPE_CHECKING:
@@ -134,7 +133,6 @@ class Operator:
         try:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
-            check_keywords(f"{builder.prefix()}{self.name}", self.signature, kwargs)
             raise InputError(f"{builder.prefix()}{self.name}: {error}") from None
         bound.apply_defaults()
         attrs = dict(bound.arguments)

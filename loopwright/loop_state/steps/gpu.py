@@ -5,13 +5,11 @@ from __future__ import annotations
 from typing import Self
 
 from loopwright.errors import ScheduleError
-from loopwright.keywords import checking_keywords
 from loopwright.loop_state.loops import Loop, LoopKind
 from loopwright.loop_state.stage import Stage, Staging
 from loopwright.loop_state.state import LoopState, StageName, Step
 
 
-@checking_keywords
 class GpuSteps(LoopState):
     def bind(self, stage: StageName, loop: str, to: str) -> Self:
         """Give each iteration of a loop its own "block", or its own "thread" of a block.

@@ -23,7 +23,7 @@ def check_gpu(stages: Stages) -> None:
             _check_staging(stage, stages)
         if stage.epilogue is not None:
             _check_epilogue(stage, stages)
-        if stage.resident > 1 and stage.site is not None:
+        if stage.resident > 1 and stage.attach_point is not None:
             raise ScheduleError(f"{stage.name} has no blocks of its own to keep resident")
 
 
@@ -40,12 +40,14 @@ def _check_bindings(stage: Stage, stages: Stages) -> None:
             continue
         if reduces:
             raise ScheduleError(f"{what}: they cannot combine their results; rfactor it first")
-        if stage.site is not None:
-            raise ScheduleError(f"{what}: the stage is computed inside {stage.site.stage}")
+        if stage.attach_point is not None:
+            raise ScheduleError(f"{what}: the stage is computed inside {stage.attach_point.stage}")
         if place and kinds[place - 1] is not LoopKind.BLOCK:
             raise ScheduleError(f"{what}: block loops must be the outermost")
-    if stage.site is not None:
-        _check_inside_blocks(stages[stage.site.stage], stage.site.loop, f"compute {stage.name}")
+    if stage.attach_point is not None:
+        _check_inside_blocks(
+            stages[stage.attach_point.stage], stage.attach_point.loop, f"compute {stage.name}"
+        )
 
 
 def _check_inside_blocks(stage: Stage, loop: str, action: str) -> None:
@@ -59,8 +61,8 @@ def _check_staging(stage: Stage, stages: Stages) -> None:
     if all(own.name != loop for own in stage.loops):
         raise ScheduleError(f"loop {loop} of {stage.name} must stay: the stage is cached at it")
     place, what = stage.place_of(loop), f"cannot cache {stage.name} at loop {loop}"
-    if stage.site is not None or any(
-        s.site and s.site.stage == stage.name for s in stages.values()
+    if stage.attach_point is not None or any(
+        s.attach_point and s.attach_point.stage == stage.name for s in stages.values()
     ):
         raise ScheduleError(f"{what}: it must be a top-level stage, with no other computed in it")
     if any(own.kind in (LoopKind.UNROLLED, LoopKind.VECTOR) for own in stage.loops[: place + 1]):
@@ -75,15 +77,21 @@ def _check_staging(stage: Stage, stages: Stages) -> None:
 
 def _check_epilogue(stage: Stage, stages: Stages) -> None:
     what = f"{stage.epilogue} cannot be the epilogue of {stage.name}"
-    if stage.definition.reduction is None or stage.site is not None:
+    if stage.definition.reduction is None or stage.attach_point is not None:
         raise ScheduleError(f"{what}, which is not a top-level reduction")
     readers = readers_of(stages, stage.name)
     if [reader.name for reader in readers] != [stage.epilogue]:
         raise ScheduleError(f"{what}: it must be its only reader")
     reader = readers[0]
-    hosts = any(other.site and other.site.stage == reader.name for other in stages.values())
+    consumers = any(
+        other.attach_point and other.attach_point.stage == reader.name for other in stages.values()
+    )
     shared = sum(other.epilogue == reader.name for other in stages.values()) > 1
-    if hosts or shared or reader._replace(layout=None, padding=0) != Stage.plain(reader.definition):
+    if (
+        consumers
+        or shared
+        or reader._replace(layout=None, padding=0) != Stage.plain(reader.definition)
+    ):
         raise ScheduleError(f"{what} and also be scheduled otherwise")
     if epilogue_axes(stage.definition, reader.definition) is None:
         raise ScheduleError(f"{what}: it does not read each element once, for one of its own")

@@ -6,7 +6,7 @@ import math
 
 from loopwright.errors import ScheduleError
 from loopwright.loop_state.loops import LoopKind
-from loopwright.loop_state.stage import Site, Stage, Stages, enclosing, readers_of
+from loopwright.loop_state.stage import AttachPoint, Stage, Stages, enclosing, readers_of
 
 MAX_COPIES = 256  # of a stage's body, made by unrolling
 MAX_TILE_WIDTH = 128  # a vector loop up to this long can keep its sums in registers
@@ -43,41 +43,42 @@ def check_loops(stage: Stage) -> None:
         )
 
 
-def check_sites(stages: Stages) -> None:
+def check_attach_points(stages: Stages) -> None:
     """Each attached stage is computed around all of its readers, and no parallel loops nest."""
     for stage in stages.values():
-        if (site := stage.site) is None:
+        if (attach_point := stage.attach_point) is None:
             continue
-        host = stages[site.stage]
-        depth = host.place_of(site.loop)
-        for loop in host.loops[: depth + 1]:
+        consumer = stages[attach_point.stage]
+        depth = consumer.place_of(attach_point.loop)
+        for loop in consumer.loops[: depth + 1]:
             if loop.kind is LoopKind.VECTOR or loop.kind is LoopKind.UNROLLED:
                 raise ScheduleError(
                     f"cannot compute {stage.name} inside {loop.kind} loop {loop.name} "
-                    f"of {host.name}"
+                    f"of {consumer.name}"
                 )
         for reader in readers_of(stages, stage.name):
-            if reader is not host and not _lies_within(stages, reader, site, depth):
+            if reader is not consumer and not _lies_within(stages, reader, attach_point, depth):
                 raise ScheduleError(
-                    f"cannot compute {stage.name} at loop {site.loop} of {host.name}: "
+                    f"cannot compute {stage.name} at loop {attach_point.loop} of {consumer.name}: "
                     f"{reader.name} reads it outside that loop; move {reader.name} there first"
                 )
         if stage.first(LoopKind.PARALLEL) is not None and runs_in_parallel(stages, stage):
             raise ScheduleError(f"{stage.name} cannot be parallel: it is inside a parallel loop")
 
 
-def _lies_within(stages: Stages, reader: Stage, site: Site, depth: int) -> bool:
+def _lies_within(stages: Stages, reader: Stage, attach_point: AttachPoint, depth: int) -> bool:
     return any(
-        around.stage == site.stage and stages[site.stage].place_of(around.loop) >= depth
+        around.stage == attach_point.stage
+        and stages[attach_point.stage].place_of(around.loop) >= depth
         for around in enclosing(stages, reader)
     )
 
 
 def runs_in_parallel(stages: Stages, stage: Stage) -> bool:
     """Whether a parallel loop of another stage surrounds this one."""
-    for site in enclosing(stages, stage):
-        host = stages[site.stage]
-        place = host.first(LoopKind.PARALLEL)
-        if place is not None and place <= host.place_of(site.loop):
+    for attach_point in enclosing(stages, stage):
+        consumer = stages[attach_point.stage]
+        place = consumer.first(LoopKind.PARALLEL)
+        if place is not None and place <= consumer.place_of(attach_point.loop):
             return True
     return False

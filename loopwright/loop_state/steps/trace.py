@@ -74,8 +74,8 @@ def _apply(schedule: Schedule, step: Any) -> Schedule:
             result = getattr(schedule, action)(stage, *(_at(loops, loop) for loop in arguments))
         case "split", [loop, *factors]:
             result = schedule.split(stage, _at(loops, loop), *factors)
-        case "compute_at", [host, loop]:
-            around = _at(names, host)
+        case "compute_at", [consumer, loop]:
+            around = _at(names, consumer)
             result = schedule.compute_at(stage, around, _at(schedule.loops(around), loop))
         case "pack", [source, [*pieces], str() | None as dtype]:
             layout = [_piece(axes, piece) for piece in pieces]

@@ -37,8 +37,8 @@ def extract(
     stages.sort(key=lambda stage: -stage.cycles)
     cycles = sum(stage.cycles for stage in stages)
     work = sum(stage.work for stage in stages)
-    inner = [stage for stage in stages if stage.nest.stage.site is not None]
-    roots = [stage for stage in stages if stage.nest.stage.site is None]
+    inner = [stage for stage in stages if stage.nest.stage.attach_point is not None]
+    roots = [stage for stage in stages if stage.nest.stage.attach_point is None]
     row = [
         _log(work),
         _log(cycles),
@@ -196,8 +196,8 @@ class _Stage:
 
     def _parallel_extent(self) -> int:
         nest = self.nest
-        while nest.in_parallel and nest.stage.site is not None:
-            nest = self._others[nest.stage.site.stage]
+        while nest.in_parallel and nest.stage.attach_point is not None:
+            nest = self._others[nest.stage.attach_point.stage]
         return max(math.prod([x.extent for x in nest.loops if x.kind is LoopKind.PARALLEL]), 1)
 
 

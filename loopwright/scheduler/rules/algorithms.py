@@ -9,105 +9,107 @@ from loopwright.loop_state.algorithms.dot_product import narrow_operands
 from loopwright.loop_state.algorithms.winograd import Convolution, match_convolution, tiles_of
 from loopwright.loop_state.definition import Definition
 from loopwright.lowering.math import has_dot_product
-from loopwright.scheduler.rules.context import Draft, ceil_div, long_axes
+from loopwright.scheduler.rules.context import RuleContext, ceil_div, long_axes
 
 _MEMORY_BYTES_PER_CYCLE = 12  # for weights that no cache holds, partly hidden by prefetching
 _LONG_REDUCTION = 1 << 16
 
 
-def choose_algorithms(draft: Draft) -> None:
-    for name in reversed(draft.schedule.stages):
-        definition = draft.definition(name)
-        if definition.reduction is None or not draft.is_free(name) or draft.stage(name).layout:
+def choose_algorithms(context: RuleContext) -> None:
+    for name in reversed(context.schedule.stages):
+        definition = context.definition(name)
+        if definition.reduction is None or not context.is_free(name) or context.stage(name).layout:
             continue
-        if draft.allows_winograd and name not in draft.constants() and _winograd(draft, name):
+        if context.allows_winograd and name not in context.constants() and _winograd(context, name):
             continue
         if narrow_operands(definition) is not None:
-            _dot_product(draft, name)
+            _dot_product(context, name)
         else:
-            _rfactor(draft, name)
+            _rfactor(context, name)
 
 
-def _winograd(draft: Draft, name: str) -> bool:
-    definition = draft.definition(name)
+def _winograd(context: RuleContext, name: str) -> bool:
+    definition = context.definition(name)
     convolution, options = match_convolution(definition), (0, *tiles_of(definition))
-    usable = definition.dtype in FLOATS or has_dot_product("dot_i16", draft.target)
+    usable = definition.dtype in FLOATS or has_dot_product("dot_i16", context.target)
     if convolution is None or not options[1:] or not usable:
         return False
-    cycles = {tile: _winograd_cycles(draft, name, convolution, tile) for tile in options}
+    cycles = {tile: _winograd_cycles(context, name, convolution, tile) for tile in options}
     ranked = sorted(cycles, key=cycles.__getitem__)
     close = [tile for tile in ranked if cycles[tile] < 2 * cycles[ranked[0]]]
-    if tile := draft.about(name)("winograd", "sketch", options, ranked[0], promising=close):
-        draft.schedule = draft.schedule.winograd(name, tile)
+    if tile := context.about(name)("winograd", "sketch", options, ranked[0], promising=close):
+        context.schedule = context.schedule.winograd(name, tile)
     return bool(tile)
 
 
-def _winograd_cycles(draft: Draft, name: str, convolution: Convolution, tile: int) -> float:
+def _winograd_cycles(context: RuleContext, name: str, convolution: Convolution, tile: int) -> float:
     """A rough estimate; a tile of 0 is the direct convolution."""
-    definition = draft.definition(name)
+    definition = context.definition(name)
     image, filters, positions, taps = convolution
     window = {*positions, *taps}
-    sizes = {a: draft.size(a.extent) for a in definition.all_axes.values() if a not in window}
+    sizes = {a: context.size(a.extent) for a in definition.all_axes.values() if a not in window}
     side = max(tile, 1)
-    tiles = math.prod(ceil_div(draft.size(axis.extent), side) for axis in positions)
+    tiles = math.prod(ceil_div(context.size(axis.extent), side) for axis in positions)
     points = (tile + 2) ** 2 if tile else 9
     weights = points * math.prod(n for a, n in sizes.items() if a in filters.vars)
-    together = 1 if definition.dtype in FLOATS else 2 if tile else _widths(draft, definition)[0]
+    together = 1 if definition.dtype in FLOATS else 2 if tile else _widths(context, definition)[0]
     operations = points * tiles * math.prod(sizes.values()) / together
     if tile:
         inputs = math.prod(n for a, n in sizes.items() if a in image.vars)
         outputs = math.prod(n for a, n in sizes.items() if not a.reduces)
         channels = math.prod(n for a, n in sizes.items() if a.reduces)
-        wasted_lanes = max(draft.lanes(definition) / channels, 1)
+        wasted_lanes = max(context.lanes(definition) / channels, 1)
         operations = operations * 1.1 + 14 * points * tiles * (inputs * wasted_lanes + outputs)
-        if filters.source.name not in draft.constants():
+        if filters.source.name not in context.constants():
             operations += 40 * weights
     streaming = weights * ITEM_BYTES[definition.dtype] / together / _MEMORY_BYTES_PER_CYCLE
-    return operations / (2 * draft.lanes(definition) * draft.threads) + streaming
+    return operations / (2 * context.lanes(definition) * context.threads) + streaming
 
 
-def _widths(draft: Draft, definition: Definition) -> list[int]:
+def _widths(context: RuleContext, definition: Definition) -> list[int]:
     """How many of these narrow integers the target can multiply and add at once; widest first."""
     kinds = sorted((x.dtype for x in narrow_operands(definition) or ()), reverse=True)
     four = "int16" not in kinds and "dot_" + "_".join(f"{kind[0]}8" for kind in kinds)
-    widths = [4] * bool(four and has_dot_product(four, draft.target))
-    return widths + [2] * has_dot_product("dot_i16", draft.target)
+    widths = [4] * bool(four and has_dot_product(four, context.target))
+    return widths + [2] * has_dot_product("dot_i16", context.target)
 
 
-def _dot_product(draft: Draft, name: str) -> None:
-    definition = draft.definition(name)
+def _dot_product(context: RuleContext, name: str) -> None:
+    definition = context.definition(name)
     operands = narrow_operands(definition)
     assert operands is not None
     shared = [a for a in long_axes(definition.reduce_axes) if all(a in x.vars for x in operands)]
     # Words along a sliding axis would copy the operand once for every position of the window.
     alone = [a for a in shared if all(any(i is a for i in x.args) for x in operands)]
-    if not alone or not draft.reuses(name):
+    if not alone or not context.reuses(name):
         return
-    axis = max(alone, key=lambda a: draft.size(a.extent))
-    widths = _widths(draft, definition)
+    axis = max(alone, key=lambda a: context.size(a.extent))
+    widths = _widths(context, definition)
     default = widths[0] if widths else 0
     options = [0, 2, *[4] * all(x.dtype != "int16" for x in operands)]
-    if width := draft.about(name)("dot_product", "sketch", options, default, promising=widths):
-        draft.schedule = draft.schedule.dot_product(name, axis.name, width)
+    if width := context.about(name)("dot_product", "sketch", options, default, promising=widths):
+        context.schedule = context.schedule.dot_product(name, axis.name, width)
 
 
-def _rfactor(draft: Draft, name: str) -> None:
+def _rfactor(context: RuleContext, name: str) -> None:
     """A long reduction with too few results to share out is cut into parts for the threads."""
-    definition = draft.definition(name)
+    definition = context.definition(name)
     axes = long_axes(definition.reduce_axes)
-    results = draft.elements(name)
-    terms = draft.points(definition) // results
-    if not axes or results >= 4 * draft.lanes(definition) or terms < 64:
+    results = context.elements(name)
+    terms = context.points(definition) // results
+    if not axes or results >= 4 * context.lanes(definition) or terms < 64:
         return
-    worthwhile = terms >= _LONG_REDUCTION and results < 2 * draft.threads
-    decide = draft.about(name)
+    worthwhile = terms >= _LONG_REDUCTION and results < 2 * context.threads
+    decide = context.about(name)
     if not decide.switch("rfactor", "sketch", worthwhile, promising=terms >= _LONG_REDUCTION // 8):
         return
-    outer, extent = axes[0], draft.size(axes[0].extent)
+    outer, extent = axes[0], context.size(axes[0].extent)
     wanted = max(_LONG_REDUCTION // 8 * extent // terms, 1)
     factors = [f for f in (1 << n for n in range(18)) if f < extent or f == 1]
     exact = [f for f in factors if extent % f == 0 and f * 8 >= wanted] or factors
     factor = decide(
         "part", "tile", factors, min(exact, key=lambda f: abs(f - wanted)), ordered=True
     )
-    draft.schedule = draft.schedule.split(name, outer.name, factor).rfactor(name, f"{outer.name}.0")
+    context.schedule = context.schedule.split(name, outer.name, factor).rfactor(
+        name, f"{outer.name}.0"
+    )

@@ -8,8 +8,14 @@ from typing import NamedTuple
 
 from loopwright.compute_dag import Axis
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
-from loopwright.loop_state.stage import Site
-from loopwright.scheduler.rules.context import Draft, ceil_div, is_dynamic, long_axes, stored_axes
+from loopwright.loop_state.stage import AttachPoint
+from loopwright.scheduler.rules.context import (
+    RuleContext,
+    ceil_div,
+    is_dynamic,
+    long_axes,
+    stored_axes,
+)
 from loopwright.scheduler.rules.decisions import Decide
 from loopwright.scheduler.rules.fusion import Chain
 from loopwright.scheduler.rules.register_tiles import Tile, sweeps
@@ -23,13 +29,13 @@ Loops = dict[Axis, str]  # the loop that walks each axis within a block
 
 
 class Opened(NamedTuple):
-    site: Site | None  # None where one block covers everything
+    attach_point: AttachPoint | None  # None where one block covers everything
     inner: Loops
 
 
-def open_blocks(draft: Draft, name: str, blocks: Blocks, operations: float) -> Opened:
+def open_blocks(context: RuleContext, name: str, blocks: Blocks, operations: float) -> Opened:
     """Give a stage one outer loop over its blocks, parallel if the work is worth sharing."""
-    schedule, definition = draft.schedule, draft.definition(name)
+    schedule, definition = context.schedule, context.definition(name)
     outer, inner = [], {}
     for axis in (*blocks, *(a for a in definition.axes if a not in blocks)):
         block = blocks.get(axis, 1)
@@ -46,21 +52,23 @@ def open_blocks(draft: Draft, name: str, blocks: Blocks, operations: float) -> O
         schedule = schedule.reorder(name, *outer, *inner.values())
     if len(outer) > 1:
         schedule = schedule.fuse(name, *outer)
-    draft.schedule = schedule
+    context.schedule = schedule
     if not outer:
         return Opened(None, inner)
     loop = "@".join(outer)
-    if draft.threads > 1:
+    if context.threads > 1:
         worthwhile = operations >= 2 * GRAIN or not definition.is_static
         doubtful = GRAIN // 4 <= operations <= 16 * GRAIN
-        if draft.about(name).switch("parallel", "parallel", worthwhile, promising=doubtful):
-            draft.schedule = schedule.parallel(name, loop)
-    return Opened(Site(name, loop), inner)
+        if context.about(name).switch("parallel", "parallel", worthwhile, promising=doubtful):
+            context.schedule = schedule.parallel(name, loop)
+    return Opened(AttachPoint(name, loop), inner)
 
 
-def block_size(draft: Draft, decide: Decide, what: str, axis: Axis, unit: int, wanted: int) -> int:
+def block_size(
+    context: RuleContext, decide: Decide, what: str, axis: Axis, unit: int, wanted: int
+) -> int:
     """A whole number of units along an axis: about `wanted` of them, and blocks of equal size."""
-    units = ceil_div(draft.size(axis.extent), unit)
+    units = ceil_div(context.size(axis.extent), unit)
     options = {ceil_div(units, count) for count in _COUNTS} | {1}
     options |= {count for count in _COUNTS if count < units or is_dynamic(axis)}
     wanted = max(wanted, 1)
@@ -72,18 +80,18 @@ def block_size(draft: Draft, decide: Decide, what: str, axis: Axis, unit: int, w
 
 
 def fill_blocks(
-    draft: Draft, name: str, axes: Sequence[Axis], units: Mapping[Axis, int], points: int
+    context: RuleContext, name: str, axes: Sequence[Axis], units: Mapping[Axis, int], points: int
 ) -> Blocks:
     """Blocks of about so many points, made from the last of these axes backwards."""
     blocks: Blocks = {}
     left = max(points, 1)
     for place, axis in enumerate(reversed(axes)):
-        unit, size = units.get(axis, 1), draft.size(axis.extent)
+        unit, size = units.get(axis, 1), context.size(axis.extent)
         if left >= 2 * size and not is_dynamic(axis):
             blocks[axis] = size
         elif left > 1 or unit > 1:
             blocks[axis] = block_size(
-                draft, draft.about(name), f"block{place}", axis, unit, left // unit
+                context, context.about(name), f"block{place}", axis, unit, left // unit
             )
         else:
             blocks[axis] = 1
@@ -91,59 +99,66 @@ def fill_blocks(
     return {axis: blocks[axis] for axis in axes}
 
 
-def uncut_axes(draft: Draft, host: str, chain: Chain) -> Blocks:
+def uncut_axes(context: RuleContext, consumer: str, chain: Chain) -> Blocks:
     """The axes along a chain's rows, which every block covers whole."""
     rows = set(chain.rows)
-    return {axis: 0 for axis in long_axes(draft.definition(host).axes) if axis not in rows}
+    return {axis: 0 for axis in long_axes(context.definition(consumer).axes) if axis not in rows}
 
 
-def chain_blocks(draft: Draft, host: str, chain: Chain) -> Blocks:
+def chain_blocks(context: RuleContext, consumer: str, chain: Chain) -> Blocks:
     """As many rows as make a task worth handing out, while they stay in L1."""
-    count = math.prod(draft.size(row.extent) for row in chain.rows)
-    members = map(draft.definition, chain.members)
-    row_work = sum(draft.points(d) * (draft.cost(d) + 1) for d in members) // count
-    row_bytes = 4 * max(map(draft.elements, chain.members)) // count
-    rows = max(min(GRAIN // row_work, draft.target.l1_bytes // 4 // row_bytes), 1)
-    rows = max(rows, min(4, count // (4 * draft.threads)))
-    across, last = uncut_axes(draft, host, chain), chain.rows[-1]
-    contiguous = bool(across) and last is stored_axes(draft, host)[-1]
-    units = {last: 4 * draft.lanes(draft.definition(host))} if contiguous else {}
-    return fill_blocks(draft, host, chain.rows, units, rows) | across
+    count = math.prod(context.size(row.extent) for row in chain.rows)
+    members = map(context.definition, chain.members)
+    row_work = sum(context.points(d) * (context.cost(d) + 1) for d in members) // count
+    row_bytes = 4 * max(map(context.elements, chain.members)) // count
+    rows = max(min(GRAIN // row_work, context.target.l1_bytes // 4 // row_bytes), 1)
+    rows = max(rows, min(4, count // (4 * context.threads)))
+    across, last = uncut_axes(context, consumer, chain), chain.rows[-1]
+    contiguous = bool(across) and last is stored_axes(context, consumer)[-1]
+    units = {last: 4 * context.lanes(context.definition(consumer))} if contiguous else {}
+    return fill_blocks(context, consumer, chain.rows, units, rows) | across
 
 
-def reduction_blocks(draft: Draft, name: str, tile: Tile) -> Blocks:
-    definition = draft.definition(name)
+def reduction_blocks(context: RuleContext, name: str, tile: Tile) -> Blocks:
+    definition = context.definition(name)
     axes = long_axes(definition.axes)
     vector, loads = tile.vector, definition.loads
     # Rows are the axes that share the operand which the vectors load; they reuse its panels.
     panels = [load for load in loads if vector in load.vars]
     rows = [a for a in axes if a is not vector and not any(a in load.vars for load in panels)]
-    if sweeps(draft, name, tile):
-        results = draft.elements(name) // (tile.rows * draft.threads)
-        points = min(results, draft.target.l1_bytes // (16 * tile.rows))
-    elif vector is None or vector.reduces or not rows or not draft.reuses(name):
-        terms = draft.points(definition) // draft.elements(name)
-        points = min(GRAIN // terms, draft.target.l1_bytes // 8)
+    if sweeps(context, name, tile):
+        results = context.elements(name) // (tile.rows * context.threads)
+        points = min(results, context.target.l1_bytes // (16 * tile.rows))
+    elif vector is None or vector.reduces or not rows or not context.reuses(name):
+        terms = context.points(definition) // context.elements(name)
+        points = min(GRAIN // terms, context.target.l1_bytes // 8)
     else:
-        return _contraction_blocks(draft, name, tile, vector, rows)
+        return _contraction_blocks(context, name, tile, vector, rows)
     order = [a for a in axes if a is not vector] + [a for a in axes if a is vector]
-    return fill_blocks(draft, name, order, {axis: tile.extent(axis) for axis in axes}, points)
+    return fill_blocks(context, name, order, {axis: tile.extent(axis) for axis in axes}, points)
 
 
 def _contraction_blocks(
-    draft: Draft, name: str, tile: Tile, vector: Axis, rows: list[Axis]
+    context: RuleContext, name: str, tile: Tile, vector: Axis, rows: list[Axis]
 ) -> Blocks:
     """A block of rows stays in L2 while the panels of the other operand stream past it."""
-    definition, decide, cache = draft.definition(name), draft.about(name), draft.target.l2_bytes
+    definition, decide, cache = (
+        context.definition(name),
+        context.about(name),
+        context.target.l2_bytes,
+    )
     batch = [a for a in long_axes(definition.axes) if a is not vector and a not in set(rows)]
     rows.sort(key=lambda axis: axis is tile.row)
     item = ITEM_BYTES[definition.dtype]
-    height, batches = (math.prod(draft.size(a.extent) for a in part) for part in (rows, batch))
-    depth, columns = draft.points(definition) // draft.elements(name), draft.size(vector.extent)
+    height, batches = (math.prod(context.size(a.extent) for a in part) for part in (rows, batch))
+    depth, columns = (
+        context.points(definition) // context.elements(name),
+        context.size(vector.extent),
+    )
     others = [load for load in definition.loads if vector not in load.vars]
-    stored = sum(draft.elements(load.source.name) for load in others) // (height * batches)
+    stored = sum(context.elements(load.source.name) for load in others) // (height * batches)
     row_bytes = item * max(min(depth, 2 * stored, 1024), 1)
-    tasks = _TASKS_PER_THREAD * draft.threads if draft.threads > 1 else 1
+    tasks = _TASKS_PER_THREAD * context.threads if context.threads > 1 else 1
     panels = ceil_div(columns, tile.width)
     # Where all the panels fit in L2 as well, threads take different rows and keep them apart.
     by_rows = depth * columns * item <= cache // 2 and height * batches >= 2 * columns
@@ -154,12 +169,12 @@ def _contraction_blocks(
     share = ceil_div(tasks, batches * (1 if by_rows else panels))
     if share > 1:
         most = min(most, max(height // share, 2 * tile.rows))
-    blocks = fill_blocks(draft, name, rows, {axis: tile.extent(axis) for axis in rows}, most)
-    covered = math.prod(min(blocks[axis], draft.size(axis.extent)) for axis in rows)
+    blocks = fill_blocks(context, name, rows, {axis: tile.extent(axis) for axis in rows}, most)
+    covered = math.prod(min(blocks[axis], context.size(axis.extent)) for axis in rows)
     made = batches * ceil_div(height, covered)
     wanted = min(
         panels // ceil_div(tasks, made), max(cache // 8 // (covered * tile.width * item), 1)
     )
-    across = {vector: block_size(draft, decide, "panels", vector, tile.width, wanted)}
+    across = {vector: block_size(context, decide, "panels", vector, tile.width, wanted)}
     outer = {axis: tile.extent(axis) for axis in batch}
     return outer | (blocks | across if by_rows else across | blocks)

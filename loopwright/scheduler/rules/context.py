@@ -32,14 +32,14 @@ _COSTLY_CALL = 16  # in plain operations
 
 
 @dataclass
-class Draft:
+class RuleContext:
     schedule: Schedule
     target: Target
     threads: int
     sizes: Mapping[str, int]
     allows_winograd: bool
     decider: Decider
-    memo: dict[Any, Any]  # shared by all the drafts of a space
+    memo: dict[Any, Any]  # shared by all the contexts of a space
     chained: set[str] = field(default_factory=set)  # stages that run a few rows at a time
     _subjects: dict[str, Decide] = field(default_factory=dict)
     _counts: Counter[str] = field(default_factory=Counter)
@@ -82,8 +82,8 @@ class Draft:
         loops = self.remember(
             ("plain", stage.definition), lambda: Stage.plain(stage.definition).loops
         )
-        plain = stage.loops == loops and stage.site is None
-        return plain and not stage.prefetches and not self.schedule._guests(name)
+        plain = stage.loops == loops and stage.attach_point is None
+        return plain and not stage.prefetches and not self.schedule._attached_to(name)
 
     def is_output(self, name: str) -> bool:
         return name in self.schedule._outputs
@@ -161,13 +161,13 @@ def long_axes(axes: tuple[Axis, ...]) -> list[Axis]:
     return [axis for axis in axes if axis.extent is not index.ONE]
 
 
-def stored_axes(draft: Draft, name: str) -> list[Axis]:
+def stored_axes(context: RuleContext, name: str) -> list[Axis]:
     """Its axes longer than 1, innermost in memory last."""
-    stage = draft.stage(name)
+    stage = context.stage(name)
     return long_axes(tuple(stage.definition.axes[place] for place in stage.storage_order))
 
 
-def table_axes(draft: Draft, definition: Definition) -> list[Axis]:
+def table_axes(context: RuleContext, definition: Definition) -> list[Axis]:
     """Short axes on which the body only selects. Unrolled, they turn it into straight-line code."""
 
     def find() -> list[Axis]:
@@ -183,7 +183,7 @@ def table_axes(draft: Draft, definition: Definition) -> list[Axis]:
                 copies *= axis.extent.hi
         return found
 
-    return draft.remember(("tables", definition), find)
+    return context.remember(("tables", definition), find)
 
 
 def is_dynamic(axis: Axis) -> bool:

@@ -7,43 +7,43 @@ from typing import NamedTuple
 from loopwright.compute_dag import Axis, Load
 from loopwright.compute_dag.expr import index
 from loopwright.compute_dag.expr.nodes import is_op
-from loopwright.scheduler.rules.context import Draft, long_axes, table_axes
+from loopwright.scheduler.rules.context import RuleContext, long_axes, table_axes
 
 
 class Chain(NamedTuple):
     """Stages whose rows are independent, such as those of a softmax, a norm or attention."""
 
-    rows: list[Axis]  # of the host
-    members: dict[str, dict[Axis, Axis]]  # for each stage: the host's row axis -> its own
+    rows: list[Axis]  # of the consumer
+    members: dict[str, dict[Axis, Axis]]  # for each stage: the consumer's row axis -> its own
 
 
-def sole_producers(draft: Draft, host: str) -> list[Load]:
-    """The host's reads of stages that nothing else reads, and that it reads at one index."""
-    constants = draft.constants()
+def sole_producers(context: RuleContext, consumer: str) -> list[Load]:
+    """The consumer's reads of stages that nothing else reads, and that it reads at one index."""
+    constants = context.constants()
     return [
         loads[0]
-        for source, loads in draft.definition(host).reads.items()
+        for source, loads in context.definition(consumer).reads.items()
         if len(loads) == 1
-        and _can_move(draft, source, constants)
-        and len(draft.readers(source)) == 1
+        and _can_move(context, source, constants)
+        and len(context.readers(source)) == 1
     ]
 
 
-def _can_move(draft: Draft, name: str, constants: set[str]) -> bool:
+def _can_move(context: RuleContext, name: str, constants: set[str]) -> bool:
     return (
-        draft.is_stage(name)
-        and not draft.is_output(name)
+        context.is_stage(name)
+        and not context.is_output(name)
         and name not in constants
-        and draft.is_free(name)
+        and context.is_free(name)
     )
 
 
-def fused_reduction(draft: Draft, host: str) -> tuple[str, dict[Axis, Axis]] | None:
-    """A reduction whose element-wise epilogue the host is, and its axes as the host's."""
-    wanted = set(long_axes(draft.definition(host).axes))
+def fused_reduction(context: RuleContext, consumer: str) -> tuple[str, dict[Axis, Axis]] | None:
+    """A reduction whose element-wise epilogue the consumer is, and its axes as the consumer's."""
+    wanted = set(long_axes(context.definition(consumer).axes))
     found = []
-    for load in sole_producers(draft, host):
-        producer = draft.definition(load.source.name)
+    for load in sole_producers(context, consumer):
+        producer = context.definition(load.source.name)
         pairs = {
             own: at
             for own, at in zip(producer.axes, load.args, strict=True)
@@ -57,14 +57,14 @@ def fused_reduction(draft: Draft, host: str) -> tuple[str, dict[Axis, Axis]] | N
             and all(own.extent is at.extent for own, at in direct.items())
         ):
             found.append((producer.name, direct))
-    return max(found, key=lambda pair: draft.points(draft.definition(pair[0])), default=None)
+    return max(found, key=lambda pair: context.points(context.definition(pair[0])), default=None)
 
 
-def fused_transform(draft: Draft, host: str) -> tuple[str, dict[Axis, int]] | None:
-    """A stage that makes small tiles of the host, and the tile's size along the host's axes."""
-    for load in sole_producers(draft, host):
-        producer = draft.definition(load.source.name)
-        tables = set(table_axes(draft, producer))
+def fused_transform(context: RuleContext, consumer: str) -> tuple[str, dict[Axis, int]] | None:
+    """Stages that can be computed a few rows at a time, in the loops of their consumer."""
+    for load in sole_producers(context, consumer):
+        producer = context.definition(load.source.name)
+        tables = set(table_axes(context, producer))
         periods = {}
         for own, at in zip(producer.axes, load.args, strict=True):
             axis = at.args[0] if is_op(at, "mod") else at
@@ -75,16 +75,16 @@ def fused_transform(draft: Draft, host: str) -> tuple[str, dict[Axis, int]] | No
     return None
 
 
-def row_chain(draft: Draft, host: str) -> Chain | None:
-    """The stages that only the host needs, if some reduce across the host's own axes."""
-    definition, constants = draft.definition(host), draft.constants()
-    members = {host: {axis: axis for axis in long_axes(definition.axes)}}
-    rows = list(members[host])
-    for name in reversed(draft.schedule.stages):
-        readers = draft.readers(name)
-        if not readers or not _can_move(draft, name, constants):
+def row_chain(context: RuleContext, consumer: str) -> Chain | None:
+    """The stages that only the consumer needs, if some reduce across the consumer's own axes."""
+    definition, constants = context.definition(consumer), context.constants()
+    members = {consumer: {axis: axis for axis in long_axes(definition.axes)}}
+    rows = list(members[consumer])
+    for name in reversed(context.schedule.stages):
+        readers = context.readers(name)
+        if not readers or not _can_move(context, name, constants):
             continue
-        own = draft.definition(name)
+        own = context.definition(name)
         if own.role.startswith("winograd") or any(reader.name not in members for reader in readers):
             continue
         passed = {}
@@ -99,26 +99,26 @@ def row_chain(draft: Draft, host: str) -> Chain | None:
         # An operand that some rows share is not part of the chain: it would be made again for each.
         shared = (
             len(passed) < len(rows)
-            and any(draft.reuses(r.name) for r in readers)
-            and not _feeds(draft, name)
+            and any(context.reuses(r.name) for r in readers)
+            and not _feeds(context, name)
         )
         if passed and not shared:
             members[name] = passed
             rows = [row for row in rows if row in passed]
-    reductions = [name for name in members if draft.definition(name).reduction]
+    reductions = [name for name in members if context.definition(name).reduction]
     several = len(reductions) > 1
-    across = len(rows) < len(members[host]) and reductions not in ([], [host])
+    across = len(rows) < len(members[consumer]) and reductions not in ([], [consumer])
     return Chain(rows, members) if several or across else None
 
 
-def _feeds(draft: Draft, name: str) -> bool:
+def _feeds(context: RuleContext, name: str) -> bool:
     """Whether a reduction comes before it in the same kernel."""
     stack = [name]
     while stack:
-        definition = draft.definition(stack.pop())
+        definition = context.definition(stack.pop())
         if definition.reduction:
             return True
-        stack += [source for source in definition.reads if draft.is_stage(source)]
+        stack += [source for source in definition.reads if context.is_stage(source)]
     return False
 
 

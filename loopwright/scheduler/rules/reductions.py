@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from loopwright.compute_dag import Axis, Load
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
-from loopwright.loop_state.stage import Site
+from loopwright.loop_state.stage import AttachPoint
 from loopwright.scheduler.rules.blocks import Loops
-from loopwright.scheduler.rules.context import Draft, ceil_div, is_dynamic, long_axes
+from loopwright.scheduler.rules.context import RuleContext, ceil_div, is_dynamic, long_axes
 from loopwright.scheduler.rules.inlining import make_innermost
 from loopwright.scheduler.rules.maps import schedule_pack
 from loopwright.scheduler.rules.register_tiles import Tile, packable, sweeps
@@ -22,7 +22,7 @@ _UNROLLED_SUMS = 120  # multiply-adds in a loop body
 class _Nest(NamedTuple):
     order: list[Axis]  # the reduce axes, outermost first
     depth: int  # the block of the first of them; 0 if it is not cut
-    sites: dict[str, Site | None]  # where an operand can be packed
+    attach_points: dict[str, AttachPoint | None]  # where an operand can be packed
     streaming: str | None  # the innermost reduce loop that is not unrolled
     passes: int  # how often a panel is reused at once
 
@@ -35,44 +35,46 @@ class _Walk(NamedTuple):
 
 
 def tile_reduction(
-    draft: Draft,
+    context: RuleContext,
     name: str,
     tile: Tile,
     inner: Loops,
     extents: Mapping[Axis, int],
-    task: Site | None,
+    task: AttachPoint | None,
 ) -> None:
     """`inner` are its loops within a block of `extents`; `task` is around that block."""
-    definition = draft.definition(name)
+    definition = context.definition(name)
     if tile.vector is None:
         return
-    constants = draft.constants()
+    constants = context.constants()
     loads = definition.loads
     for load in loads:
-        if draft.stride(load, tile.vector) > 1 and load.source.name not in constants:
-            make_innermost(draft, load, tile.vector)
+        if context.stride(load, tile.vector) > 1 and load.source.name not in constants:
+            make_innermost(context, load, tile.vector)
     varying = [load for load in loads if load.source.name not in constants] or loads
-    nest = _arrange(draft, name, tile, inner, extents, _reduce_order(draft, name, tile, varying))
-    nest.sites.update({"root": None} | ({} if task is None else {"task": task}))
-    if not draft.reuses(name) or tile.vector.reduces:
+    nest = _arrange(
+        context, name, tile, inner, extents, _reduce_order(context, name, tile, varying)
+    )
+    nest.attach_points.update({"root": None} | ({} if task is None else {"task": task}))
+    if not context.reuses(name) or tile.vector.reduces:
         return
     for place, load in enumerate(loads):
         if not any(isinstance(var, Axis) for var in load.vars):
             continue
-        if packable(draft, definition, load) and load.source.name in constants:
-            _pack_constant(draft, name, load, tile, nest)
-        elif packable(draft, definition, load):
-            _pack_input(draft, name, place, load, tile, nest, extents)
+        if packable(context, definition, load) and load.source.name in constants:
+            _pack_constant(context, name, load, tile, nest)
+        elif packable(context, definition, load):
+            _pack_input(context, name, place, load, tile, nest, extents)
 
 
-def _reduce_order(draft: Draft, name: str, tile: Tile, varying: list[Load]) -> list[Axis]:
+def _reduce_order(context: RuleContext, name: str, tile: Tile, varying: list[Load]) -> list[Axis]:
     """Innermost is the axis along which the operands that cannot be laid out freely lie closest."""
 
     def distance(axis: Axis) -> int:
-        strides = [stride for load in varying if (stride := draft.stride(load, axis))]
+        strides = [stride for load in varying if (stride := context.stride(load, axis))]
         return -1 if axis is tile.vector else min(strides, default=0)
 
-    order = sorted(long_axes(draft.definition(name).reduce_axes), key=distance, reverse=True)
+    order = sorted(long_axes(context.definition(name).reduce_axes), key=distance, reverse=True)
     if (
         len(order) > 1
         and _overlaps_rows(order[-1], tile, varying)
@@ -92,7 +94,7 @@ def _overlaps_rows(axis: Axis, tile: Tile, loads: list[Load]) -> bool:
 
 
 def _arrange(
-    draft: Draft,
+    context: RuleContext,
     name: str,
     tile: Tile,
     inner: Loops,
@@ -103,41 +105,45 @@ def _arrange(
     assert tile.vector is not None
     loops, registers = dict(inner), []
     if tile.row is not None and tile.rows > 1 and tile.row in loops:
-        registers.append(_cut(draft, name, loops, tile.row, tile.rows))
-    registers.append(_cut(draft, name, loops, tile.vector, tile.width))
+        registers.append(_cut(context, name, loops, tile.row, tile.rows))
+    registers.append(_cut(context, name, loops, tile.vector, tile.width))
     outermost = []
-    if depth := _depth(draft, name, tile, order, extents):
-        within = _cut(draft, name, loops, order[0], depth)
+    if depth := _depth(context, name, tile, order, extents):
+        within = _cut(context, name, loops, order[0], depth)
         outermost, loops[order[0]] = [loops[order[0]]], within
     sums = [loops[axis] for axis in order if axis in loops]
-    unrolled = _unroll(draft, name, tile, sums)
-    walk = _walk(draft, name, tile, loops, extents)
+    unrolled = _unroll(context, name, tile, sums)
+    walk = _walk(context, name, tile, loops, extents)
     units = [loop for axis, loop in loops.items() if axis.reduces and axis not in set(order)]
-    schedule = draft.schedule.reorder(
+    schedule = context.schedule.reorder(
         name, *walk.batch, *units, *outermost, *walk.tiles, *sums, *unrolled, *registers
     )
     for loop in unrolled + registers[:-1]:
         schedule = schedule.unroll(name, loop)
-    draft.schedule = schedule.vectorize(name, registers[-1])
-    sites: dict[str, Site | None] = {"depth": Site(name, outermost[0])} if outermost else {}
+    context.schedule = schedule.vectorize(name, registers[-1])
+    attach_points: dict[str, AttachPoint | None] = (
+        {"depth": AttachPoint(name, outermost[0])} if outermost else {}
+    )
     if walk.panel is not None:
-        sites["panel"] = Site(name, walk.panel)
-    return _Nest(order, depth, sites, sums[-1] if sums else None, walk.passes)
+        attach_points["panel"] = AttachPoint(name, walk.panel)
+    return _Nest(order, depth, attach_points, sums[-1] if sums else None, walk.passes)
 
 
-def _cut(draft: Draft, name: str, loops: Loops, axis: Axis, factor: int) -> str:
+def _cut(context: RuleContext, name: str, loops: Loops, axis: Axis, factor: int) -> str:
     """A loop of at most `factor` steps along an axis; `loops` keeps what is left outside it."""
     whole = loops.pop(axis)
-    if draft.stage(name).bounds()[whole] <= factor:
+    if context.stage(name).bounds()[whole] <= factor:
         return whole
-    draft.schedule = draft.schedule.split(name, whole, factor)
+    context.schedule = context.schedule.split(name, whole, factor)
     loops[axis] = f"{whole}.0"
     return f"{whole}.1"
 
 
-def _walk(draft: Draft, name: str, tile: Tile, loops: Loops, extents: Mapping[Axis, int]) -> _Walk:
+def _walk(
+    context: RuleContext, name: str, tile: Tile, loops: Loops, extents: Mapping[Axis, int]
+) -> _Walk:
     """Either each panel meets all the rows in turn, or each tile of rows meets all the panels."""
-    definition, vector = draft.definition(name), tile.vector
+    definition, vector = context.definition(name), tile.vector
     assert vector is not None
     panels = [load for load in definition.loads if vector in load.vars]
     spatial = [axis for axis in definition.axes if axis in loops and axis is not vector]
@@ -147,21 +153,21 @@ def _walk(draft: Draft, name: str, tile: Tile, loops: Loops, extents: Mapping[Ax
     across = [loops[vector]] if vector in loops and not vector.reduces else []
     down = [loops[axis] for axis in rows]
     batch = [loops[axis] for axis in spatial if axis not in set(rows)]
-    keeps_panel = draft.reuses(name)
+    keeps_panel = context.reuses(name)
     if passes > 1 and across and extents[vector] > tile.width:
-        keeps_panel = draft.about(name).switch("keep_panel", "other", keeps_panel, promising=True)
+        keeps_panel = context.about(name).switch("keep_panel", "other", keeps_panel, promising=True)
     if keeps_panel:
         return _Walk(batch, across + down, across[0] if across else None, passes)
     return _Walk(batch, down + across, None, 1)
 
 
 def _depth(
-    draft: Draft, name: str, tile: Tile, order: list[Axis], extents: Mapping[Axis, int]
+    context: RuleContext, name: str, tile: Tile, order: list[Axis], extents: Mapping[Axis, int]
 ) -> int:
     """Cut the reduction where a panel and its rows would otherwise crowd each other out of L2."""
-    if sweeps(draft, name, tile):
-        return draft.about(name)("swept", "tile", (4, 8, 16, 32), 8, ordered=True, promising=[16])
-    if not order or not draft.reuses(name) or order[0] is tile.vector:
+    if sweeps(context, name, tile):
+        return context.about(name)("swept", "tile", (4, 8, 16, 32), 8, ordered=True, promising=[16])
+    if not order or not context.reuses(name) or order[0] is tile.vector:
         return 0
     extent, terms = extents[order[0]], math.prod(extents[axis] for axis in order)
     if terms < 256:
@@ -171,18 +177,20 @@ def _depth(
     parts = ceil_div(terms, 1024) if terms > 1200 and tile.rows > 1 and len(order) == 1 else 1
     default = ceil_div(extent, parts)
     near_l1 = min(options, key=lambda size: abs(size * terms // extent - 256))
-    depth = draft.about(name)(
+    depth = context.about(name)(
         "depth", "tile", options, default, ordered=True, promising=[near_l1, extent]
     )
     return 0 if depth >= extent else depth
 
 
-def _unroll(draft: Draft, name: str, tile: Tile, sums: list[str]) -> list[str]:
+def _unroll(context: RuleContext, name: str, tile: Tile, sums: list[str]) -> list[str]:
     """Move the reduce loops that are to be unrolled out of `sums`: short ones, or part of one."""
-    definition, decide = draft.definition(name), draft.about(name)
-    bounds = draft.stage(name).bounds()
+    definition, decide = context.definition(name), context.about(name)
+    bounds = context.stage(name).bounds()
     body = (
-        tile.rows * ceil_div(tile.width, draft.lanes(definition)) * max(draft.cost(definition), 1)
+        tile.rows
+        * ceil_div(tile.width, context.lanes(definition))
+        * max(context.cost(definition), 1)
     )
     copies, short = 1.0, 0
     for loop in reversed(sums):
@@ -200,20 +208,22 @@ def _unroll(draft: Draft, name: str, tile: Tile, sums: list[str]) -> list[str]:
     steps = bounds[sums[-1]]
     fitting = [n for n in (2, 4, 8) if n * body <= _UNROLLED_SUMS]
     options = [1, *(n for n in fitting if steps >= 64 or steps % n == 0)]
-    pays = draft.reuses(name) and 16 <= steps < math.inf
+    pays = context.reuses(name) and 16 <= steps < math.inf
     default = max(n for n in options if n <= 4) if pays else 1
     factor = decide("unroll", "unroll", options, default, ordered=True, promising=[1, 4])
     if factor == 1:
         return []
     loop = sums.pop()
-    draft.schedule = draft.schedule.split(name, loop, factor)
+    context.schedule = context.schedule.split(name, loop, factor)
     sums.append(f"{loop}.0")
     return [f"{loop}.1"]
 
 
-def _pack(draft: Draft, name: str, load: Load, axis: Axis | None, block: int, nest: _Nest) -> str:
+def _pack(
+    context: RuleContext, name: str, load: Load, axis: Axis | None, block: int, nest: _Nest
+) -> str:
     """Pack in the order in which the tiles read, in panels `block` wide along `axis`."""
-    definition = draft.definition(name)
+    definition = context.definition(name)
     layout: list[str | tuple[str, int]] = [
         a.name for a in definition.axes if a in load.vars and a is not axis
     ]
@@ -222,9 +232,9 @@ def _pack(draft: Draft, name: str, load: Load, axis: Axis | None, block: int, ne
         layout.append(nest.order[0].name)
         sums[0] = (nest.order[0].name, nest.depth)
     layout += sums if axis is None else [axis.name, *sums, (axis.name, block)]
-    before = set(draft.schedule.stages)
-    draft.schedule = draft.schedule.pack(name, load.source.name, layout)
-    (added,) = set(draft.schedule.stages) - before
+    before = set(context.schedule.stages)
+    context.schedule = context.schedule.pack(name, load.source.name, layout)
+    (added,) = set(context.schedule.stages) - before
     return added
 
 
@@ -233,34 +243,34 @@ def _panel_of(load: Load, tile: Tile) -> tuple[Axis | None, int]:
     return axis, 1 if axis is None else tile.extent(axis)
 
 
-def _pack_constant(draft: Draft, name: str, load: Load, tile: Tile, nest: _Nest) -> None:
-    decide, lanes = draft.about(name), draft.lanes(draft.definition(name))
+def _pack_constant(context: RuleContext, name: str, load: Load, tile: Tile, nest: _Nest) -> None:
+    decide, lanes = context.about(name), context.lanes(context.definition(name))
     axis, block = _panel_of(load, tile)
     if axis is tile.vector and block % (2 * lanes) == 0 and block > 2 * lanes:
         # One row reads each weight once, and memory serves several distant streams faster than one.
         narrow = decide.switch("narrow_panels", "pack", tile.rows == 1, promising=True)
         block = 2 * lanes if narrow else block
-    size = draft.elements(load.source.name) * ITEM_BYTES[load.dtype]
-    packed = _pack(draft, name, load, axis, block, nest)
-    schedule_pack(draft, packed, None)
-    if nest.streaming is not None and size > draft.target.l1_bytes:
+    size = context.elements(load.source.name) * ITEM_BYTES[load.dtype]
+    packed = _pack(context, name, load, axis, block, nest)
+    schedule_pack(context, packed, None)
+    if nest.streaming is not None and size > context.target.l1_bytes:
         reused = nest.passes > 1 or (
             tile.row is not None and is_dynamic(tile.row) and tile.rows > 1
         )
         default = (
             "panel"
-            if reused and axis is tile.vector and size > draft.target.l2_bytes // 2
+            if reused and axis is tile.vector and size > context.target.l2_bytes // 2
             else "none"
         )
         options = ("none", "panel", "1024", "4096")
         how = decide("prefetch", "prefetch", options, default, promising=options[:3])
         if how != "none":
             ahead = 0 if how == "panel" else int(how)
-            draft.schedule = draft.schedule.prefetch(name, packed, nest.streaming, ahead)
+            context.schedule = context.schedule.prefetch(name, packed, nest.streaming, ahead)
 
 
 def _pack_input(
-    draft: Draft,
+    context: RuleContext,
     name: str,
     place: int,
     load: Load,
@@ -269,28 +279,35 @@ def _pack_input(
     extents: Mapping[Axis, int],
 ) -> None:
     axis, block = _panel_of(load, tile)
-    definition = draft.definition(name)
+    definition = context.definition(name)
     if axis is None or block == 1:
         return
     sharing = [a for a in long_axes(definition.axes) if a not in load.vars]
-    passes = math.prod(ceil_div(draft.size(a.extent), tile.extent(a)) for a in sharing)
+    passes = math.prod(ceil_div(context.size(a.extent), tile.extent(a)) for a in sharing)
     default = "none"
     if axis is tile.vector:
-        span = max((draft.stride(load, a) * extents[a] for a in nest.order), default=0)
-        crowded = span * ITEM_BYTES[load.dtype] > draft.target.l1_bytes and passes >= 4
-        ragged = is_dynamic(axis) or draft.size(axis.extent) % draft.lanes(definition) != 0
+        span = max((context.stride(load, a) * extents[a] for a in nest.order), default=0)
+        crowded = span * ITEM_BYTES[load.dtype] > context.target.l1_bytes and passes >= 4
+        ragged = is_dynamic(axis) or context.size(axis.extent) % context.lanes(definition) != 0
         worthwhile = ragged and passes >= (4 if is_dynamic(axis) else 8)
-        if draft.stride(load, axis) > 1 or crowded or worthwhile:
+        if context.stride(load, axis) > 1 or crowded or worthwhile:
             # In a task, it is packed again for each block of the rows that share it.
-            once = all(extents[a] >= draft.size(a.extent) for a in sharing)
-            if once and "panel" in nest.sites and crowded and draft.stride(load, axis) == 1:
+            once = all(extents[a] >= context.size(a.extent) for a in sharing)
+            if (
+                once
+                and "panel" in nest.attach_points
+                and crowded
+                and context.stride(load, axis) == 1
+            ):
                 default = "panel"
             else:
-                local = once or name in draft.chained or draft.stage(name).site is not None
-                default = "task" if local and "task" in nest.sites else "root"
-    options = ["none", *nest.sites]
+                local = (
+                    once or name in context.chained or context.stage(name).attach_point is not None
+                )
+                default = "task" if local and "task" in nest.attach_points else "root"
+    options = ["none", *nest.attach_points]
     likely = ["panel", "task", "none", "root"] if axis is tile.vector else []
-    where = draft.about(name)(f"pack{place}", "pack", options, default, promising=likely)
+    where = context.about(name)(f"pack{place}", "pack", options, default, promising=likely)
     if where != "none":
-        packed = _pack(draft, name, load, axis, block, nest)
-        schedule_pack(draft, packed, nest.sites[where], one_panel=where == "panel")
+        packed = _pack(context, name, load, axis, block, nest)
+        schedule_pack(context, packed, nest.attach_points[where], one_panel=where == "panel")

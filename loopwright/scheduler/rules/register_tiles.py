@@ -17,7 +17,13 @@ from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.loop_state.algorithms.rewrites import slides
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.steps.legality import MAX_TILE_WIDTH
-from loopwright.scheduler.rules.context import TYPICAL_SIZE, Draft, ceil_div, is_dynamic, long_axes
+from loopwright.scheduler.rules.context import (
+    TYPICAL_SIZE,
+    RuleContext,
+    ceil_div,
+    is_dynamic,
+    long_axes,
+)
 from loopwright.scheduler.rules.inlining import movable_dimension
 
 _LATENCY = 4.0
@@ -45,53 +51,55 @@ class _Ranked(NamedTuple):
     tile: Tile
 
 
-def choose_tile(draft: Draft, name: str, extents: Mapping[Axis, int], written: Axis | None) -> Tile:
+def choose_tile(
+    context: RuleContext, name: str, extents: Mapping[Axis, int], written: Axis | None
+) -> Tile:
     """`extents` is what one run covers; along `written`, the result is wanted in order."""
-    definition, decide = draft.definition(name), draft.about(name)
-    layouts = tuple(draft.stage(s).layout for s in definition.reads if draft.is_stage(s))
+    definition, decide = context.definition(name), context.about(name)
+    layouts = tuple(context.stage(s).layout for s in definition.reads if context.is_stage(s))
     key = ("tiles", definition, tuple(extents.values()), written, layouts)
-    ranked = draft.remember(key, lambda: _rank(draft, definition, extents, written))
+    ranked = context.remember(key, lambda: _rank(context, definition, extents, written))
     if not ranked:
         return Tile(None, 1, None, 1)
     best = next(iter(ranked.values()))[0].cycles
     close = [axes for axes, tiles in ranked.items() if tiles[0].cycles < 1.5 * best]
     tiles = ranked[decide("axes", "sketch", ranked, next(iter(ranked)), promising=close[:3])]
-    lanes = draft.lanes(definition)
+    lanes = context.lanes(definition)
     named = {f"{t.rows}x{ceil_div(t.width, lanes)}": t for _, t in tiles}
     default = next(iter(named))
-    if sweeps(draft, name, usual := named[default]):  # a cache line of each row at a time
+    if sweeps(context, name, usual := named[default]):  # a cache line of each row at a time
         default = f"{usual.rows}x2"
         named[default] = usual._replace(width=2 * lanes)
     return named[decide("registers", "tile", named, default, promising=list(named)[:3])]
 
 
-def sweeps(draft: Draft, name: str, tile: Tile) -> bool:
+def sweeps(context: RuleContext, name: str, tile: Tile) -> bool:
     """Whether to reduce a few rows of a large operand at a time, across a wide block.
 
     A tile that walked down all its distant rows would take a sliver of each page, which no
     prefetcher follows. Packing would cure that too, but not for an operand that is read once.
     """
-    definition, vector = draft.definition(name), tile.vector
+    definition, vector = context.definition(name), tile.vector
     reducing, item = long_axes(definition.reduce_axes), ITEM_BYTES[definition.dtype]
     if vector is None or vector.reduces or len(reducing) != 1 or item < 4:
         return False
-    if draft.size(reducing[0].extent) < 64 or draft.size(vector.extent) < 4 * tile.width:
+    if context.size(reducing[0].extent) < 64 or context.size(vector.extent) < 4 * tile.width:
         return False
-    packed = draft.constants() if draft.reuses(name) else set()
+    packed = context.constants() if context.reuses(name) else set()
     sizes = [
-        draft.elements(load.source.name) * item
+        context.elements(load.source.name) * item
         for load in definition.loads
         if load.source.name not in packed
-        and draft.stride(load, vector) == 1
-        and draft.stride(load, reducing[0]) * item >= _DISTANT
+        and context.stride(load, vector) == 1
+        and context.stride(load, reducing[0]) * item >= _DISTANT
         and all(a in load.vars or a.extent.hi <= tile.extent(a) for a in definition.axes)
     ]
-    caches = max(sizes, default=0) / draft.target.l2_bytes
-    return caches > 1 and draft.about(name).switch("sweep", "sketch", caches > _IN_MEMORY, True)
+    caches = max(sizes, default=0) / context.target.l2_bytes
+    return caches > 1 and context.about(name).switch("sweep", "sketch", caches > _IN_MEMORY, True)
 
 
 def _rank(
-    draft: Draft, definition: Definition, extents: Mapping[Axis, int], written: Axis | None
+    context: RuleContext, definition: Definition, extents: Mapping[Axis, int], written: Axis | None
 ) -> dict[str, list[_Ranked]]:
     """The best tiles for each pair of axes, by the pair's positions; best first."""
     places = {axis: place for place, axis in enumerate(definition.all_axes.values())}
@@ -101,12 +109,12 @@ def _rank(
         rows: list[Axis | None] = [axis for axis in spatial[::-1] if axis is not vector]
         for row in rows or [None]:
             label = f"{places[vector]}/{'' if row is None else places[row]}"
-            found[label] = _Model(draft, definition, extents, vector, row, written).best_tiles()
+            found[label] = _Model(context, definition, extents, vector, row, written).best_tiles()
     ordered = sorted(found.items(), key=lambda item: item[1][0].cycles)
     return {label: t for label, t in ordered[:4] if t[0].cycles <= 2.5 * ordered[0][1][0].cycles}
 
 
-def packable(draft: Draft, definition: Definition, load: Load) -> bool:
+def packable(context: RuleContext, definition: Definition, load: Load) -> bool:
     """Whether it is read unconditionally, and a packed copy would be no larger."""
 
     def check() -> bool:
@@ -116,47 +124,47 @@ def packable(draft: Draft, definition: Definition, load: Load) -> bool:
         alone = sum(x.vars == load.vars for x in definition.reads[load.source.name]) == 1
         return alone and not any(i.reads or slides(i) for i in load.args)
 
-    return draft.remember(("packable", definition, load), check)
+    return context.remember(("packable", definition, load), check)
 
 
 class _Model:
     def __init__(
         self,
-        draft: Draft,
+        context: RuleContext,
         definition: Definition,
         extents: Mapping[Axis, int],
         vector: Axis,
         row: Axis | None,
         written: Axis | None,
     ) -> None:
-        self.draft, self.definition, self.extents = draft, definition, extents
+        self.context, self.definition, self.extents = context, definition, extents
         self.vector, self.row = vector, row
-        self.lanes = draft.lanes(definition)
+        self.lanes = context.lanes(definition)
         self.loads = definition.loads
-        self.operations = max(draft.cost(definition), 1) * (
+        self.operations = max(context.cost(definition), 1) * (
             1 if definition.reduction == "sum" else 3
         )
         self.terms = math.prod(extents[axis] for axis in definition.reduce_axes)
         # The core overlaps tiles that are short enough to be in flight together.
         steps = self.terms / (self.lanes if vector.reduces else 1)
         self.latency = _LATENCY if steps > 32 else _LATENCY / 2
-        self.shares_panels = draft.reuses(definition.name)
+        self.shares_panels = context.reuses(definition.name)
         self.penalty = 0.0  # cycles for each point, whatever the tile
         self.load_cycles = {load: self._load_cycles(load) for load in self.loads}
         if written is not None and vector is not written and not vector.reduces:
             self.penalty += _GATHER / self.terms
 
     def _load_cycles(self, load: Load) -> float:
-        draft, stride = self.draft, self.draft.stride(load, self.vector)
+        context, stride = self.context, self.context.stride(load, self.vector)
         if stride <= 1:
             return 0.5
-        can_pack = packable(draft, self.definition, load) and not self.vector.reduces
-        if can_pack and load.source.name in draft.constants():
+        can_pack = packable(context, self.definition, load) and not self.vector.reduces
+        if can_pack and load.source.name in context.constants():
             return 0.5
-        if can_pack or movable_dimension(draft, load, self.vector) is not None:
-            touched = math.prod(draft.size(a.extent) for a in self.extents if a in load.vars)
-            touched = min(touched, draft.elements(load.source.name))
-            self.penalty += _GATHER * touched / draft.points(self.definition)
+        if can_pack or movable_dimension(context, load, self.vector) is not None:
+            touched = math.prod(context.size(a.extent) for a in self.extents if a in load.vars)
+            touched = min(touched, context.elements(load.source.name))
+            self.penalty += _GATHER * touched / context.points(self.definition)
             return 0.5
         return 1.5 if stride == 2 else _GATHER * self.lanes
 
@@ -164,15 +172,17 @@ class _Model:
         """Every number of rows that a last tile can have is compiled, so rows must earn it."""
         assert self.row is not None
         if self.shares_panels and self.vector.reduces:
-            apart = [self.draft.stride(x, self.row) * ITEM_BYTES[x.dtype] for x in self.loads]
+            apart = [self.context.stride(x, self.row) * ITEM_BYTES[x.dtype] for x in self.loads]
             if any(distance and distance % _DISTANT == 0 for distance in apart):
                 return 6  # each row is a stream, and they all compete for the same sets of L1
         if self.shares_panels:
-            return 14 if not is_dynamic(self.row) or self.draft.target.vector_registers > 16 else 8
+            return (
+                14 if not is_dynamic(self.row) or self.context.target.vector_registers > 16 else 8
+            )
         return 1 if self.vector.reduces or is_dynamic(self.row) else 4
 
     def _fitting(self) -> list[Tile]:
-        registers = self.draft.target.vector_registers
+        registers = self.context.target.vector_registers
         most_rows = 1 if self.row is None else int(min(self.row.extent.hi, self._most_rows()))
         if self.row is not None and not is_dynamic(self.row):
             most_rows = min(most_rows, self.extents[self.row])
@@ -189,7 +199,7 @@ class _Model:
     def best_tiles(self) -> list[_Ranked]:
         """The first serves other sizes too; the best for the size aimed at is never far behind."""
         aimed = {axis: self.extents[axis] for axis in (self.vector, self.row) if axis is not None}
-        whole = {a for a, n in aimed.items() if is_dynamic(a) and n == self.draft.size(a.extent)}
+        whole = {a for a, n in aimed.items() if is_dynamic(a) and n == self.context.size(a.extent)}
         typical = {a: max(n, TYPICAL_SIZE) if a in whole else n for a, n in aimed.items()}
         now = {tile: self._cycles(tile, aimed) for tile in self._fitting()}
         blended = {t: math.sqrt(now[t] * self._cycles(t, typical)) + self.penalty for t in now}

@@ -13,7 +13,7 @@ from loopwright.cuda.rules import GPU_RULES
 from loopwright.errors import InputError, ScheduleError
 from loopwright.loop_state import Schedule
 from loopwright.scheduler.rules import RULES
-from loopwright.scheduler.rules.context import Draft
+from loopwright.scheduler.rules.context import RuleContext
 from loopwright.scheduler.rules.decisions import Decider, Decision, Value
 from loopwright.scheduler.rules.winograd_safety import may_use_winograd
 from loopwright.target import CudaTarget, Target
@@ -82,7 +82,7 @@ class Space:
     def realize(self, values: Mapping[str, Value], rng: random.Random | None = None) -> Candidate:
         """Run the rules. A decision that `values` leaves open is random, or else the default."""
         decider = Decider(values, rng)
-        draft = Draft(
+        context = RuleContext(
             Schedule(self.dag),
             self.target,
             self.threads,
@@ -92,11 +92,11 @@ class Space:
             self._memo,
         )
         for name, user_rule in _user_rules.items():
-            _offer(draft, name, user_rule)
+            _offer(context, name, user_rule)
         for rule in GPU_RULES if isinstance(self.target, CudaTarget) else RULES:
-            rule(draft)
+            rule(context)
         origin = {name: decision.value for name, decision in decider.made.items()}
-        return Candidate(draft.schedule._with_origin(origin), decider.made)
+        return Candidate(context.schedule._with_origin(origin), decider.made)
 
     def sketches(self) -> list[Candidate]:
         """The default of each structure: every combination of the "sketch" decisions."""
@@ -127,24 +127,24 @@ class Space:
                 found.append(candidate)
 
 
-def _offer(draft: Draft, name: str, rule: UserRule) -> None:
-    for place, stage in reversed(list(enumerate(draft.schedule.stages))):
-        if stage not in draft.schedule.stages:
+def _offer(context: RuleContext, name: str, rule: UserRule) -> None:
+    for place, stage in reversed(list(enumerate(context.schedule.stages))):
+        if stage not in context.schedule.stages:
             continue
-        decide = draft.decider.about(f"{name}{place}")
-        before = dict(draft.decider.made)
+        decide = context.decider.about(f"{name}{place}")
+        before = dict(context.decider.made)
 
         def choose(what: str, options: list[Any], decide: Any = decide) -> Any:
             if not (listed := list(options)):
                 raise InputError(f"rule {name} offers no options for {what!r}")
             return listed[decide(f"choice.{what}", "other", range(len(listed)), 0)]
 
-        result = rule(draft.schedule, stage, choose)
+        result = rule(context.schedule, stage, choose)
         if result is not None and (
-            not isinstance(result, Schedule) or result.dag is not draft.schedule.dag
+            not isinstance(result, Schedule) or result.dag is not context.schedule.dag
         ):
             raise InputError(f"rule {name} must return the schedule with steps added, or None")
-        chosen, draft.decider.made = draft.decider.made, before
+        chosen, context.decider.made = context.decider.made, before
         if result is not None and decide("apply", "sketch", (False, True), False, promising=[True]):
-            draft.decider.made |= chosen
-            draft.schedule = result
+            context.decider.made |= chosen
+            context.schedule = result

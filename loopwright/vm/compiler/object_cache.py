@@ -28,7 +28,7 @@ MAX_BYTES = 256 << 20
 
 _SUFFIX = ".lwobj"
 _DIGEST_BYTES = 32
-_CODE_GENERATOR = ("compute_dag", "loop_state", "lowering", "target", "vm")
+_CODE_GENERATOR = ("compute_dag", "cuda", "loop_state", "lowering", "script", "target", "vm")
 _PACKAGE = Path(__file__).parents[2]
 
 

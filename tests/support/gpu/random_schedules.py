@@ -26,7 +26,7 @@ def serial_steps(schedule):
         own = nest[name]
         loops = own.loops if last is None else own.loops[: own.stage.place_of(last) + 1]
         count = math.prod(loop.extent for loop in loops if loop.kind not in ("block", "thread"))
-        return count * (steps(*own.stage.site) if own.stage.site else 1)
+        return count * (steps(*own.stage.attach_point) if own.stage.attach_point else 1)
 
     return sum(map(steps, nest))
 

@@ -25,7 +25,7 @@ from suite import CASES, random_feeds
 
 import loopwright as lw
 from loopwright.system.timing_lock import machine_lock
-from loopwright.tools.bench import OURS, Contender, Match
+from loopwright.tools.bench import OURS, EngineProcess, Match
 
 NAMES = ["matmul_1024", "dense_gelu_128x768x3072", "conv3x3_64_at_56"]
 PEER = Path(__file__).with_name("tvm_peer.py")
@@ -54,14 +54,14 @@ def compare(name: str, folder: Path, args, report: Report) -> None:
     compiled = lw.compile(file, records=args.records, threads=args.threads)
     with (
         Match(file, {OURS: compiled}, args.peers, args.threads) as match,
-        Contender(str(PEER), library, args.threads, python=args.python) as tvm,
+        EngineProcess(str(PEER), library, args.threads, python=args.python) as tvm,
     ):
-        match.contenders["tvm"] = tvm
+        match.engines["tvm"] = tvm
         outcome = match.play(random_feeds(model), rounds=args.rounds, seconds=args.turn)
     speedup = outcome.timings.speedup(OURS, "tvm")
     cells = {
         "case": name,
-        **{who: milliseconds(outcome.timings.seconds(who)) for who in match.contenders},
+        **{who: milliseconds(outcome.timings.seconds(who)) for who in match.engines},
         "our tuning": f"{ours.trials} trials in {ours.seconds:.1f} s",
         "TVM's tuning": f"{facts['trials']} trials in {facts['seconds']:.0f} s",
         "against TVM": f"{speedup:.2f}x {verdict(speedup >= 1)}",

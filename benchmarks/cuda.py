@@ -25,7 +25,7 @@ from loopwright.cuda.timing import GpuBench
 from loopwright.runtime.library import why_unrunnable
 from loopwright.scheduler.measure import binary
 from loopwright.scheduler.measure.bench import Problem
-from loopwright.scheduler.measure.timing import Rules
+from loopwright.scheduler.measure.timing import TimingLimits
 from loopwright.target import resolve_target
 
 SIDE, ROWS, WIDTH = 4096, 8192, 1024
@@ -93,15 +93,17 @@ def ours_by_events(module, args):
     schedule = lw.build(task.dag, target="cuda", records=records_of(args)).schedule
     code = binary.build(task.dag.to_json(), schedule.to_json(), resolve_target("cuda"))
     bench = GpuBench(Problem(task.dag.to_json(), (), 1))
-    return lambda turn: bench.race([code], Rules(turn)).seconds
+    return lambda turn: bench.time_interleaved([code], TimingLimits(turn)).seconds
 
 
-def race_calls(torch, report, args, case, bar, ours, theirs):
-    race(report, args, f"{case}, whole call", bar, by_clock(torch, ours), by_clock(torch, theirs))
+def compare_calls(torch, report, args, case, bar, ours, theirs):
+    compare(
+        report, args, f"{case}, whole call", bar, by_clock(torch, ours), by_clock(torch, theirs)
+    )
     require_same(torch, ours(), theirs(), case)  # last, so that it is a replay that is checked
 
 
-def race(report, args, case, bar, *timers):
+def compare(report, args, case, bar, *timers):
     rounds = [[timer(args.turn) for timer in timers] for _ in range(args.rounds)]
     speed = statistics.median(b / a for a, b in rounds)
     times = (reporting.milliseconds(statistics.median(side)) for side in zip(*rounds, strict=True))
@@ -130,9 +132,9 @@ def run_operator(torch, report, args, name):
     model = tuned(module := g.trace(ours, *map(g.TensorType, shapes)), args)
     operands = [torch.randn(shape, device="cuda") for shape in shapes]
     case, peer = f"{name} {shapes[0]}", partial(theirs, *operands)
-    race_calls(torch, report, args, case, bar, lambda: model.run(operands)[0], peer)
+    compare_calls(torch, report, args, case, bar, lambda: model.run(operands)[0], peer)
     timers = ours_by_events(module, args), theirs_by_events(torch, peer)
-    race(report, args, f"{case}, on the device", bar, *timers)
+    compare(report, args, f"{case}, on the device", bar, *timers)
 
 
 def run_minilm(torch, report, args, folder):
@@ -147,7 +149,7 @@ def run_minilm(torch, report, args, folder):
         return lambda: model.run(feeds)[0], lambda: peer(**feeds).last_hidden_state
 
     for length in TIMED_LENGTHS:
-        race_calls(torch, report, args, f"MiniLM, {length} tokens", 1.5, *calls(1, length))
+        compare_calls(torch, report, args, f"MiniLM, {length} tokens", 1.5, *calls(1, length))
     for batch, length in [*((1, n) for n in range(1, LONGEST + 1)), (3, 37), (8, 128)]:
         ours, theirs = calls(batch, length)
         require_same(torch, ours(), theirs(), f"MiniLM, {batch} x {length} tokens")

@@ -48,11 +48,11 @@ STRATEGIES = {"full": "full search", "no_model": "without the model", "random": 
 
 
 def bests_by_trials(dag, strategy, seed, marks, threads):
-    """The leader when each number of trials had been spent."""
-    leaders = {}
+    """The best when each number of trials had been spent."""
+    bests = {}
 
     def watch(result):
-        leaders[result.trials] = result.schedule
+        bests[result.trials] = result.schedule
 
     options = {"seed": seed, "strategy": strategy}
     with (
@@ -60,7 +60,7 @@ def bests_by_trials(dag, strategy, seed, marks, threads):
         Tuner([Task.of(dag, [{}])], store, host_target(), threads, **options) as tuner,
     ):
         note(f"{strategy}, seed {seed}: {tuner.run(trials=marks[-1], progress=watch)}")
-    return [leaders[max(spent for spent in leaders if spent <= mark)] for mark in marks]
+    return [bests[max(spent for spent in bests if spent <= mark)] for mark in marks]
 
 
 def median_and_range(speeds):

@@ -40,7 +40,7 @@ from report import (
 from zoo import LANGUAGE_MODELS, QUANTIZED, ZOO, Entry, continuation, greedy, locate, sentence
 
 import loopwright as lw
-from loopwright.tools.bench import OURS, Contender, Match, relative_error, replay_traffic
+from loopwright.tools.bench import OURS, EngineProcess, Match, relative_error, replay_traffic
 
 ENTRIES = ZOO | QUANTIZED | LANGUAGE_MODELS
 TOLERANCE = 1e-4
@@ -96,7 +96,7 @@ def agreement(subject, args, folder):
     if subject.entry.cuts is not None:
         yield from layer_by_layer(subject, args, cases)
         return
-    with Contender("onnxruntime", subject.file, args.threads) as reference:
+    with EngineProcess("onnxruntime", subject.file, args.threads) as reference:
         expected = outputs_of(reference, cases)
         if subject.name.startswith("distilgpt2"):
             runs = subject.best.run, lambda feeds: outputs_of(reference, [feeds])[0]
@@ -140,9 +140,9 @@ def layer_by_layer(subject, args, cases):
             yield check(subject, what, f"{error:.1e}", f"{bar:g}", error <= bar)
 
 
-def outputs_of(contender, cases):
-    contender.feed(cases)
-    return [contender.outputs(case) for case in range(len(cases))]
+def outputs_of(process, cases):
+    process.feed(cases)
+    return [process.outputs(case) for case in range(len(cases))]
 
 
 def startup(subject, args, folder):
@@ -170,11 +170,11 @@ def startup(subject, args, folder):
     loads, peaks = {OURS: [], "onnxruntime": []}, {}
     for _ in range(3):
         for engine, file in ((OURS, saved), ("onnxruntime", subject.file)):
-            with Contender(engine, file, args.threads) as contender:
-                contender.feed([subject.entry.feeds(*sizes)])
-                contender.once([0] * 5)
-                loads[engine].append(contender.load_seconds)
-                peaks[engine] = contender.peak_bytes() / 1e6
+            with EngineProcess(engine, file, args.threads) as process:
+                process.feed([subject.entry.feeds(*sizes)])
+                process.once([0] * 5)
+                loads[engine].append(process.load_seconds)
+                peaks[engine] = process.peak_bytes() / 1e6
     ours, theirs = (statistics.median(times) * 1e3 for times in loads.values())
     yield check(subject, "loading", f"{ours:.0f} ms", f"onnxruntime {theirs:.0f} ms", ours < theirs)
     ours, theirs = peaks.values()
@@ -197,7 +197,7 @@ def serving(subject, args, folder):
 
     with Match(subject.file, {OURS: subject.best}, args.peers, args.threads) as match:
         match.feed([sentence(*sizes) for sizes in traffic(args.requests)])
-        times = replay_traffic(match.contenders, range(args.requests))
+        times = replay_traffic(match.engines, range(args.requests))
     rival = min(args.peers, key=lambda name: sum(times[name]))
     total = sum(times[rival]) / sum(times[OURS])
     typical = statistics.median(b / a for a, b in zip(times[OURS], times[rival], strict=True))

@@ -30,7 +30,7 @@ def add_timing_flags(parser: argparse.ArgumentParser, seconds: float, turn: floa
     add("--records", help="where tuning resumes from and writes to (default: a temporary file)")
     add("--threads", type=int, default=min(2, default_threads()))
     add("--peers", nargs="+", choices=PEERS, default=installed_peers())
-    add("--rounds", type=int, default=9, help="how often each contender gets a turn")
+    add("--rounds", type=int, default=9, help="how often each engine gets a turn")
     add("--turn", type=float, default=turn, help="seconds in a turn")
 
 

@@ -18,7 +18,7 @@ from sklearn.model_selection import GroupKFold
 
 from loopwright.records import open_records
 from loopwright.scheduler.cost_model import model as cost_model
-from loopwright.scheduler.search.task_state import Setting, Standing
+from loopwright.scheduler.search.task_state import Setting, SizeState
 from loopwright.scheduler.task import Task
 from loopwright.scheduler.tuner import Tuner
 from loopwright.target import default_threads, host_target, resolve_target
@@ -80,8 +80,8 @@ def dataset(store):
         timed = [record for record in records.values() if math.isfinite(record.cost)]
         if len(timed) >= MIN_ROWS:
             task = Task.of(store.workload(key), [timed[0].dims])
-            standing = Standing(task, 0, Setting(resolve_target(target), threads))
-            rows += [standing.features(record.replay(task.dag)) for record in timed]
+            size = SizeState(task, 0, Setting(resolve_target(target), threads))
+            rows += [size.features(record.replay(task.dag)) for record in timed]
             speeds += list(cost_model.relative_speeds([record.cost for record in timed]))
             groups += [key] * len(timed)
     if len(set(groups)) < 2:

@@ -17,7 +17,7 @@ from report import Report, choose, milliseconds, parser_for, verdict, workspace
 import loopwright as lw
 from loopwright.scheduler.cost_model.model import CostModel
 from loopwright.scheduler.rules.space import Space
-from loopwright.scheduler.search.task_state import Setting, Standing
+from loopwright.scheduler.search.task_state import Setting, SizeState
 from loopwright.scheduler.task import Task
 from loopwright.system.timing_lock import machine_lock
 from loopwright.target import default_threads, host_target
@@ -55,10 +55,10 @@ def scoring_rates(threads):
     """Scoring is features and prediction, by a model that has been trained."""
     dag, model, rng = matmul(256, 256, 256), CostModel(), random.Random(0)
     schedules = lw.sample_schedules(dag, 500, threads=threads)
-    standing = Standing(Task.of(dag, [{}]), 0, Setting(host_target(), threads))
+    size = SizeState(Task.of(dag, [{}]), 0, Setting(host_target(), threads))
 
     def rows_of(some):
-        return [standing.features(schedule) for schedule in some]
+        return [size.features(schedule) for schedule in some]
 
     for row in rows_of(schedules[:100]):
         model.observe("matmul", row, rng.uniform(1, 10))

@@ -1,4 +1,4 @@
-"""TVM MetaSchedule as a contender. It runs in TVM's own environment; see against_tvm.py.
+"""TVM MetaSchedule as an engine. It runs in TVM's own environment; see against_tvm.py.
 
 As a script it tunes one ONNX file and saves a library, which `open_model` then loads.
 """

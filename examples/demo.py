@@ -75,7 +75,7 @@ def main(folder: Path, seconds: float | None, offline: bool) -> None:
             outcome = match.play(
                 feeds_for(tuned, length), rounds=7, seconds=min(seconds / 300, 0.2)
             )
-            times = [duration(outcome.timings.seconds(name)) for name in match.contenders]
+            times = [duration(outcome.timings.seconds(name)) for name in match.engines]
             speed, error = outcome.speedup("tuned"), outcome.errors["tuned"]
             rows.append([length, *times, f"{speed:.2f}x", f"{error:.1e}"])
             worst = max(worst, error)

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from loopwright.api.compile_pool import build_all
 from loopwright.api.model_cache import Evidence, ModelEntry, WatchedStore
 from loopwright.api.model_sizes import scenarios
 from loopwright.api.origin import Origin
@@ -29,6 +28,7 @@ from loopwright.system.forking import postponing_fork
 from loopwright.system.memory import release_heap, release_llvm
 from loopwright.target import Target, host_target, resolve_target, resolve_threads
 from loopwright.target.cuda import CudaTarget
+from loopwright.vm.compiler.compile_pool import build_all
 from loopwright.vm.compiler.object_cache import ObjectCache
 from loopwright.vm.compiler.program import compile_program
 from loopwright.vm.interpreter.executor import DebugExecutor

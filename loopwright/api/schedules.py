@@ -131,15 +131,17 @@ def _time(
 ) -> list[tuple[float, float, int]]:
     from loopwright.scheduler.measure.bench import Problem
     from loopwright.scheduler.measure.measurer import dag_json, unhurried_seconds
-    from loopwright.scheduler.measure.timing import Rules
+    from loopwright.scheduler.measure.timing import TimingLimits
 
     problem = Problem(dag_json(task.dag), sizes, threads)
     expected = unhurried_seconds(task.flops(sizes))
     for place, binary in enumerate(binaries):
         _result(measurer.check(problem, binary, expected), f"schedule {place}")
-    raced = measurer.race(problem, binaries, Rules(seconds, drop_losers=False), expected)
+    timings = measurer.time_interleaved(
+        problem, binaries, TimingLimits(seconds, drop_losers=False), expected
+    )
     rows = []
-    for samples in _result(raced, "timing the schedules").samples:
+    for samples in _result(timings, "timing the schedules").samples:
         low, middle, high = map(float, np.percentile(samples, [25, 50, 75]))
         rows.append((middle, (high - low) / middle if middle else math.inf, len(samples)))
     return rows

@@ -62,7 +62,7 @@ def bench(
         facts = {"target": compiled.target.name, "threads": compiled.threads}
         emit_json(facts | {"kernels": len(compiled.kernels), "tuned": tuned, "cases": cases})
         return
-    headers = ["sizes", *(f">{name}" for name in match.contenders)]
+    headers = ["sizes", *(f">{name}" for name in match.engines)]
     headers += [">speedup", ">quartiles", ">error"] * bool(peers)
     emit_table(headers, [[sizes(at) or "fixed", *_cells(outcome)] for at, outcome in results])
 

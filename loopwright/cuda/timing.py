@@ -14,7 +14,7 @@ from loopwright.errors import InternalError
 from loopwright.runtime.buffers import Guarded
 from loopwright.scheduler.measure.bench import Bench
 from loopwright.scheduler.measure.binary import Binary
-from loopwright.scheduler.measure.timing import Rules, Timings, run_race
+from loopwright.scheduler.measure.timing import TimingLimits, Timings, interleave
 
 _GUARD_BYTES = 4096
 _POISON = 0xFF  # NaN in every float type
@@ -101,11 +101,11 @@ class GpuBench(Bench):
                 device.driver.download(array, output.address)
         return results
 
-    def race(self, binaries: Sequence[Binary], rules: Rules) -> Timings:
+    def time_interleaved(self, binaries: Sequence[Binary], limits: TimingLimits) -> Timings:
         with the_device().turn():
             outputs = [_Guarded(guarded.array.nbytes) for guarded in self._outputs]
             calls = [self._call(binary, outputs) for binary in binaries]
-            timings = run_race(calls, rules)
+            timings = interleave(calls, limits)
             for call in calls:
                 call.require_intact()
         return timings

@@ -15,8 +15,8 @@ def refuted(records: Iterable[Record]) -> set[Record]:
 def ranked(records: Iterable[Record]) -> list[Record]:
     """The records that may be a best, by slot, and in each slot the best first."""
     listed = list(records)
-    standing = {record for record in listed if record.is_trusted} - refuted(listed)
-    return sorted(standing, key=lambda record: (record.slot, record.rank))
+    trusted = {record for record in listed if record.is_trusted} - refuted(listed)
+    return sorted(trusted, key=lambda record: (record.slot, record.rank))
 
 
 def bests_of(records: Iterable[Record]) -> list[Record]:

@@ -299,8 +299,8 @@ def _rank_again(connection: sa.Connection, keys: list[str]) -> None:
     for key in keys:
         relevant = (records.c.tier <= _LAST_TRUSTED) | _REFUTING
         found = connection.execute(_RECORDS.where(records.c.workload_key == key, relevant))
-        leaders = bests_of(map(schema.from_row, found.mappings()))
-        _offer(connection, [schema.to_row(record, origin="") for record in leaders])
+        winners = bests_of(map(schema.from_row, found.mappings()))
+        _offer(connection, [schema.to_row(record, origin="") for record in winners])
 
 
 def _insert_dags(connection: sa.Connection, pairs: list[tuple[str, str]]) -> None:
@@ -316,11 +316,11 @@ def _offer(connection: sa.Connection, rows: Iterable[Row]) -> None:
     """Make each trusted row the best of its slot, where it outranks the one that is."""
     trusted = [row for row in rows if row["tier"] <= _LAST_TRUSTED]
     trusted.sort(key=lambda row: [row[name] for name in RANK], reverse=True)
-    leaders = {tuple(row[name] for name in SLOT): row for row in trusted}
+    winners = {tuple(row[name] for name in SLOT): row for row in trusted}
     values = [
         {name: row[name] for name in SLOT + RANK}
         | {"volume": volume(schema.parse_sizes(row["sizes"]))}
-        for row in leaders.values()
+        for row in winners.values()
     ]
     if values:
         insert = _upsert(connection, bests)

@@ -18,9 +18,9 @@ from loopwright.scheduler.cost_model.model import CostModel
 from loopwright.scheduler.measure.measurer import Measurer, as_error
 from loopwright.scheduler.search import task_scheduler
 from loopwright.scheduler.search.budget import Budget, OutOfBudget
-from loopwright.scheduler.search.evaluator import FINALISTS, Referee, heat_size
-from loopwright.scheduler.search.policy import Explorer, Strategy
-from loopwright.scheduler.search.task_state import Ledger, Setting
+from loopwright.scheduler.search.evaluator import FINALISTS, Evaluator, batch_size
+from loopwright.scheduler.search.policy import SearchPolicy, Strategy
+from loopwright.scheduler.search.task_state import Setting, TaskState
 from loopwright.scheduler.task import Progress, Stop, Task, TuneResult
 from loopwright.system.processes import Failure
 from loopwright.system.timing_lock import machine_lock
@@ -37,7 +37,7 @@ _VERIFY_SHARE = 0.25  # of the time, to time the stored bests before the search 
 _CONFIRM_SHARE = 0.1  # of the time
 _CONFIRM_SECONDS = 2.0  # the most that one kernel at one size gets
 _CLOSING_SHARE = 0.2  # of the search, for coordinate descent
-_PLAY_OFF_TRIALS = 64
+_REMEASURE_TRIALS = 64
 _OVERRUN = 0.06  # of the time, to finish confirming
 _INTERRUPTED_SECONDS = 3.0
 _UNHURRIED_SECONDS = 30.0
@@ -68,16 +68,16 @@ class Tuner:
         self._store, self._setting = store, Setting(target, threads, winograd)
         self._measurer = measurer or Measurer(target, threads)
         self._model = CostModel(seed, pretrained=pretrained, call=self._measurer.call)
-        self._ledgers = [Ledger(task, self._setting, self._model) for task in tasks]
+        self._states = [TaskState(task, self._setting, self._model) for task in tasks]
         starts = _starts_by_task(tasks, initial, winograd)
         recorded = cache(store.bests)
-        self._explorers = {
-            ledger: Explorer(
-                ledger, random.Random(f"{seed} {i}"), starts[i], recorded, self._ledgers, strategy
+        self._policies = {
+            state: SearchPolicy(
+                state, random.Random(f"{seed} {i}"), starts[i], recorded, self._states, strategy
             )
-            for i, ledger in enumerate(self._ledgers)
+            for i, state in enumerate(self._states)
         }
-        self._referee = Referee(self._measurer, store, origin)
+        self._evaluator = Evaluator(self._measurer, store, origin)
         self._waited: tuple[str, ...] = ()
 
     def __enter__(self) -> Self:
@@ -96,7 +96,7 @@ class Tuner:
         candidates = [x for x in self._chosen(among) if task_scheduler.is_open(x, patient=False)]
         if not candidates:
             return None
-        return self._ledgers.index(task_scheduler.most_promising(self._ledgers, candidates))
+        return self._states.index(task_scheduler.most_promising(self._states, candidates))
 
     def run(
         self,
@@ -112,7 +112,7 @@ class Tuner:
     def spend(
         self, budget: Budget, among: Sequence[int] | None = None, progress: Progress | None = None
     ) -> TuneResult:
-        ledgers, before = self._chosen(among), self._trials()
+        states, before = self._chosen(among), self._trials()
 
         def report(stopped: Stop = "running") -> TuneResult:
             result = self._result(self._trials() - before, budget.elapsed, stopped)
@@ -120,56 +120,58 @@ class Tuner:
                 progress(result)
             return result
 
-        self._reread(ledgers)
+        self._reread(states)
         try:
-            stopped = self._search(ledgers, budget, report)
+            stopped = self._search(states, budget, report)
             if stopped == "cancelled":
-                self._confirm_briefly(ledgers)
+                self._confirm_briefly(states)
             else:
-                self._confirm(ledgers, budget)
+                self._confirm(states, budget)
         except KeyboardInterrupt:
-            self._referee.save()
-            self._confirm_briefly(ledgers)
+            self._evaluator.save()
+            self._confirm_briefly(states)
             raise
         finally:
-            self._referee.save()
-        if stopped != "cancelled" and not any(ledger.has_best for ledger in self._ledgers):
-            self._raise_first_failure(ledgers)
+            self._evaluator.save()
+        if stopped != "cancelled" and not any(state.has_best for state in self._states):
+            self._raise_first_failure(states)
         return report(stopped)
 
-    def _search(self, ledgers: list[Ledger], budget: Budget, report: Callable[[], object]) -> Stop:
+    def _search(
+        self, states: list[TaskState], budget: Budget, report: Callable[[], object]
+    ) -> Stop:
         before = self._trials()
         try:
-            self._verify(ledgers, budget)
+            self._verify(states, budget)
             while (trials_left := budget.trials - (self._trials() - before)) > 0:
                 candidates = [
-                    x for x in ledgers if task_scheduler.is_open(x, budget.trials < math.inf)
+                    x for x in states if task_scheduler.is_open(x, budget.trials < math.inf)
                 ]
                 if not candidates:
-                    return "exhausted" if all(x.exhausted for x in ledgers) else "converged"
-                reserve = self._reserve(ledgers, budget)
+                    return "exhausted" if all(x.exhausted for x in states) else "converged"
+                reserve = self._reserve(states, budget)
                 budget.check(reserve)
                 # A measurement that is under way may use up part of the reserve.
                 with self._machine(budget, reserve / 3):
                     self._batch(candidates, budget, trials_left, reserve)
-                self._referee.save()
+                self._evaluator.save()
                 report()
         except OutOfBudget as stop:
             return stop.reason
         return "trials"
 
-    def _verify(self, ledgers: list[Ledger], budget: Budget) -> None:
+    def _verify(self, states: list[TaskState], budget: Budget) -> None:
         """A kernel whose stored time is far too short would never seem worth a trial."""
 
-        def claimed_rate(ledger: Ledger) -> float:
-            claims = [(s, s.unverified) for s in ledger.standings]
+        def claimed_rate(state: TaskState) -> float:
+            claims = [(s, s.unverified) for s in state.size_states]
             return max(((s.flops + 1) / claim.cost for s, claim in claims if claim), default=0.0)
 
-        for ledger in sorted(filter(claimed_rate, ledgers), key=claimed_rate, reverse=True):
+        for state in sorted(filter(claimed_rate, states), key=claimed_rate, reverse=True):
             with self._machine(budget, 0):
                 budget.check(0)
-                self._referee.prepare(ledger)
-            self._referee.save()
+                self._evaluator.prepare(state)
+            self._evaluator.save()
             if budget.elapsed > _VERIFY_SHARE * budget.seconds:
                 return
 
@@ -188,30 +190,30 @@ class Tuner:
             yield
 
     def _batch(
-        self, candidates: list[Ledger], budget: Budget, trials_left: float, reserve: float
+        self, candidates: list[TaskState], budget: Budget, trials_left: float, reserve: float
     ) -> None:
         start = time.monotonic()
         jobs = self._propose(candidates, budget, trials_left, reserve)
         schedules = [schedule for own in jobs.values() for schedule in own]
         binaries = iter(self._measurer.compile(schedules, impatient=True))
         shared = (time.monotonic() - start) / max(len(schedules), 1)
-        for ledger, own in jobs.items():
+        for state, own in jobs.items():
             waiting = [(schedule, next(binaries)) for schedule in own]
-            ledger.seconds += shared * len(own)
+            state.seconds += shared * len(own)
             while waiting:
-                budget.check(reserve if ledger.has_best else 0)
-                start, played = time.monotonic(), ledger.trials // _PLAY_OFF_TRIALS
-                self._referee.prepare(ledger)
-                size = heat_size(ledger)
-                heat, waiting = waiting[:size], waiting[size:]
-                self._referee.judge(ledger, heat)
-                if ledger.trials // _PLAY_OFF_TRIALS > played and budget.left > 2 * reserve:
-                    self._referee.play_off(ledger, min(0.3, reserve / 3))
-                ledger.seconds += time.monotonic() - start
+                budget.check(reserve if state.has_best else 0)
+                start, before = time.monotonic(), state.trials // _REMEASURE_TRIALS
+                self._evaluator.prepare(state)
+                count = batch_size(state)
+                batch, waiting = waiting[:count], waiting[count:]
+                self._evaluator.evaluate(state, batch)
+                if state.trials // _REMEASURE_TRIALS > before and budget.left > 2 * reserve:
+                    self._evaluator.remeasure(state, min(0.3, reserve / 3))
+                state.seconds += time.monotonic() - start
 
     def _propose(
-        self, candidates: list[Ledger], budget: Budget, trials_left: float, reserve: float
-    ) -> dict[Ledger, list[Schedule]]:
+        self, candidates: list[TaskState], budget: Budget, trials_left: float, reserve: float
+    ) -> dict[TaskState, list[Schedule]]:
         seconds_left = budget.left - reserve
         options = {
             "closing": budget.share_left(trials_left, reserve) < _CLOSING_SHARE,
@@ -220,96 +222,98 @@ class Tuner:
         worthwhile = seconds_left > _MODEL_NEEDS[0] and trials_left > _MODEL_NEEDS[1]
         model = self._model if worthwhile or self._model.is_loaded else None
         jobs = {}
-        for ledger, count in self._allot(candidates, seconds_left, trials_left).items():
-            self._referee.prepare(ledger)
-            schedules = self._explorers[ledger].propose(count, model, **options)
+        for state, count in self._allot(candidates, seconds_left, trials_left).items():
+            self._evaluator.prepare(state)
+            schedules = self._policies[state].propose(count, model, **options)
             if not schedules:
-                ledger.exhausted = True
-                ledger.failure = ledger.failure or _NO_SCHEDULE
-            jobs[ledger] = schedules
+                state.exhausted = True
+                state.failure = state.failure or _NO_SCHEDULE
+            jobs[state] = schedules
         return jobs
 
-    def _allot(self, candidates: list[Ledger], seconds: float, trials: float) -> dict[Ledger, int]:
+    def _allot(
+        self, candidates: list[TaskState], seconds: float, trials: float
+    ) -> dict[TaskState, int]:
         """How many trials each kernel gets in the next batch."""
         cores = self._measurer.cores
         if untimed := [x for x in candidates if not x.has_best and not x.trials]:
             # One each, so that every kernel has a record as soon as can be.
             untimed.sort(key=task_scheduler.total_flops, reverse=True)
             return dict.fromkeys(untimed[: int(min(2 * cores, trials))], 1)
-        ledger = task_scheduler.most_promising(self._ledgers, candidates)
-        each = ledger.seconds / ledger.trials if ledger.trials > 1 else _USUAL_TRIAL_SECONDS
-        return {ledger: int(min(_BATCH_PER_CORE * cores, max(seconds / each, cores), trials))}
+        state = task_scheduler.most_promising(self._states, candidates)
+        each = state.seconds / state.trials if state.trials > 1 else _USUAL_TRIAL_SECONDS
+        return {state: int(min(_BATCH_PER_CORE * cores, max(seconds / each, cores), trials))}
 
-    def _reserve(self, ledgers: Sequence[Ledger], budget: Budget) -> float:
+    def _reserve(self, states: Sequence[TaskState], budget: Budget) -> float:
         """The seconds to keep for confirming."""
-        standings = [s for x in ledgers if x.unconfirmed for s in x.standings]
-        least = sum(0.02 + 6 * FINALISTS * (s.best_seconds or 0) for s in standings)
-        wanted = min(_CONFIRM_SHARE * budget.seconds, _CONFIRM_SECONDS * len(standings))
+        size_states = [s for x in states if x.unconfirmed for s in x.size_states]
+        least = sum(0.02 + 6 * FINALISTS * (s.best_seconds or 0) for s in size_states)
+        wanted = min(_CONFIRM_SHARE * budget.seconds, _CONFIRM_SECONDS * len(size_states))
         return min(max(least, wanted), budget.seconds / 4)
 
     def _confirm(
-        self, ledgers: Sequence[Ledger], budget: Budget, finalists: int = FINALISTS
+        self, states: Sequence[TaskState], budget: Budget, finalists: int = FINALISTS
     ) -> None:
         """The kernels that matter most go first, and get the most time."""
-        shares = task_scheduler.shares(self._ledgers)
-        weights = {x: sum(shares[s] for s in x.standings) + 1e-3 for x in ledgers if x.unconfirmed}
+        shares = task_scheduler.shares(self._states)
+        weights = {x: sum(shares[s] for s in x.size_states) + 1e-3 for x in states if x.unconfirmed}
         # With no time limit, a short search is not followed by a long confirmation.
         spare = min(budget.left, max(_CONFIRM_SHARE * budget.elapsed, 0.3))
         spare = spare if budget.left > 2 * spare else budget.left
         deadline = time.monotonic() + spare
-        with contextlib.suppress(OutOfBudget):  # the leaders are stored as checked already
-            for ledger in sorted(weights, key=weights.__getitem__, reverse=True):
-                part = weights[ledger] / sum(weights.values())
+        with contextlib.suppress(OutOfBudget):  # the bests are stored as checked already
+            for state in sorted(weights, key=weights.__getitem__, reverse=True):
+                part = weights[state] / sum(weights.values())
                 seconds = 0.85 * part * (deadline - time.monotonic())
-                seconds = min(seconds, _CONFIRM_SECONDS * len(ledger.standings))
+                seconds = min(seconds, _CONFIRM_SECONDS * len(state.size_states))
                 with self._machine(budget, -_OVERRUN * budget.seconds):
-                    self._referee.confirm(ledger, seconds, shares, finalists)
-                del weights[ledger]
+                    self._evaluator.confirm(state, seconds, shares, finalists)
+                del weights[state]
 
-    def _confirm_briefly(self, ledgers: Sequence[Ledger]) -> None:
-        """A confirmed best outranks a new leader, until the two have been timed side by side."""
+    def _confirm_briefly(self, states: Sequence[TaskState]) -> None:
+        """A confirmed best outranks a new best, until the two have been timed side by side."""
         beaten = [
-            ledger
-            for ledger in ledgers
-            if any(s.stored is not None and s.leader is not s.champion for s in ledger.standings)
+            state
+            for state in states
+            if any(s.stored is not None and s.best is not s.incumbent for s in state.size_states)
         ]
         self._confirm(beaten, Budget(_INTERRUPTED_SECONDS, None), finalists=1)
 
-    def _reread(self, ledgers: Sequence[Ledger]) -> None:
+    def _reread(self, states: Sequence[TaskState]) -> None:
         """The whole history of these kernels, and the stored bests of the others."""
         target, threads = self._setting.target.name, self._setting.threads
-        others = [ledger for ledger in self._ledgers if ledger not in ledgers]
-        keys = {ledger.task.dag.workload_key for ledger in others}
+        others = [state for state in self._states if state not in states]
+        keys = {state.task.dag.workload_key for state in others}
         bests = self._store.bests(keys, target=target, threads=threads) if keys else []
-        for ledger in others:
-            ledger.resume(r for r in bests if r.workload_key == ledger.task.dag.workload_key)
-        for ledger in ledgers:
-            key = ledger.task.dag.workload_key
-            ledger.resume(self._store.find(key, target=target, threads=threads))
+        for state in others:
+            state.resume(r for r in bests if r.workload_key == state.task.dag.workload_key)
+        for state in states:
+            key = state.task.dag.workload_key
+            state.resume(self._store.find(key, target=target, threads=threads))
 
-    def _chosen(self, among: Sequence[int] | None) -> list[Ledger]:
-        return self._ledgers if among is None else [self._ledgers[index] for index in among]
+    def _chosen(self, among: Sequence[int] | None) -> list[TaskState]:
+        return self._states if among is None else [self._states[index] for index in among]
 
     def _trials(self) -> int:
-        return sum(ledger.trials for ledger in self._ledgers)
+        return sum(state.trials for state in self._states)
 
     def _result(self, trials: int, seconds: float, stopped: Stop) -> TuneResult:
         return TuneResult(
             trials,
             seconds,
-            tuple(row for ledger in self._ledgers for row in ledger.results()),
+            tuple(row for state in self._states for row in state.results()),
             stopped,
-            task_scheduler.estimates(self._ledgers, lambda standing: standing.best_seconds),
-            task_scheduler.estimates(self._ledgers, lambda standing: standing.first_seconds),
-            failures=tuple(self._referee.failures),
+            task_scheduler.estimates(self._states, lambda size: size.best_seconds),
+            task_scheduler.estimates(self._states, lambda size: size.first_seconds),
+            failures=tuple(self._evaluator.failures),
             notes=self._waited,
         )
 
-    def _raise_first_failure(self, ledgers: Sequence[Ledger]) -> None:
-        if len(ledgers) == len(self._ledgers):
-            for ledger in ledgers:
-                if ledger.failure is not None:
-                    raise as_error(ledger.failure, f"every trial of {ledger.task.name} failed")
+    def _raise_first_failure(self, states: Sequence[TaskState]) -> None:
+        if len(states) == len(self._states):
+            for state in states:
+                if state.failure is not None:
+                    raise as_error(state.failure, f"every trial of {state.task.name} failed")
 
 
 _NO_SCHEDULE = Failure("input", "its schedules are all illegal, or are recorded as having failed")

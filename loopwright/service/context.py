@@ -25,18 +25,18 @@ from loopwright.service.scratch import scratch_folder, sweep
 from loopwright.service.settings import LimitError, Limits
 from loopwright.target import host_target
 
-ERRANDS = "loopwright.service.handlers"
+HANDLERS = "loopwright.service.handlers"
 CHILDREN = 2  # of each pool
 LOOKUP_THREADS = 3
 
 
-class Errands:
-    """Runs the functions of `errands`. A request that waits its turn holds no thread."""
+class HandlerPool:
+    """Runs the functions of `handlers`. A request that waits its turn holds no thread."""
 
     def __init__(self, database: Database, limits: Limits) -> None:
         self._limits = limits
         self._setting = {"database": database.url, "limits": asdict(limits)}
-        self._all = [Sandbox(ERRANDS, limits.memory_bytes) for _ in range(CHILDREN)]
+        self._all = [Sandbox(HANDLERS, limits.memory_bytes) for _ in range(CHILDREN)]
         self._idle = list(self._all)  # the one used last is used next, so the other seldom starts
         self._threads = ThreadPoolExecutor(CHILDREN)
 
@@ -81,8 +81,8 @@ class Service:
         self.fleet = Fleet(database, limits)
         self.models = Models(database)
         # Two pools, so that a long compile never delays a tuner that is storing its records.
-        self.errands = Errands(database, limits)
-        self.model_errands = Errands(database, limits)
+        self.handlers = HandlerPool(database, limits)
+        self.model_handlers = HandlerPool(database, limits)
         # `best` never waits behind other requests, and more threads would only fight over the GIL.
         self.lookups = ThreadPoolExecutor(LOOKUP_THREADS)
         self.stopping = threading.Event()
@@ -90,8 +90,8 @@ class Service:
     def close(self) -> None:
         self.stopping.set()
         self.lookups.shutdown(wait=False, cancel_futures=True)
-        self.errands.close()
-        self.model_errands.close()
+        self.handlers.close()
+        self.model_handlers.close()
 
     @asynccontextmanager
     async def upload(self, request: Request) -> AsyncIterator[Path]:

@@ -9,7 +9,7 @@ from sqlalchemy import delete, exc, insert, select, update
 
 from loopwright.service import schemas
 from loopwright.service.database import OUTAGES, Database, log, now
-from loopwright.service.rounds import Ledger
+from loopwright.service.rounds import Rounds
 from loopwright.service.settings import Limits
 from loopwright.service.tables import lanes, peaks, workers
 
@@ -20,7 +20,7 @@ class Fleet:
     def __init__(self, database: Database, limits: Limits) -> None:
         self._engine = database.engine
         self._queue = database.queue
-        self._ledger = Ledger(database, limits)
+        self._rounds = Rounds(database, limits)
         self._silence = limits.silence_seconds
 
     def beat(self, worker: Mapping[str, Any]) -> None:
@@ -76,9 +76,9 @@ class Fleet:
                 self._take_over(lane, worker, "stopped answering")
 
     def _take_over(self, lane: str, worker: str, reason: str) -> None:
-        # Two processes may do this at once. The ledger counts the death once, and a lane that
+        # Two processes may do this at once. `Rounds` counts the death once, and a lane that
         # is queued a second time only costs its new worker the rest of a round.
-        if self._ledger.abandon(lane, worker, f"the worker {worker} {reason}"):
+        if self._rounds.abandon(lane, worker, f"the worker {worker} {reason}"):
             self._queue.requeue(lane)
         else:  # requeueing would revive a cancelled lane
             self._queue.drop([lane])

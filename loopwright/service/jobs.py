@@ -55,7 +55,7 @@ class Jobs:
             raise QueueFullError(f"the queue of jobs is at {self._limits.describe('queued_jobs')}")
 
     def submit(self, request: schemas.JobRequest, plan: Mapping[str, Any], key: str | None) -> str:
-        """`plan` is what `errands.plan_job` made of the request."""
+        """`plan` is what `handlers.plan_job` made of the request."""
         job = uuid.uuid4().hex[:16]
         try:
             with self._engine.begin() as connection:

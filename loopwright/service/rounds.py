@@ -1,4 +1,4 @@
-"""The ledger of a job's rounds: who tunes which kernels, and how much of the budget is left.
+"""A job's rounds: who tunes which kernels, and how much of the budget is left.
 
 A round is a lease on some kernels and a part of the budget. Every change happens with the job
 locked, and can be repeated safely, since a step may run twice.
@@ -41,7 +41,7 @@ class Round:
     trials_before: Mapping[int, int]  # of each kernel in the round, by its place
 
 
-class Ledger:
+class Rounds:
     def __init__(self, database: Database, limits: Limits) -> None:
         self._engine = database.engine
         self._queue = database.queue

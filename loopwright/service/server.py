@@ -68,7 +68,7 @@ def run_server(
             with on_termination(lambda: setattr(server, "should_exit", True)):
                 for thread in threads:
                     thread.start()
-                service.errands.warm()
+                service.handlers.warm()
                 name = f"[{host}]" if ":" in host else host
                 address = f"http://{name}:{listener.getsockname()[1]}"
                 announce(address)

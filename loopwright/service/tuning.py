@@ -70,7 +70,7 @@ class _Session:
         return report
 
     def _describe(self, result: TuneResult, places: Sequence[int]) -> dict[str, Any]:
-        """What `Ledger.report` takes: the round so far."""
+        """What `Rounds.report` takes: the round so far."""
         found = {(k.workload_key, tuple(k.dims.values())): k for k in result.kernels}
         reports = []
         for place in places:

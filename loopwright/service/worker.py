@@ -26,7 +26,7 @@ from loopwright.records.database import reporting
 from loopwright.service.database import OUTAGES, Database, log
 from loopwright.service.fleet import Fleet
 from loopwright.service.queue import WORKFLOW
-from loopwright.service.rounds import Idle, Ledger, Round
+from loopwright.service.rounds import Idle, Round, Rounds
 from loopwright.service.sandbox import Sandbox, SandboxDiedError, SandboxTimeoutError
 from loopwright.service.settings import Limits
 from loopwright.target import Target, host_target, resolve_target, resolve_threads, threads_for
@@ -61,7 +61,7 @@ class Worker:
         self._threads = threads
         self._target = target.name
         self._limits = Limits.from_environment()
-        self._ledger = Ledger(database, self._limits)
+        self._rounds = Rounds(database, self._limits)
         self._fleet = Fleet(database, self._limits)
         self._tuner = Sandbox(tuning, retire_above=self._limits.memory_bytes)
         self._in_step = threading.Lock()
@@ -72,7 +72,7 @@ class Worker:
         """Work until `stopping` is set; then finish the round early and hand the job on."""
         step = DBOS.step(name="round")(lambda lane: self._step(lane))
 
-        @DBOS.workflow(name=WORKFLOW, max_recovery_attempts=None)  # the ledger counts attempts
+        @DBOS.workflow(name=WORKFLOW, max_recovery_attempts=None)  # `Rounds` counts attempts
         def run_lane(lane: str) -> None:
             while step(lane):
                 pass
@@ -107,7 +107,7 @@ class Worker:
                 log.exception("the lane %s failed", lane)
                 reason = f"the worker met a bug in Loopwright: {error!r}"
                 self.stopping.wait(RETRY_SECONDS)
-                goes_on = self._persist(partial(self._ledger.abandon, lane, self.id, reason))
+                goes_on = self._persist(partial(self._rounds.abandon, lane, self.id, reason))
             # DBOS would keep this thread, and so the process, until the lane's new owner is done.
             if not self._persist(partial(self._database.queue.is_with, lane, self.id)):
                 raise _Leaving
@@ -115,7 +115,7 @@ class Worker:
 
     def _next_round(self, lane: str) -> bool:
         while not self.stopping.is_set():
-            leased = self._persist(partial(self._ledger.begin, lane, self.id, self._threads))
+            leased = self._persist(partial(self._rounds.begin, lane, self.id, self._threads))
             if isinstance(leased, Round):
                 self._tune(leased)
                 return True
@@ -139,23 +139,23 @@ class Worker:
         try:
             self._measure_peak(leased)
             progress = self._call("run_round", arguments, leased)
-            outcome = partial(self._ledger.report, leased, progress, is_last=True)
+            outcome = partial(self._rounds.report, leased, progress, is_last=True)
         except (SandboxDiedError, SandboxTimeoutError, MemoryError) as error:
             if self._should_stop(leased):
-                return self._persist(partial(self._ledger.give_back, leased))
+                return self._persist(partial(self._rounds.give_back, leased))
             cause = "ran out of memory" if isinstance(error, MemoryError) else error
             reason = f"the tuning process of the worker {self.id} {cause}"
             log.warning("job %s: %s", leased.job, reason)
-            outcome = partial(self._ledger.abandon, leased.lane, self.id, reason)
-        except OUTAGES as error:  # it is tried again once the ledger can be reached
+            outcome = partial(self._rounds.abandon, leased.lane, self.id, reason)
+        except OUTAGES as error:  # it is tried again once the database can be reached
             log.warning("job %s: %s", leased.job, error)
             self.stopping.wait(RETRY_SECONDS)
-            outcome = partial(self._ledger.abandon, leased.lane, self.id, str(error))
+            outcome = partial(self._rounds.abandon, leased.lane, self.id, str(error))
         except LoopwrightError as error:
-            outcome = partial(self._ledger.fail, leased, str(error), whole_job=False)
+            outcome = partial(self._rounds.fail, leased, str(error), whole_job=False)
         except InternalError as error:
             reason = f"a bug in Loopwright: {error}"
-            outcome = partial(self._ledger.fail, leased, reason, whole_job=True)
+            outcome = partial(self._rounds.fail, leased, reason, whole_job=True)
         self._persist(outcome)
         return None
 
@@ -168,7 +168,7 @@ class Worker:
     def _call(self, function: str, arguments: dict[str, Any], leased: Round) -> Any:
         def on_note(progress: Any) -> None:
             with contextlib.suppress(*OUTAGES):  # the next note repeats it
-                self._ledger.report(leased, progress, is_last=False)
+                self._rounds.report(leased, progress, is_last=False)
 
         return self._tuner.call(
             function,
@@ -180,7 +180,7 @@ class Worker:
 
     def _should_stop(self, leased: Round) -> bool:
         try:
-            return self.stopping.is_set() or not self._ledger.is_current(leased)
+            return self.stopping.is_set() or not self._rounds.is_current(leased)
         except OUTAGES:
             return False
 

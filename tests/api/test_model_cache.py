@@ -8,11 +8,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import loopwright as lw
-from loopwright.api import compile_pool, compiling
+from loopwright.api import compiling
 from loopwright.graph.tracing import custom
 from loopwright.records import Record, open_records
 from loopwright.target import host_target
-from loopwright.vm.compiler import object_cache
+from loopwright.vm.compiler import compile_pool, object_cache
 from loopwright.vm.compiler.kernel_code import Job
 from loopwright.vm.executable.c_export import export_c
 from tests.support import networks
@@ -136,9 +136,9 @@ def test_helper_processes_build_the_same_bytes(monkeypatch):
             time.sleep(0.05)
         return None
 
-    helped, work = [], compile_pool._Crew.work
+    helped, work = [], compile_pool._Pool.work
     monkeypatch.setenv("LOOPWRIGHT_THREADS", "2")
-    monkeypatch.setattr(compile_pool._Crew, "work", only_watch)
+    monkeypatch.setattr(compile_pool._Pool, "work", only_watch)
     compiled = lw.compile(model, records=False, threads=2)
     assert len(helped) == len(compiled.kernels)
     assert compiled.to_bytes() == alone

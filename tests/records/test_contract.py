@@ -215,11 +215,11 @@ def test_a_refuted_claim_is_not_the_best_while_its_refutation_stays(store, backw
     false, honest = record(0.001, status="confirmed"), record(2, tile=8)
     refutation = record(9).refuting([false], "it claims 1 us")
     elsewhere = record(1, m=3).refuting([honest], "this is another slot")
-    additions = [([false], "theirs"), ([honest, elsewhere], "ours"), ([refutation], "referee")]
+    additions = [([false], "theirs"), ([honest, elsewhere], "ours"), ([refutation], "third")]
     for records, origin in additions[:: -1 if backwards else 1]:
         store.add(records, origin)
     assert store.best(KEY, AVX2) == honest
-    store.delete(origin="referee")
+    store.delete(origin="third")
     assert store.best(KEY, AVX2) == false
     store.add([record(None).refuting([false], "it gave a wrong result")])
     assert store.best(KEY, AVX2) == honest

@@ -8,7 +8,7 @@ import pytest
 import loopwright as lw
 from loopwright.scheduler.measure.bench import Problem
 from loopwright.scheduler.measure.measurer import Measurer
-from loopwright.scheduler.measure.timing import Rules
+from loopwright.scheduler.measure.timing import TimingLimits
 from loopwright.scheduler.measure.weights import WeightRing
 from loopwright.target import host_target
 from tests.support.workloads import attention, convolution, dense, elementwise
@@ -87,9 +87,11 @@ def test_cold_weights_come_round_only_after_the_whole_footprint():
     assert np.isfinite(ring.memory.view(np.float32)).all()
 
 
-def test_a_race_with_cold_weights_times_every_contender(measurer):
+def test_interleaved_timing_with_cold_weights_times_every_kernel(measurer):
     dag = dense(2, 128, 128)
     binaries = measurer.compile(lw.sample_schedules(dag, 3))
     problem = Problem(dag.to_json(), (), 1, footprint=4 << 20)
-    timings = measurer.race(problem, binaries, Rules(0, 5, 5, drop_losers=False), 1)
+    timings = measurer.time_interleaved(
+        problem, binaries, TimingLimits(0, 5, 5, drop_losers=False), 1
+    )
     assert [len(samples) for samples in timings.samples] == [5, 5, 5]

@@ -6,8 +6,8 @@ import numpy as np
 
 from loopwright.scheduler.cost_model.model import CostModel
 from loopwright.scheduler.rules.mutation import departures, neighbours
-from loopwright.scheduler.search.policy import Explorer
-from loopwright.scheduler.search.task_state import Ledger, Setting, Trial
+from loopwright.scheduler.search.policy import SearchPolicy
+from loopwright.scheduler.search.task_state import Setting, TaskState, Trial
 from loopwright.scheduler.task import Task
 from tests.support.simulation import TARGET
 from tests.support.workloads import dense
@@ -27,23 +27,23 @@ class Oracle:
 
 
 def test_it_reaches_several_changes_at_once_and_is_seldom_repeated():
-    ledger = Ledger(Task.of(dense(96, 128, 160), [{}]), Setting(TARGET, 2), CostModel())
-    (standing,) = ledger.standings
-    goal = standing.space.realize(FAR).schedule
-    assert FAR.items() <= departures(goal.origin, standing.defaults).items()
-    oracle, explorer = Oracle(standing.features(goal)), Explorer(ledger, random.Random(0), [], list)
+    state = TaskState(Task.of(dense(96, 128, 160), [{}]), Setting(TARGET, 2), CostModel())
+    (size,) = state.size_states
+    goal = size.space.realize(FAR).schedule
+    assert FAR.items() <= departures(goal.origin, size.defaults).items()
+    oracle, policy = Oracle(size.features(goal)), SearchPolicy(state, random.Random(0), [], list)
 
     def batch(count):
         oracle.asked = 0
-        schedules = explorer.propose(count, oracle)
+        schedules = policy.propose(count, oracle)
         for schedule in schedules:  # each is slower than the last, so timing points nowhere
-            ledger.count(Trial(schedule, [1.0 + ledger.trials], checked=True))
+            state.count(Trial(schedule, [1.0 + state.trials], checked=True))
         return oracle.asked, likeness(schedules)
 
     def likeness(schedules):
-        return max(oracle.predict(list(map(standing.features, schedules))))
+        return max(oracle.predict(list(map(size.features, schedules))))
 
     _, (surveyed, found), (later, _) = batch(8), batch(8), batch(8)
-    steps = neighbours(standing.space.realize({}), adjacent_only=False)
-    assert found > likeness(standing.space.realize(step).schedule for step in steps)
+    steps = neighbours(size.space.realize({}), adjacent_only=False)
+    assert found > likeness(size.space.realize(step).schedule for step in steps)
     assert later < surveyed / 2

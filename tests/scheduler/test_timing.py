@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from loopwright.scheduler.measure.timing import Rules, run_race
-from loopwright.scheduler.search.variant_selection import Entry, settle
+from loopwright.scheduler.measure.timing import TimingLimits, interleave
+from loopwright.scheduler.search.variant_selection import Entry, select_variants
 
 
 class Machine:
@@ -36,21 +36,21 @@ class Kernel:
 def test_a_small_lead_shows_through_drift_and_interruptions(seed):
     machine = Machine(seed)
     kernels = [Kernel(machine, 5e-3 * share) for share in (1, 1.02, 0.97, 1.1, 0.99)]
-    timings = run_race(kernels, Rules(seconds=60, max_rounds=60))
+    timings = interleave(kernels, TimingLimits(seconds=60, max_rounds=60))
     assert min(range(5), key=timings.ratio) == 2
     assert timings.ratio(2) == pytest.approx(0.97, abs=0.01)
 
 
 def test_a_busy_machine_seldom_makes_an_equal_candidate_look_faster():
     machine = Machine(0, busy=0.5)
-    races = (run_race([Kernel(machine, 5e-3) for _ in "ab"], Rules(0)) for _ in range(200))
-    assert sum(timings.ratio(1) < 0.67 for timings in races) < 20
+    runs = (interleave([Kernel(machine, 5e-3) for _ in "ab"], TimingLimits(0)) for _ in range(200))
+    assert sum(timings.ratio(1) < 0.67 for timings in runs) < 20
 
 
 def test_a_candidate_that_is_far_off_is_dropped_at_once():
     machine = Machine(1)
     slow = Kernel(machine, 0.05)
-    timings = run_race([Kernel(machine, 5e-3), slow], Rules(seconds=60))
+    timings = interleave([Kernel(machine, 5e-3), slow], TimingLimits(seconds=60))
     assert slow.calls == 2
     assert timings.ratio(1) > 3
 
@@ -59,7 +59,7 @@ def test_a_second_packing_is_kept_only_where_it_is_clearly_faster():
     large = [Entry("wide", 100, "16 columns"), Entry("tall", 130, "64 columns")]
 
     def winners(cost):
-        return settle(
+        return select_variants(
             [[Entry("wide", 10, "16 columns"), Entry("tall", cost, "64 columns")], large], [1, 1]
         )
 
@@ -68,20 +68,24 @@ def test_a_second_packing_is_kept_only_where_it_is_clearly_faster():
 
 
 def test_a_tie_leaves_the_stored_best_in_place():
-    assert settle([[Entry("new", 0.998, ()), Entry("old", 1, (), True)]], [1]) == ["old"]
-    assert settle([[Entry("new", 0.98, ()), Entry("old", 1, (), True)]], [1]) == ["new"]
+    assert select_variants([[Entry("new", 0.998, ()), Entry("old", 1, (), True)]], [1]) == ["old"]
+    assert select_variants([[Entry("new", 0.98, ()), Entry("old", 1, (), True)]], [1]) == ["new"]
 
 
 def test_a_lead_within_the_error_of_the_timing_changes_nothing():
-    holder = Entry("stored", 1.0, (), is_holder=True)
-    assert settle([[holder, Entry("lucky", 0.97, (), doubt=0.04)]], [1]) == ["stored"]
-    assert settle([[holder, Entry("faster", 0.97, (), doubt=0.01)]], [1]) == ["faster"]
+    incumbent = Entry("stored", 1.0, (), is_incumbent=True)
+    assert select_variants([[incumbent, Entry("lucky", 0.97, (), standard_error=0.04)]], [1]) == [
+        "stored"
+    ]
+    assert select_variants([[incumbent, Entry("faster", 0.97, (), standard_error=0.01)]], [1]) == [
+        "faster"
+    ]
 
 
-def test_a_hopeless_contender_runs_once_and_the_others_go_on():
+def test_a_hopeless_kernel_runs_once_and_the_others_go_on():
     machine = Machine(2, busy=0)
     kernels = [Kernel(machine, seconds) for seconds in (5e-3, 1.0, 4e-3)]
-    timings = run_race(kernels, Rules(seconds=60, max_rounds=10))
+    timings = interleave(kernels, TimingLimits(seconds=60, max_rounds=10))
     assert (kernels[1].calls, kernels[2].calls) == (1, 11)
     assert timings.ratio(1) > 100
     assert timings.ratio(2) == pytest.approx(0.8, abs=0.02)

@@ -148,7 +148,7 @@ def test_the_search_ends_when_nothing_improves(store):
     assert result.stopped == "converged"
 
 
-def test_ctrl_c_keeps_what_was_measured_and_its_leader(store):
+def test_ctrl_c_keeps_what_was_measured_and_its_best(store):
     store.add([record(lw.Schedule(DAG), 9e-3)])
     timed, interrupted = set(), []
 
@@ -166,7 +166,7 @@ def test_ctrl_c_keeps_what_was_measured_and_its_leader(store):
     assert best_of(store).replay() == min(timed - {lw.Schedule(DAG)}, key=scattered)
 
 
-def test_a_crash_in_a_heat_costs_only_the_candidate_that_caused_it(store):
+def test_a_crash_in_a_batch_costs_only_the_candidate_that_caused_it(store):
     cursed = lw.sample_schedules(DAG, 6)[-1]
     machine = Simulation(faults=lambda step, s: CRASH if (step, s) == ("run", cursed) else None)
     initial = lw.sample_schedules(DAG, 6)

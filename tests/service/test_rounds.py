@@ -1,4 +1,4 @@
-"""The ledger's rules, played by hand on both databases, and the tables that it is kept in."""
+"""The rules of rounds, played by hand on both databases, and the tables that it is kept in."""
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -8,7 +8,7 @@ from loopwright.service import tables
 from loopwright.service.database import Database
 from loopwright.service.fleet import Fleet
 from loopwright.service.jobs import Jobs
-from loopwright.service.rounds import Idle, Ledger
+from loopwright.service.rounds import Idle, Rounds
 from loopwright.service.schemas import JobRequest
 from loopwright.service.settings import Limits
 
@@ -19,7 +19,7 @@ class Table:
     def __init__(self, database):
         self.database = database
         limits = Limits(attempts=2, silence_seconds=600)
-        self.jobs, self.ledger = Jobs(database, limits), Ledger(database, limits)
+        self.jobs, self.rounds = Jobs(database, limits), Rounds(database, limits)
         self.fleet = Fleet(database, limits)
 
     def join(self, worker):
@@ -37,13 +37,13 @@ class Table:
         self.job = self.jobs.submit(JobRequest(dag={}, **budget), plan, None)
 
     def begin(self, lane, worker):
-        return self.ledger.begin(f"{self.job}-{lane}", worker, 1)
+        return self.rounds.begin(f"{self.job}-{lane}", worker, 1)
 
     def report(self, leased, trials=1, is_last=True, settled=False):
         kernel = {"trials": 1, "timings": [(2.0, 1.0)], "settled": settled, "error": None}
         kernels = [kernel | {"place": place} for place in leased.trials_before]
         progress = {"seconds": leased.seconds, "trials": trials, "kernels": kernels}
-        self.ledger.report(leased, progress, is_last=is_last)
+        self.rounds.report(leased, progress, is_last=is_last)
 
     @property
     def view(self):
@@ -99,7 +99,7 @@ def test_a_job_that_measured_nothing_gets_overtime_and_then_fails(table):
     while (leased := table.begin(0, "a")) is not Idle.LEAVE:
         granted.append(leased.trials)
         nothing = {"seconds": leased.seconds, "trials": 0, "kernels": []}
-        table.ledger.report(leased, nothing, is_last=True)
+        table.rounds.report(leased, nothing, is_last=True)
     assert (granted[0], set(granted[1:])) == (None, {1})
     assert (table.view.state, table.view.seconds) == ("failed", pytest.approx(62))
     assert "no trial finished" in table.view.error
@@ -110,15 +110,15 @@ def test_repeated_and_stale_reports_count_once(table):
     old = table.begin(0, "a")
     for _ in range(2):
         table.report(old, 3, is_last=False)
-        assert table.ledger.abandon(old.lane, "a", "it died")
+        assert table.rounds.abandon(old.lane, "a", "it died")
     new = table.begin(0, "b")
-    assert (new.trials, table.ledger.is_current(old)) == (7, False)
+    assert (new.trials, table.rounds.is_current(old)) == (7, False)
     table.report(old, 10)
     for _ in range(2):
         table.report(new, 2)
     assert table.view.trials == 5
     # The whole round in between has wiped out the first death.
-    assert table.ledger.abandon(table.begin(0, "b").lane, "b", "it died")
-    assert not table.ledger.abandon(table.begin(0, "c").lane, "c", "it died too")
+    assert table.rounds.abandon(table.begin(0, "b").lane, "b", "it died")
+    assert not table.rounds.abandon(table.begin(0, "c").lane, "c", "it died too")
     assert table.view.state == "failed"
     assert table.view.error.endswith("it died too")

@@ -11,7 +11,7 @@ from loopwright.service.sandbox import Sandbox, SandboxDiedError
 from loopwright.service.settings import LimitError, Limits
 from tests.support.service.harness import ROOT
 
-ERRANDS = """
+HANDLERS = """
 import os, time
 from loopwright.errors import ShapeError
 def pid(**_): print("noise"); return os.getpid()
@@ -25,10 +25,10 @@ def bug(**_): return 1 / 0
 
 
 @pytest.fixture(autouse=True)
-def errands_module(tmp_path, monkeypatch):
-    (tmp_path / "made_up.py").write_text(ERRANDS)
+def handlers_module(tmp_path, monkeypatch):
+    (tmp_path / "made_up.py").write_text(HANDLERS)
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}")
-    monkeypatch.setattr(context, "ERRANDS", "made_up")
+    monkeypatch.setattr(context, "HANDLERS", "made_up")
 
 
 def test_errors_keep_their_kind_and_a_crash_costs_one_call(monkeypatch):
@@ -57,10 +57,10 @@ def test_time_and_memory_are_limited(function, time_limit, named):
     if function == "hoard" and os.uname().sysname != "Linux":
         pytest.skip("only Linux limits a process's memory")
     limits = Limits(parse_seconds=1, memory_bytes=1 << 29)
-    errands = context.Errands(SimpleNamespace(url=""), limits)
+    handlers = context.HandlerPool(SimpleNamespace(url=""), limits)
     try:
         with pytest.raises(LimitError, match=f"LOOPWRIGHT_MAX_{named}"):
-            asyncio.run(errands.run(function, "testing", time_limit))
-        assert asyncio.run(errands.run("pid", "testing", "compile_seconds"))
+            asyncio.run(handlers.run(function, "testing", time_limit))
+        assert asyncio.run(handlers.run("pid", "testing", "compile_seconds"))
     finally:
-        errands.close()
+        handlers.close()

@@ -7,7 +7,7 @@ import random
 import zlib
 
 from loopwright.scheduler.measure.binary import Binary
-from loopwright.scheduler.measure.timing import run_race
+from loopwright.scheduler.measure.timing import interleave
 from loopwright.scheduler.rules.space import Space
 from loopwright.scheduler.task import Task
 from loopwright.scheduler.tuner import Tuner
@@ -52,13 +52,13 @@ class Simulation:
         self.checked.append(self._schedules[binary.digest])
         return self._faults("check", self.checked[-1])
 
-    def race(self, problem, binaries, rules, expected):
+    def time_interleaved(self, problem, binaries, limits, expected):
         schedules = [self._schedules[binary.digest] for binary in binaries]
         for schedule in schedules:
             if failure := self._faults("run", schedule):
                 return failure
         kernels = [_Kernel(self, self._seconds(s, problem.sizes)) for s in schedules]
-        return run_race(kernels, type(rules)(60, 3, min(rules.max_rounds, 41), bar=rules.bar))
+        return interleave(kernels, type(limits)(60, 3, min(limits.max_rounds, 41), bar=limits.bar))
 
     def disturbed(self, seconds):
         return seconds * self.slowness * (1 + abs(self._rng.gauss(0, self._noise)))

@@ -1,4 +1,4 @@
-"""The harness's method, with contenders whose behaviour is known."""
+"""The harness's method, with engines whose behaviour is known."""
 
 import contextlib
 import os
@@ -12,7 +12,13 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.tools.bench import Contender, Timings, interleave, relative_error, replay_traffic
+from loopwright.tools.bench import (
+    EngineProcess,
+    Timings,
+    interleave,
+    relative_error,
+    replay_traffic,
+)
 from loopwright.tools.samples import samples_for
 from loopwright.vm.program import Port, TensorSpec
 
@@ -36,12 +42,12 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
 @pytest.fixture
-def contender(tmp_path):
+def engine(tmp_path):
     (script := tmp_path / "engine.py").write_text(ENGINE)
     with contextlib.ExitStack() as stack:
 
         def start(name, inputs):
-            made = stack.enter_context(Contender(str(script), tmp_path / "log", 1, name=name))
+            made = stack.enter_context(EngineProcess(str(script), tmp_path / "log", 1, name=name))
             made.feed([{"x": np.array(x)} for x in inputs])
             return made
 
@@ -61,8 +67,8 @@ def reaches_state(pid, states):
 
 
 @on_linux
-def test_a_contender_is_stopped_between_requests_and_gone_afterwards(contender):
-    one = contender("a", [2])
+def test_an_engine_is_stopped_between_requests_and_gone_afterwards(engine):
+    one = engine("a", [2])
     pid, answer = one.outputs()
     assert answer == 3
     assert reaches_state(pid, "T")
@@ -72,11 +78,12 @@ def test_a_contender_is_stopped_between_requests_and_gone_afterwards(contender):
 
 
 @on_linux
-def test_a_stopped_contender_does_not_outlive_a_killed_parent(tmp_path):
+def test_a_stopped_engine_does_not_outlive_a_killed_parent(tmp_path):
     (tmp_path / "engine.py").write_text(ENGINE)
     code = (
-        "from loopwright.tools.bench import Contender; c = Contender('engine.py', 'log', 1); "
-        "c.feed([{'x': 1}]); print(c.outputs()[0], flush=True); input()"
+        "from loopwright.tools.bench import EngineProcess; "
+        "c = EngineProcess('engine.py', 'log', 1); c.feed([{'x': 1}]); "
+        "print(c.outputs()[0], flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     options = {"cwd": tmp_path, "env": os.environ | {"TMPDIR": str(tmp_path)}, **pipes}
@@ -89,8 +96,8 @@ def test_a_stopped_contender_does_not_outlive_a_killed_parent(tmp_path):
     assert reaches_state(pid, "XZ")
 
 
-def test_turns_rotate_and_traffic_is_served_once(contender, tmp_path):
-    both = {name: contender(name, [1, 2, 3]) for name in "ab"}
+def test_turns_rotate_and_traffic_is_served_once(engine, tmp_path):
+    both = {name: engine(name, [1, 2, 3]) for name in "ab"}
     times = replay_traffic(both, [2, 0, 1], per_turn=2)
     assert (tmp_path / "log").read_text().split() == ["a3", "a1", "b3", "b1", "b2", "a2"]
     assert [len(found) for found in times.values()] == [3, 3]
@@ -100,8 +107,8 @@ def test_turns_rotate_and_traffic_is_served_once(contender, tmp_path):
     assert [len(found) for found in timings.rounds.values()] == [3, 3]
 
 
-def test_a_peer_that_fails_or_dies_is_reported(contender):
-    one = contender("a", [0, -1])
+def test_a_peer_that_fails_or_dies_is_reported(engine):
+    one = engine("a", [0, -1])
     with pytest.raises(lw.UnsupportedError, match="ZeroDivisionError"):
         one.outputs(0)
     with pytest.raises(lw.UnsupportedError, match="ended with status 9"):

@@ -29,7 +29,7 @@ from loopwright.scheduler.measure.inputs import (
     shape_at,
 )
 from loopwright.scheduler.measure.reference import Reference
-from loopwright.scheduler.measure.timing import Rules, Timed, Timings, run_race
+from loopwright.scheduler.measure.timing import Timed, TimingLimits, Timings, interleave
 from loopwright.scheduler.measure.weights import ColdCall, WeightRing
 
 _KEPT_BYTES = 256 << 20  # of benches that are not in use
@@ -49,8 +49,8 @@ def check(problem: Problem, binary: Binary) -> None:
     _bench(problem, binary).check(binary)
 
 
-def race(problem: Problem, binaries: Sequence[Binary], rules: Rules) -> Timings:
-    return _bench(problem, binaries[0]).race(binaries, rules)
+def time_interleaved(problem: Problem, binaries: Sequence[Binary], limits: TimingLimits) -> Timings:
+    return _bench(problem, binaries[0]).time_interleaved(binaries, limits)
 
 
 class Bench:
@@ -152,12 +152,12 @@ class Bench:
         inputs = [None if i in binary.unused else g.array for i, g in enumerate(self._inputs)]
         return [*inputs, *rest]
 
-    def race(self, binaries: Sequence[Binary], rules: Rules) -> Timings:
+    def time_interleaved(self, binaries: Sequence[Binary], limits: TimingLimits) -> Timings:
         weights = [self._replaceable(binary) for binary in binaries]
         part = max(sum(sizes.values()) for sizes in weights)
         footprint = self._problem.footprint if part >= _COLD_BYTES else 0
         calls = [self._bind(*pair, part, footprint) for pair in zip(binaries, weights, strict=True)]
-        timings = run_race(calls, rules)
+        timings = interleave(calls, limits)
         _require_intact(self._inputs + self._outputs)
         return timings
 

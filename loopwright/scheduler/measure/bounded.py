@@ -80,8 +80,8 @@ def reduce(node: Reduce, terms: Bounded, winograd: bool) -> Bounded:
     if node.op in ("max", "min"):
         return Bounded(value, None if terms.error is None else terms.error.max(1, initial=0))
     if node.dtype not in FLOATS:
-        doubt = None if terms.error is None else np.where(terms.error.any(1), np.inf, 0)
-        return Bounded(value, doubt)
+        error = None if terms.error is None else np.where(terms.error.any(1), np.inf, 0)
+        return Bounded(value, error)
     count, info = terms.value.shape[1], np.finfo(node.dtype)
     eps, magnitudes = float(info.eps), np.abs(terms.value)
     if node.op == "sum":

@@ -14,7 +14,7 @@ from loopwright.errors import InputError, InternalError, ResourceError, Schedule
 from loopwright.scheduler.measure import bench
 from loopwright.scheduler.measure.bench import Problem
 from loopwright.scheduler.measure.binary import Binary, build
-from loopwright.scheduler.measure.timing import Rules, Timings
+from loopwright.scheduler.measure.timing import TimingLimits, Timings
 from loopwright.system.processes import Failure, Worker, next_result
 from loopwright.target import CudaTarget, Target, default_threads
 
@@ -93,12 +93,12 @@ class Measurer:
         )
         return result
 
-    def race(
-        self, problem: Problem, binaries: Sequence[Binary], rules: Rules, expected: float
+    def time_interleaved(
+        self, problem: Problem, binaries: Sequence[Binary], limits: TimingLimits, expected: float
     ) -> Timings | Failure:
-        limit = RUN_SECONDS + rules.seconds + 20 * expected * len(binaries)
+        limit = RUN_SECONDS + limits.seconds + 20 * expected * len(binaries)
         result: Timings | Failure = self._run(
-            bench.race, (problem, binaries, rules), limit, self._timer
+            bench.time_interleaved, (problem, binaries, limits), limit, self._timer
         )
         return result
 

@@ -59,7 +59,7 @@ class Reference:
 
     def _suspects(self, outputs: Sequence[np.ndarray]) -> Points:
         """Where to look for a fault that is confined to a few elements: the points that differ
-        most from the first accepted kernel's. They are judged by the reference all the same."""
+        most from the first accepted kernel's. They too are checked against the reference."""
         found = {}
         for place, (tensor, output) in enumerate(zip(self._dag.outputs, outputs, strict=True)):
             if self._accepted is None:

@@ -24,15 +24,15 @@ from loopwright.scheduler.rules.mutation import (
     sketch_of,
 )
 from loopwright.scheduler.rules.space import Candidate, Space, Value
-from loopwright.scheduler.search.task_state import ELITE, Ledger, Standing
+from loopwright.scheduler.search.task_state import ELITE, SizeState, TaskState
 from loopwright.scheduler.transfer import adapt, nearest_records, structure
 
 Strategy: TypeAlias = Literal["full", "no_model", "random"]  # the last two are for comparisons
 
-_SEEDS = 7  # borrowed and constructed schedules, for each size
-_BORROWED = 3
+_SEEDS = 7  # transferred and constructed schedules, for each size
+_TRANSFERRED = 3
 _POOL_PER_PICK = 8  # scoring them all takes about a fifth as long as measuring the pick
-_CONTENDER = 1.3  # another sketch whose best is within this of the leader is still bred from
+_CLOSE_SKETCH = 1.3  # another sketch whose best is within this of the best is still bred from
 _CROSSOVER_ODDS = 0.15
 _RANDOM_ODDS = 0.05
 _SCRAMBLED_SHARE = 0.3
@@ -42,26 +42,26 @@ _SURVEY_GAP = 16  # a survey costs several trials' time, so each comes this many
 _SURVEY_GENERATIONS, _SURVEY_PARENTS, _SURVEY_CHILDREN = 4, 8, 60
 
 
-class Explorer:
+class SearchPolicy:
     def __init__(
         self,
-        ledger: Ledger,
+        state: TaskState,
         rng: random.Random,
         initial: Sequence[Schedule],
         recorded: Callable[[], Sequence[Record]],
-        peers: Sequence[Ledger] = (),
+        peers: Sequence[TaskState] = (),
         strategy: Strategy = "full",
     ) -> None:
         self._peers, self._hurried, self._closing = peers, False, False
         self._model: CostModel | None = None
-        self._ledger, self._rng, self._strategy = ledger, rng, strategy
+        self._state, self._rng, self._strategy = state, rng, strategy
         self._openers = self._first_schedules(initial)
         self._seeds = self._later_seeds(recorded) if strategy != "random" else iter(())
         self._batches = 0
         self._hinted: set[object] = set()
-        self._survey_due = dict.fromkeys(ledger.standings, _SEEDS)  # in trials
+        self._survey_due = dict.fromkeys(state.size_states, _SEEDS)  # in trials
         self._picked: dict[Schedule, None] = {}
-        self._decisions = lru_cache(maxsize=2 * ELITE * len(ledger.standings))(_realize_origin)
+        self._decisions = lru_cache(maxsize=2 * ELITE * len(state.size_states))(_realize_origin)
 
     def propose(
         self, count: int, model: CostModel | None, *, closing: bool = False, hurried: bool = False
@@ -72,7 +72,7 @@ class Explorer:
         self._batches += 1
         self._take(self._openers, count)
         self._take(self._seeds, count)
-        standing = self._ledger.standings[-self._batches % len(self._ledger.standings)]
+        size = self._state.size_states[-self._batches % len(self._state.size_states)]
         if len(self._picked) < count and self._strategy != "random":
             sources = (
                 (self._from_peers, 8),
@@ -82,14 +82,14 @@ class Explorer:
             )
             for source, share in sources:
                 room = len(self._picked) + max(count // share, 1)
-                self._take(source(standing), min(room, count))
-            if closing or (self._ledger.stale > _STALL and self._rng.random() < 0.5):
-                self._take(self._descend(standing, count), count)
+                self._take(source(size), min(room, count))
+            if closing or (self._state.stale > _STALL and self._rng.random() < 0.5):
+                self._take(self._descend(size, count), count)
             elif count > 3 and self._rng.random() < 0.5:  # what the model would never choose
-                self._take(self._scrambled(standing, 4), len(self._picked) + 1)
+                self._take(self._scrambled(size, 4), len(self._picked) + 1)
             if len(self._picked) < count:
-                self._take(self._evolve(standing, count - len(self._picked)), count)
-        for other in (standing, *self._ledger.standings):
+                self._take(self._evolve(size, count - len(self._picked)), count)
+        for other in (size, *self._state.size_states):
             self._take(self._remaining(other, count), count)
         return list(self._picked)
 
@@ -99,113 +99,113 @@ class Explorer:
             self._picked[schedule] = None
 
     def _is_new(self, schedule: Schedule) -> bool:
-        return schedule not in self._picked and self._ledger.is_new(schedule)
+        return schedule not in self._picked and self._state.is_new(schedule)
 
     def _first_schedules(self, initial: Sequence[Schedule]) -> Iterator[Schedule]:
-        """The default comes first: it becomes the yardstick, and gains are stated against it."""
-        standings = self._ledger.standings[::-1]
-        yield from _realized(standings[0].space, [{}])
+        """The default comes first: it becomes the baseline, and gains are stated against it."""
+        size_states = self._state.size_states[::-1]
+        yield from _realized(size_states[0].space, [{}])
         yield from initial
-        yield from (standing.champion.schedule for standing in standings if standing.champion)
-        for standing in standings[1:]:
-            yield from _realized(standing.space, [{}])
+        yield from (size.incumbent.schedule for size in size_states if size.incumbent)
+        for size in size_states[1:]:
+            yield from _realized(size.space, [{}])
 
     def _later_seeds(self, recorded: Callable[[], Sequence[Record]]) -> Iterator[Schedule]:
-        dag, setting = self._ledger.task.dag, self._ledger.setting
+        dag, setting = self._state.task.dag, self._state.setting
         lists = []
-        for standing in self._ledger.standings[::-1]:
-            others = [record for record in recorded() if record != standing.stored]
+        for size in self._state.size_states[::-1]:
+            others = [record for record in recorded() if record != size.stored]
             near = nearest_records(
                 dag,
-                standing.sizes,
+                size.dims,
                 setting.target,
                 setting.threads,
                 others,
-                count=_BORROWED,
+                count=_TRANSFERRED,
                 close_only=False,
                 hurried=self._hurried,
             )
-            borrowed = [candidate.schedule for candidate in adapt(standing.space, near)]
-            made = [candidate.schedule for candidate in standing.space.constructed()[1:]]
-            lists.append([*borrowed, *made][:_SEEDS])
+            transferred = [candidate.schedule for candidate in adapt(size.space, near)]
+            made = [candidate.schedule for candidate in size.space.constructed()[1:]]
+            lists.append([*transferred, *made][:_SEEDS])
         for row in itertools.zip_longest(*lists):
             yield from (schedule for schedule in row if schedule is not None)
 
-    def _from_peers(self, standing: Standing) -> Iterator[Schedule]:
+    def _from_peers(self, size: SizeState) -> Iterator[Schedule]:
         """What this run has found for the model's other kernels of the same structure."""
-        ours = structure(self._ledger.task.dag)
-        alike = [x for x in self._peers if x is not self._ledger and structure(x.task.dag) == ours]
-        improved = [s for x in alike for s in x.standings if s.best_cost < (s.first_cost or 0)]
-        improved.sort(key=lambda other: abs(math.log((other.flops + 1) / (standing.flops + 1))))
-        changes = [departures(s.leader.schedule.origin, s.defaults) for s in improved if s.leader]
-        return _realized(standing.space, changes[:_BORROWED])
+        ours = structure(self._state.task.dag)
+        alike = [x for x in self._peers if x is not self._state and structure(x.task.dag) == ours]
+        improved = [s for x in alike for s in x.size_states if s.best_cost < (s.first_cost or 0)]
+        improved.sort(key=lambda other: abs(math.log((other.flops + 1) / (size.flops + 1))))
+        changes = [departures(s.best.schedule.origin, s.defaults) for s in improved if s.best]
+        return _realized(size.space, changes[:_TRANSFERRED])
 
-    def _combined(self, standing: Standing) -> Iterator[Schedule]:
+    def _combined(self, size: SizeState) -> Iterator[Schedule]:
         """The changes of the best few trials together: gains that were found apart often add up."""
         changes: dict[str, Value] = {}
-        for trial in self._ledger.ranked(standing)[:4]:
-            if trial.costs[standing.place] < (standing.first_cost or 0):
-                changes = departures(trial.schedule.origin, standing.defaults) | changes
-                yield from _realized(standing.space, [changes])
+        for trial in self._state.ranked(size)[:4]:
+            if trial.costs[size.place] < (size.first_cost or 0):
+                changes = departures(trial.schedule.origin, size.defaults) | changes
+                yield from _realized(size.space, [changes])
 
-    def _survey(self, standing: Standing) -> Iterator[Schedule]:
+    def _survey(self, size: SizeState) -> Iterator[Schedule]:
         """Now and then, generations that only the model judges, from the rules' ideas and the best
         trials. They reach gains that need several changes, none of which pays on its own."""
-        model, trials = self._model, self._ledger.trials
-        if model is None or self._closing or trials < self._survey_due[standing]:
+        model, trials = self._model, self._state.trials
+        if model is None or self._closing or trials < self._survey_due[size]:
             return
-        self._survey_due[standing] = _SURVEY_GAP * trials
-        ideas = [candidate.schedule for candidate in standing.space.constructed()]
-        scores = _scores(standing, [*self._parents(standing), *ideas], model)
+        self._survey_due[size] = _SURVEY_GAP * trials
+        ideas = [candidate.schedule for candidate in size.space.constructed()]
+        scores = _scores(size, [*self._parents(size), *ideas], model)
         for _ in range(_SURVEY_GENERATIONS):
             liked = _varied(scores)[:_SURVEY_PARENTS]
-            parents = list(filter(None, (self._decisions(standing.space, s) for s in liked)))
+            parents = list(filter(None, (self._decisions(size.space, s) for s in liked)))
             picks = self._rng.choices(parents, k=_SURVEY_CHILDREN) if parents else []
-            changes = [departures(mutate(pick, self._rng), standing.defaults) for pick in picks]
-            children = dict.fromkeys(_realized(standing.space, changes))
-            scores |= _scores(standing, [s for s in children if s not in scores], model)
+            changes = [departures(mutate(pick, self._rng), size.defaults) for pick in picks]
+            children = dict.fromkeys(_realized(size.space, changes))
+            scores |= _scores(size, [s for s in children if s not in scores], model)
         yield from _varied(scores)
 
-    def _hints(self, standing: Standing) -> Iterator[Schedule]:
-        """The leader with each change that the rules think promising, once for each sketch."""
-        if (leader := self._leader(standing)) is None:
+    def _hints(self, size: SizeState) -> Iterator[Schedule]:
+        """The best with each change that the rules think promising, once for each sketch."""
+        if (best := self._best(size)) is None:
             return
-        changes = departures(leader.values, standing.defaults)
-        for name, option in leader.hints():
-            if (key := (standing, sketch_of(leader), name, option)) not in self._hinted:
+        changes = departures(best.values, size.defaults)
+        for name, option in best.hints():
+            if (key := (size, sketch_of(best), name, option)) not in self._hinted:
                 self._hinted.add(key)
-                yield from _realized(standing.space, [changes | {name: option}])
+                yield from _realized(size.space, [changes | {name: option}])
 
-    def _leader(self, standing: Standing) -> Candidate | None:
-        leader = standing.leader
-        return None if leader is None else self._decisions(standing.space, leader.schedule)
+    def _best(self, size: SizeState) -> Candidate | None:
+        best = size.best
+        return None if best is None else self._decisions(size.space, best.schedule)
 
-    def _parents(self, standing: Standing) -> list[Schedule]:
+    def _parents(self, size: SizeState) -> list[Schedule]:
         """Best first, but each close sketch's best comes early: it has had fewer trials."""
-        ranked = self._ledger.ranked(standing)[:ELITE]
+        ranked = self._state.ranked(size)[:ELITE]
         heads: dict[object, Schedule] = {}
         for trial in ranked:
-            close = trial.costs[standing.place] < _CONTENDER * standing.best_cost
-            if close and (candidate := self._decisions(standing.space, trial.schedule)):
+            close = trial.costs[size.place] < _CLOSE_SKETCH * size.best_cost
+            if close and (candidate := self._decisions(size.space, trial.schedule)):
                 heads.setdefault(sketch_of(candidate), trial.schedule)
         schedules = [trial.schedule for trial in ranked]
         return list(dict.fromkeys([*schedules[:3], *list(heads.values())[:3], *schedules]))
 
-    def _evolve(self, standing: Standing, count: int) -> list[Schedule]:
+    def _evolve(self, size: SizeState, count: int) -> list[Schedule]:
         """Two generations, the second bred from those of the first that the model likes."""
-        ranked, model = self._parents(standing), self._model
+        ranked, model = self._parents(size), self._model
         if model is None:
-            return self._breed(standing, ranked, count)
-        first = self._breed(standing, ranked, count * _POOL_PER_PICK * 5 // 8)
-        scores = _scores(standing, first, model)
+            return self._breed(size, ranked, count)
+        first = self._breed(size, ranked, count * _POOL_PER_PICK * 5 // 8)
+        scores = _scores(size, first, model)
         liked = sorted(first, key=lambda schedule: -scores[schedule])
-        second = self._breed(standing, liked[:count], count * _POOL_PER_PICK * 3 // 8)
-        scores |= _scores(standing, second, model)
+        second = self._breed(size, liked[:count], count * _POOL_PER_PICK * 3 // 8)
+        scores |= _scores(size, second, model)
         return _varied(scores)
 
-    def _breed(self, standing: Standing, parents: Sequence[Schedule], count: int) -> list[Schedule]:
+    def _breed(self, size: SizeState, parents: Sequence[Schedule], count: int) -> list[Schedule]:
         """Parents come best first, and the earlier ones are chosen more often."""
-        space = standing.space
+        space = size.space
 
         def parent() -> Candidate | None:
             rank = int(self._rng.expovariate(1 / 3)) % len(parents)
@@ -215,47 +215,47 @@ class Explorer:
         for _ in range(3 * count):
             luck = self._rng.random()
             if not parents or luck < _RANDOM_ODDS or (mother := parent()) is None:
-                found = self._scrambled(standing, 1)
+                found = self._scrambled(size, 1)
             elif luck < _RANDOM_ODDS + _CROSSOVER_ODDS and (father := parent()):
                 found = _realized(space, [crossover(mother, father, self._rng)])
             else:
                 values = mutate(mother, self._rng)
                 if self._rng.random() < _REFIT_ODDS:
-                    values = departures(values, standing.defaults)
+                    values = departures(values, size.defaults)
                 found = _realized(space, [values])
             children.update(dict.fromkeys(filter(self._is_new, found)))
             if len(children) >= count:
                 break
         return list(children)
 
-    def _descend(self, standing: Standing, count: int) -> list[Schedule]:
-        """The untried schedules that are one step along one decision from the leader."""
-        leader = self._leader(standing)
-        steps = list(neighbours(leader, adjacent_only=True)) if leader else []
+    def _descend(self, size: SizeState, count: int) -> list[Schedule]:
+        """The untried schedules that are one step along one decision from the best."""
+        best = self._best(size)
+        steps = list(neighbours(best, adjacent_only=True)) if best else []
         self._rng.shuffle(steps)
-        fresh = filter(self._is_new, _realized(standing.space, steps))
+        fresh = filter(self._is_new, _realized(size.space, steps))
         if self._model is None:
             return list(itertools.islice(fresh, count))
         pool = list(itertools.islice(fresh, count * _POOL_PER_PICK))
-        return _varied(_scores(standing, pool, self._model))
+        return _varied(_scores(size, pool, self._model))
 
-    def _scrambled(self, standing: Standing, count: int) -> Iterator[Schedule]:
-        """The leader with some decisions drawn afresh. Drawing all gives far slower schedules."""
-        values = standing.leader.schedule.origin if standing.leader else {}
+    def _scrambled(self, size: SizeState, count: int) -> Iterator[Schedule]:
+        """The best with some decisions drawn afresh. Drawing all gives far slower schedules."""
+        values = size.best.schedule.origin if size.best else {}
         for _ in range(count):
             kept = {name: v for name, v in values.items() if self._rng.random() > _SCRAMBLED_SHARE}
-            yield from _realized(standing.space, [kept], self._rng)
+            yield from _realized(size.space, [kept], self._rng)
 
     def _random(self, space: Space, count: int) -> Iterator[Schedule]:
         return _realized(space, [{}] * count, self._rng)
 
-    def _remaining(self, standing: Standing, count: int) -> Iterator[Schedule]:
+    def _remaining(self, size: SizeState, count: int) -> Iterator[Schedule]:
         """A thorough look for anything untried, before the space is called exhausted."""
         yield from self._seeds
-        yield from self._random(standing.space, 16 * count + 64)
-        for trial in self._ledger.ranked(standing):
-            if candidate := self._decisions(standing.space, trial.schedule):
-                yield from _realized(standing.space, neighbours(candidate, adjacent_only=False))
+        yield from self._random(size.space, 16 * count + 64)
+        for trial in self._state.ranked(size):
+            if candidate := self._decisions(size.space, trial.schedule):
+                yield from _realized(size.space, neighbours(candidate, adjacent_only=False))
 
 
 def _realized(
@@ -276,10 +276,8 @@ def _realize_origin(space: Space, schedule: Schedule) -> Candidate | None:
         return None
 
 
-def _scores(
-    standing: Standing, pool: Sequence[Schedule], model: CostModel
-) -> dict[Schedule, float]:
-    rows = [standing.features(schedule) for schedule in pool]
+def _scores(size: SizeState, pool: Sequence[Schedule], model: CostModel) -> dict[Schedule, float]:
+    rows = [size.features(schedule) for schedule in pool]
     return dict(zip(pool, np.asarray(model.predict(rows)).tolist(), strict=True)) if pool else {}
 
 

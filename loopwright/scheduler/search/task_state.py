@@ -1,4 +1,4 @@
-"""What is known about one kernel: the schedules tried, and the leader at each of its sizes."""
+"""What is known about one kernel: the schedules tried, and the best at each of its sizes."""
 
 from __future__ import annotations
 
@@ -56,26 +56,26 @@ class Trial:
         self.timed.add(place)
 
 
-class Standing:
+class SizeState:
     """One kernel at one combination of sizes.
 
-    Every timing is a ratio to the yardstick, run beside it. The yardstick seldom changes, so
-    errors do not add up from one leader to the next. Its cost is always this tuner's own timing:
+    Every timing is a ratio to the baseline, run beside it. The baseline seldom changes, so
+    errors do not add up from one best to the next. Its cost is always this tuner's own timing:
     a record is only a claim, and never sets the scale.
     """
 
     def __init__(self, task: Task, place: int, setting: Setting) -> None:
-        self.place, self.sizes = place, task.named(task.points[place])
+        self.place, self.dims = place, task.named(task.points[place])
         self.flops = task.flops(task.points[place])
         self.problem = Problem(
             dag_json(task.dag), task.points[place], setting.threads, task.footprint
         )
         self._dag, self._setting = task.dag, setting
-        self.leader: Trial | None = None  # the fastest that passed the check
-        self.yardstick: Trial | None = None
+        self.best: Trial | None = None  # the fastest that passed the check
+        self.baseline: Trial | None = None
         self.claims: list[Record] = []  # the records that may be the best, the best first
         self.stored: Record | None = None  # the first of them that can be used
-        self.champion: Trial | None = None  # its schedule
+        self.incumbent: Trial | None = None  # its schedule
         self.verified: set[str] = set()  # the ids of claims that this tuner's timing bears out
         self.pace = 1.0  # this tuner's costs over the recorded ones
         self.first_cost: float | None = None
@@ -85,7 +85,7 @@ class Standing:
     def space(self) -> Space:
         setting = self._setting
         return Space(
-            self._dag, setting.target, setting.threads, self.sizes, winograd=setting.winograd
+            self._dag, setting.target, setting.threads, self.dims, winograd=setting.winograd
         )
 
     @cached_property
@@ -101,11 +101,11 @@ class Standing:
 
     @property
     def best_cost(self) -> float:
-        return math.inf if self.leader is None else self.leader.costs[self.place]
+        return math.inf if self.best is None else self.best.costs[self.place]
 
     @property
     def best_seconds(self) -> float | None:
-        return None if self.leader is None else self.best_cost * self.drift
+        return None if self.best is None else self.best_cost * self.drift
 
     @property
     def first_seconds(self) -> float | None:
@@ -118,8 +118,8 @@ class Standing:
 
     @property
     def is_timed(self) -> bool:
-        """Whether the leader's cost was measured by this tuner."""
-        return self.leader is not None and self.place in self.leader.timed
+        """Whether the best's cost was measured by this tuner."""
+        return self.best is not None and self.place in self.best.timed
 
     @property
     def unverified(self) -> Record | None:
@@ -132,11 +132,11 @@ class Standing:
         self.verified.add(record.id)
 
     def believed(self, record: Record) -> float | None:
-        """A recorded cost on this tuner's scale, and never ahead of the leader; None if absurd."""
+        """A recorded cost on this tuner's scale, and never ahead of the best; None if absurd."""
         pace = self.pace if 1 / MAX_DRIFT <= self.pace <= MAX_DRIFT else 1.0
         ratio = record.cost * pace / self.best_cost
         if ratio < 1 and self.pace > MAX_DRIFT and record in self.claims:
-            return self.best_cost  # a false best was hiding it, so it gets a place in the play-off
+            return self.best_cost  # a false best was hiding it, so it is measured again
         return max(ratio, 1.0) * self.best_cost if _CREDIBLE[0] <= ratio <= _CREDIBLE[1] else None
 
     def features(self, schedule: Schedule) -> np.ndarray:
@@ -147,7 +147,7 @@ class Standing:
         return self._extract(self.default)
 
     def _extract(self, schedule: Schedule) -> np.ndarray:
-        return features.extract(schedule, self.sizes, self._setting.target, self._setting.threads)
+        return features.extract(schedule, self.dims, self._setting.target, self._setting.threads)
 
     def record(
         self, schedule: Schedule, cost: float, status: Status, error: str | None = None
@@ -156,7 +156,7 @@ class Standing:
             schedule,
             target=self._setting.target.name,
             threads=self._setting.threads,
-            dims=self.sizes,
+            dims=self.dims,
             latency_seconds=None if error is not None else cost * self.drift,
             drift=self.drift,
             status=status,
@@ -164,16 +164,16 @@ class Standing:
         )
 
 
-class Ledger:
+class TaskState:
     def __init__(self, task: Task, setting: Setting, model: CostModel) -> None:
         setting = replace(setting, winograd=setting.winograd and task.winograd)
         self.task, self.setting, self._model = task, setting, model
-        self.standings = [Standing(task, place, setting) for place in range(len(task.points))]
+        self.size_states = [SizeState(task, place, setting) for place in range(len(task.points))]
         self.elite: list[Trial] = []
         self.binaries: set[bytes] = set()  # digests of what was timed
         self.trials = 0
         self.seconds = 0.0  # spent on those trials
-        self.stale = 0  # trials since a leader was clearly beaten
+        self.stale = 0  # trials since a best was clearly beaten
         self.repeats = 0  # candidates in a row whose code had been timed before
         self.exhausted = False
         self.unconfirmed = False
@@ -184,7 +184,7 @@ class Ledger:
 
     @property
     def has_best(self) -> bool:
-        return all(standing.leader is not None for standing in self.standings)
+        return all(size.best is not None for size in self.size_states)
 
     def is_new(self, schedule: Schedule) -> bool:
         return _identity(schedule.steps) not in self._tried
@@ -192,9 +192,9 @@ class Ledger:
     def mark_tried(self, schedule: Schedule) -> None:
         self._tried.add(_identity(schedule.steps))
 
-    def ranked(self, standing: Standing) -> list[Trial]:
-        known = [trial for trial in self.elite if trial.costs[standing.place] < math.inf]
-        return sorted(known, key=lambda trial: trial.costs[standing.place])
+    def ranked(self, size: SizeState) -> list[Trial]:
+        known = [trial for trial in self.elite if trial.costs[size.place] < math.inf]
+        return sorted(known, key=lambda trial: trial.costs[size.place])
 
     def count(self, trial: Trial) -> None:
         """Add a trial that this run has made."""
@@ -206,45 +206,45 @@ class Ledger:
 
     def enter(self, trial: Trial) -> None:
         """Add a measured trial, which leads wherever it is the fastest if it was checked."""
-        for standing in self.standings:
-            cost = trial.costs[standing.place]
-            self._model.observe(standing, standing.features(trial.schedule), cost)
-            if trial.checked and cost < standing.best_cost:
-                if cost < _REAL_GAIN * standing.best_cost:
+        for size in self.size_states:
+            cost = trial.costs[size.place]
+            self._model.observe(size, size.features(trial.schedule), cost)
+            if trial.checked and cost < size.best_cost:
+                if cost < _REAL_GAIN * size.best_cost:
                     self.stale = 0
-                standing.leader = trial
+                size.best = trial
         self.elite.append(trial)
-        if len(self.elite) > 2 * ELITE * len(self.standings):
-            kept = {trial for s in self.standings for trial in self.ranked(s)[:ELITE]}
-            kept.update(t for s in self.standings for t in (s.leader, s.champion) if t is not None)
+        if len(self.elite) > 2 * ELITE * len(self.size_states):
+            kept = {trial for s in self.size_states for trial in self.ranked(s)[:ELITE]}
+            kept.update(t for s in self.size_states for t in (s.best, s.incumbent) if t is not None)
             kept.update(t for t in self.elite if self.is_untimed_default(t))
             self.elite = [trial for trial in self.elite if trial in kept]
 
     def is_untimed_default(self, trial: Trial) -> bool:
         return any(
             s.place not in trial.timed and trial.schedule.steps == s.default.steps
-            for s in self.standings
+            for s in self.size_states
         )
 
     def discard(self, trial: Trial) -> None:
         """Forget a trial that failed after it was entered."""
         self.elite = [other for other in self.elite if other is not trial]
         self._discarded.add(trial.schedule)
-        for standing in self.standings:
-            sound = (t for t in self.ranked(standing) if t.checked and standing.place in t.timed)
+        for size in self.size_states:
+            sound = (t for t in self.ranked(size) if t.checked and size.place in t.timed)
             runner_up = next(sound, None)
-            standing.leader = runner_up if standing.leader is trial else standing.leader
-            standing.yardstick = runner_up if standing.yardstick is trial else standing.yardstick
-            if standing.champion is trial:
-                self.adopt(standing)
+            size.best = runner_up if size.best is trial else size.best
+            size.baseline = runner_up if size.baseline is trial else size.baseline
+            if size.incumbent is trial:
+                self.adopt(size)
 
     def resume(self, history: Iterable[Record]) -> None:
-        """Take in the records that are new to this ledger, its own earlier runs' or others'."""
+        """Take in the records that are new to this state, its own earlier runs' or others'."""
         places = {sizes: place for place, sizes in enumerate(self.task.points)}
         records = [record for record in history if record.sizes in places]
-        for standing, sizes in zip(self.standings, places, strict=True):
-            standing.claims = ranked(record for record in records if record.sizes == sizes)
-            self.adopt(standing)
+        for size, sizes in zip(self.size_states, places, strict=True):
+            size.claims = ranked(record for record in records if record.sizes == sizes)
+            self.adopt(size)
         false, here = refuted(records), (__version__, platform.node())
         found: dict[bytes, dict[int, Record]] = {}
         for record in records:
@@ -264,33 +264,29 @@ class Ledger:
                 self._tried.add(key)
                 self._history[key] = [by_place[place] for place in range(len(places))]
 
-    def adopt(self, standing: Standing) -> None:
+    def adopt(self, size: SizeState) -> None:
         """Find the stored best. Where nothing has been timed, it leads on its record's word."""
-        standing.stored = standing.champion = None
-        while standing.claims and standing.champion is None:
-            if (schedule := self.usable(standing.claims[0])) and schedule not in self._discarded:
-                standing.stored, standing.champion = standing.claims[0], self._trial_of(schedule)
+        size.stored = size.incumbent = None
+        while size.claims and size.incumbent is None:
+            if (schedule := self.usable(size.claims[0])) and schedule not in self._discarded:
+                size.stored, size.incumbent = size.claims[0], self._trial_of(schedule)
             else:
-                del standing.claims[0]
-        if not standing.is_timed:
-            standing.leader = standing.champion
-        if (record := standing.stored) is not None and (trial := standing.champion) is not None:
+                del size.claims[0]
+        if not size.is_timed:
+            size.best = size.incumbent
+        if (record := size.stored) is not None and (trial := size.incumbent) is not None:
             self.unconfirmed |= record.status != "confirmed"
-            if standing.place not in trial.timed:
-                trial.costs[standing.place] = record.cost
+            if size.place not in trial.timed:
+                trial.costs[size.place] = record.cost
 
     def usable(self, record: Record) -> Schedule | None:
         found = first_usable(self.task.dag, [record], winograd=self.setting.winograd)
         return None if found is None else found[1]
 
-    def claims_for(self, standing: Standing, schedule: Schedule) -> list[Record]:
+    def claims_for(self, size: SizeState, schedule: Schedule) -> list[Record]:
         key = _identity(schedule.steps)
-        stored = (
-            [standing.stored]
-            if standing.champion and standing.champion.schedule == schedule
-            else []
-        )
-        return [r for r in standing.claims if r in stored or _stored_identity(r) == key]
+        stored = [size.stored] if size.incumbent and size.incumbent.schedule == schedule else []
+        return [r for r in size.claims if r in stored or _stored_identity(r) == key]
 
     def recall(self) -> None:
         """Enter the history, once there are timings of our own to judge it by.
@@ -298,18 +294,18 @@ class Ledger:
         That is the best at each size, the defaults, and a spread of the rest so that the model
         sees slow ones too. A schedule whose recorded time is absurd may be tried again.
         """
-        if not self._history or not all(standing.is_timed for standing in self.standings):
+        if not self._history or not all(size.is_timed for size in self.size_states):
             return
         history, self._history = self._history, {}
         costs: dict[bytes, list[float]] = {}
         for key, records in history.items():
-            believed = [s.believed(r) for s, r in zip(self.standings, records, strict=True)]
+            believed = [s.believed(r) for s, r in zip(self.size_states, records, strict=True)]
             if None in believed:
                 self._tried.discard(key)
             else:
                 costs[key] = [cost for cost in believed if cost is not None]
         chosen: list[bytes] = []
-        for place in range(len(self.standings)):
+        for place in range(len(self.size_states)):
             chosen += sorted(costs, key=lambda key: history[key][place].cost)[:ELITE]
         chosen += list(costs)[:: len(costs) // _REPLAYED + 1]
         chosen += [key for key in self._default_keys() if key in costs]
@@ -322,32 +318,32 @@ class Ledger:
                 self.enter(trial)
 
     def _default_keys(self) -> list[bytes]:
-        return [_identity(standing.default.steps) for standing in self.standings]
+        return [_identity(size.default.steps) for size in self.size_states]
 
     def _trial_of(self, schedule: Schedule) -> Trial:
         """The schedule's trial, which joins the elite if it is not there."""
-        yardsticks = [s.yardstick for s in self.standings if s.yardstick]
-        trial = next((t for t in self.elite + yardsticks if t.schedule == schedule), None)
-        trial = trial or Trial(schedule, [math.inf] * len(self.standings))
+        baselines = [s.baseline for s in self.size_states if s.baseline]
+        trial = next((t for t in self.elite + baselines if t.schedule == schedule), None)
+        trial = trial or Trial(schedule, [math.inf] * len(self.size_states))
         if trial not in self.elite:
             self.elite.append(trial)
         return trial
 
     def results(self) -> list[KernelResult]:
         task, rows = self.task, []
-        for standing, sizes in zip(self.standings, task.points, strict=True):
-            failed = standing.leader is None and self.failure is not None
+        for size, sizes in zip(self.size_states, task.points, strict=True):
+            failed = size.best is None and self.failure is not None
             rows.append(
                 KernelResult(
                     name=task.name,
                     workload_key=task.dag.workload_key,
-                    dims=standing.sizes,
+                    dims=size.dims,
                     weight=max(use.calls for use in task.uses if use.sizes == sizes),
-                    flops=standing.flops,
+                    flops=size.flops,
                     trials=self.trials,
-                    first_seconds=standing.first_seconds,
-                    best_seconds=standing.best_seconds,
-                    schedule=standing.leader.schedule if standing.leader else None,
+                    first_seconds=size.first_seconds,
+                    best_seconds=size.best_seconds,
+                    schedule=size.best.schedule if size.best else None,
                     exhausted=self.exhausted,
                     error=self.failure.message if failed and self.failure else None,
                 )

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 # How much slower a schedule may measure and still be preferred:
-_HOLDER = 1.005  # it is the best already, and a tie should change nothing
+_INCUMBENT = 1.005  # it is the best already, and a tie should change nothing
 _SHARED_CODE = 1.015  # another size runs it, so the kernel needs one variant fewer
 _SHARED_WEIGHTS = 1.1  # another size packs the weights its way, so they are held only once
 
@@ -19,19 +19,19 @@ class Entry(Generic[T]):
     item: T
     cost: float
     packing: Hashable
-    is_holder: bool = False
-    doubt: float = 0.0  # the standard error of its cost, as a share of it
+    is_incumbent: bool = False
+    standard_error: float = 0.0  # the standard error of its cost, as a share of it
 
 
-def settle(fields: Sequence[Sequence[Entry[T]]], weights: Sequence[float]) -> list[T]:
-    """One item from each size's field. `weights` say how much each size matters."""
-    packings = dict.fromkeys(entry.packing for field in fields for entry in field)
+def select_variants(shortlists: Sequence[Sequence[Entry[T]]], weights: Sequence[float]) -> list[T]:
+    """One item from each size's shortlist. `weights` say how much each size matters."""
+    packings = dict.fromkeys(entry.packing for shortlist in shortlists for entry in shortlist)
 
     def regret(packing: Hashable) -> float:
         total = 0.0
-        for field, weight in zip(fields, weights, strict=True):
-            best = min(entry.cost for entry in field)
-            costs = [_handicapped(entry) for entry in field if entry.packing == packing]
+        for shortlist, weight in zip(shortlists, weights, strict=True):
+            best = min(entry.cost for entry in shortlist)
+            costs = [_handicapped(entry) for entry in shortlist if entry.packing == packing]
             total += (weight + 1e-9) * min([_SHARED_WEIGHTS, *(cost / best for cost in costs)])
         return total
 
@@ -44,13 +44,15 @@ def settle(fields: Sequence[Sequence[Entry[T]]], weights: Sequence[float]) -> li
             return cost * _SHARED_WEIGHTS
         return cost / _SHARED_CODE if entry.item in chosen.values() else cost
 
-    for place in sorted(range(len(fields)), key=lambda place: (-weights[place], -place)):
-        winner = min(fields[place], key=price)
+    for place in sorted(range(len(shortlists)), key=lambda place: (-weights[place], -place)):
+        winner = min(shortlists[place], key=price)
         chosen[place] = winner.item
         held.append(winner.packing)
-    return [chosen[place] for place in range(len(fields))]
+    return [chosen[place] for place in range(len(shortlists))]
 
 
 def _handicapped(entry: Entry[T]) -> float:
     """The fastest of several challengers was probably lucky, so it must win by its error."""
-    return entry.cost / _HOLDER if entry.is_holder else entry.cost * (1 + entry.doubt)
+    return (
+        entry.cost / _INCUMBENT if entry.is_incumbent else entry.cost * (1 + entry.standard_error)
+    )

@@ -38,9 +38,9 @@ async def submit_job(
     if job is None:
         await run_in_threadpool(service.jobs.check_room)
         model = await run_in_threadpool(find_model, service, body.model) if body.model else None
-        errands = service.model_errands if model else service.errands
+        handlers = service.model_handlers if model else service.handlers
         with scratch_folder() as folder:
-            plan = await errands.run(
+            plan = await handlers.run(
                 *("plan_job", "checking the job", "parse_seconds"),
                 request=dict(body),
                 model=model.model_dump() if model else None,

@@ -32,7 +32,7 @@ async def upload_model(
     async with service.upload(request) as upload:
         digest = await run_in_threadpool(hash_of, upload)
         if (model := await run_in_threadpool(service.models.get, digest)) is None:
-            summary = await service.model_errands.run(
+            summary = await service.model_handlers.run(
                 "inspect_model", "reading the model", "parse_seconds", upload=str(upload)
             )
             summary["name"] = name or summary["name"]
@@ -70,7 +70,7 @@ async def compile_model(
     service = service_of(request)
     await run_in_threadpool(find_model, service, id)
     with scratch_folder() as folder:
-        made = await service.model_errands.run(
+        made = await service.model_handlers.run(
             *("compile_model", "compiling the model", "compile_seconds"),
             model=id,
             options={} if body is None else body.model_dump(exclude_defaults=True),

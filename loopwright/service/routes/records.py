@@ -68,7 +68,7 @@ async def import_records(
     """Replay and store JSON Lines, all or none. Deleting by the origin undoes it."""
     service = service_of(request)
     async with service.upload(request) as upload:
-        imported = await service.errands.run(
+        imported = await service.handlers.run(
             *("import_records", "importing the records", "compile_seconds"),
             upload=str(upload),
             origin=origin,

@@ -46,7 +46,7 @@ async def get_best(request: Request, key: Id) -> Response:
     )
     if query.nearest if best is None else query.explain:
         slot = {"key": key, "target": target, "threads": threads, "sizes": sizes}
-        best = await service.errands.run(
+        best = await service.handlers.run(
             "explain_best", "replaying the schedule", "parse_seconds", **slot, nearest=query.nearest
         )
     if best is None:
@@ -70,7 +70,7 @@ async def get_workload(request: Request, key: Id) -> Response:
     service = service_of(request)
     if not (known := await run_in_threadpool(_outlines, service, [key])):
         raise _missing(key)
-    described = await service.errands.run(
+    described = await service.handlers.run(
         "describe_workload", "analysing the workload", "parse_seconds", key=key
     )
     return as_json(known[0] | described)

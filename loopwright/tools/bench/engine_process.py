@@ -23,7 +23,7 @@ from loopwright.tools.bench import engines
 Feeds = Mapping[str, np.ndarray]
 
 
-class Contender:
+class EngineProcess:
     """`engine` is a name in `engines.ENGINES`, or the path of a script with `open_model`."""
 
     def __init__(

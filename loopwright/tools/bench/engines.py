@@ -1,4 +1,4 @@
-"""One contender's process: it opens a model with one engine, and times it when asked.
+"""One engine's process: it opens a model with one engine, and times it when asked.
 
 This file runs as a script and needs only NumPy, so that a peer may live in another environment.
 Requests and answers are lines of JSON.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from loopwright.errors import InputError, UnsupportedError, suggest
-from loopwright.tools.bench.engine_process import Contender, Feeds
+from loopwright.tools.bench.engine_process import EngineProcess, Feeds
 from loopwright.tools.bench.rounds import Timings, interleave, relative_error
 
 if TYPE_CHECKING:
@@ -36,11 +36,11 @@ def check_peers(names: Iterable[str]) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """How each contender did on one set of inputs."""
+    """How each engine did on one set of inputs."""
 
     timings: Timings
     peers: tuple[str, ...]
-    errors: dict[str, float]  # `relative_error` of each other contender against the first peer
+    errors: dict[str, float]  # `relative_error` of each other engine against the first peer
 
     @property
     def rival(self) -> str:
@@ -75,31 +75,31 @@ class Match:
     ) -> None:
         check_peers(peers)
         self.peers = tuple(dict.fromkeys(peers))
-        self.contenders: dict[str, Contender] = {}
+        self.engines: dict[str, EngineProcess] = {}
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="loopwright-bench-"))
             for place, (name, model) in enumerate(models.items()):
                 model.save(saved := Path(folder, f"{place}.lwx"))
-                self.contenders[name] = stack.enter_context(Contender(OURS, saved, threads))
+                self.engines[name] = stack.enter_context(EngineProcess(OURS, saved, threads))
             for name in self.peers:
-                self.contenders[name] = stack.enter_context(Contender(name, onnx_file, threads))
+                self.engines[name] = stack.enter_context(EngineProcess(name, onnx_file, threads))
             self._stack = stack.pop_all()
 
     def feed(self, cases: Sequence[Feeds]) -> None:
-        for contender in self.contenders.values():
-            contender.feed(cases)
+        for engine in self.engines.values():
+            engine.feed(cases)
 
     def errors(self, feeds: Feeds) -> dict[str, float]:
         self.feed([feeds])
         if not self.peers:
             return {}
-        outputs = {name: contender.outputs() for name, contender in self.contenders.items()}
+        outputs = {name: engine.outputs() for name, engine in self.engines.items()}
         expected = outputs.pop(self.peers[0])
         return {name: relative_error(found, expected) for name, found in outputs.items()}
 
     def play(self, feeds: Feeds, *, rounds: int = 9, seconds: float = 0.2) -> Outcome:
         errors = self.errors(feeds)
-        timings = interleave(self.contenders, rounds=rounds, seconds=seconds)
+        timings = interleave(self.engines, rounds=rounds, seconds=seconds)
         return Outcome(timings, self.peers, errors)
 
     def __enter__(self) -> Self:

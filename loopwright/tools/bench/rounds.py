@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loopwright.tools.bench.engine_process import Contender
+from loopwright.tools.bench.engine_process import EngineProcess
 
 
 @dataclass(frozen=True, slots=True)
 class Timings:
-    rounds: dict[str, list[float]]  # for each contender, its seconds in each round
+    rounds: dict[str, list[float]]  # for each engine, its seconds in each round
 
     def seconds(self, name: str) -> float:
         return statistics.median(self.rounds[name])
@@ -42,30 +42,30 @@ def _turns(names: Iterable[str], rounds: int) -> Iterator[tuple[int, str]]:
 
 
 def interleave(
-    contenders: Mapping[str, Contender], case: int = 0, *, rounds: int = 9, seconds: float = 0.2
+    engines: Mapping[str, EngineProcess], case: int = 0, *, rounds: int = 9, seconds: float = 0.2
 ) -> Timings:
-    """Each contender's median call in each round, in which it gets about `seconds`."""
+    """Each engine's median call in each round, in which it gets about `seconds`."""
     from loopwright.system.timing_lock import machine_lock
 
-    found: dict[str, list[float]] = {name: [] for name in contenders}
+    found: dict[str, list[float]] = {name: [] for name in engines}
     with machine_lock():
-        for contender in contenders.values():  # some compile on their first call at a shape
-            contender.repeat(case, seconds)
-        for _, name in _turns(contenders, rounds):
-            found[name].append(statistics.median(contenders[name].repeat(case, seconds)))
+        for engine in engines.values():  # some compile on their first call at a shape
+            engine.repeat(case, seconds)
+        for _, name in _turns(engines, rounds):
+            found[name].append(statistics.median(engines[name].repeat(case, seconds)))
     return Timings(found)
 
 
 def replay_traffic(
-    contenders: Mapping[str, Contender], cases: Sequence[int], *, per_turn: int = 4
+    engines: Mapping[str, EngineProcess], cases: Sequence[int], *, per_turn: int = 4
 ) -> dict[str, list[float]]:
-    """The time of every request in a stream that each contender serves once, a few at a time."""
+    """The time of every request in a stream that each engine serves once, a few at a time."""
     from loopwright.system.timing_lock import machine_lock
 
-    found: dict[str, list[float]] = {name: [] for name in contenders}
+    found: dict[str, list[float]] = {name: [] for name in engines}
     with machine_lock():
-        for number, name in _turns(contenders, math.ceil(len(cases) / per_turn)):
-            found[name] += contenders[name].once(cases[number * per_turn :][:per_turn])
+        for number, name in _turns(engines, math.ceil(len(cases) / per_turn)):
+            found[name] += engines[name].once(cases[number * per_turn :][:per_turn])
     return found
 
 

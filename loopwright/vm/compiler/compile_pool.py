@@ -24,29 +24,29 @@ _JOB_SECONDS = 600.0
 
 def build_all(jobs: Sequence[Job]) -> list[Built]:
     """What a helper fails to build is built here, so errors are the same with and without them."""
-    crew = _Crew(jobs)
+    pool = _Pool(jobs)
     count = min(resolve_threads(None) - 1, len(jobs) - 1, MAX_HELPERS)
-    threads = [threading.Thread(target=crew.assist, args=(n,), daemon=True) for n in range(count)]
+    threads = [threading.Thread(target=pool.assist, args=(n,), daemon=True) for n in range(count)]
     try:
         for thread in threads:
             with contextlib.suppress(RuntimeError):  # no more threads are allowed
                 thread.start()
-        crew.work(Job.build)
+        pool.work(Job.build)
     except BaseException:
-        crew.abandoned = True
+        pool.abandoned = True
         raise
     finally:
-        crew.drained.set()
+        pool.drained.set()
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join()
-    return [crew.built.get(job) or job.build() for job in jobs]
+    return [pool.built.get(job) or job.build() for job in jobs]
 
 
 class _Dismissed(Exception):
     """The helper has failed, or is no longer needed."""
 
 
-class _Crew:
+class _Pool:
     def __init__(self, jobs: Sequence[Job]) -> None:
         # The longest schedules first, so that nobody is left with one of them at the end.
         self._waiting = deque(sorted(jobs, key=lambda job: -len(job.notes["variants"])))

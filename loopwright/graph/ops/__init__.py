@@ -1,236 +1,133 @@
-"""The operators of the graph API, named as in NumPy."""
+"""The operators of the graph API, named as in NumPy. One line here makes an operator public."""
 
-from loopwright.graph.ops.attention import attention
-from loopwright.graph.ops.convolution import conv, conv_transpose
-from loopwright.graph.ops.creation import arange, full, ones, zeros
-from loopwright.graph.ops.elementwise import (
-    abs,
-    add,
-    arccos,
-    arccosh,
-    arcsin,
-    arcsinh,
-    arctan,
-    arctan2,
-    arctanh,
-    bitcast,
-    bitwise_and,
-    bitwise_or,
-    bitwise_xor,
-    cast,
-    ceil,
-    clip,
-    cos,
-    cosh,
-    divide,
-    equal,
-    erf,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    fmod,
-    gelu,
-    greater,
-    greater_equal,
-    invert,
-    isfinite,
-    isinf,
-    isnan,
-    left_shift,
-    less,
-    less_equal,
-    log,
-    log1p,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    mod,
-    multiply,
-    negative,
-    not_equal,
-    power,
-    reciprocal,
-    relu,
-    right_shift,
-    rint,
-    sigmoid,
-    sign,
-    sin,
-    sinh,
-    softplus,
-    sqrt,
-    square,
-    subtract,
-    tan,
-    tanh,
-    trunc,
-    trunc_divide,
-    where,
-)
-from loopwright.graph.ops.gathering import gather_nd, take, take_along_axis
-from loopwright.graph.ops.layers import batch_norm, dense, einsum, layer_norm, rms_norm
-from loopwright.graph.ops.linear import matmul
-from loopwright.graph.ops.movement import (
-    broadcast_to,
-    concatenate,
-    pad,
-    stack,
-    tile,
-    transpose,
-    tril,
-    triu,
-)
-from loopwright.graph.ops.normalization import log_softmax, softmax
-from loopwright.graph.ops.pooling import avg_pool, max_pool
-from loopwright.graph.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, sum
-from loopwright.graph.ops.resize import resize
-from loopwright.graph.ops.routines import (
-    argsort,
-    compress,
-    cumprod,
-    cumsum,
-    det,
-    non_max_suppression,
-    nonzero,
-    scatter_elements,
-    scatter_nd,
-    sort,
-    top_k,
-    unique,
-    update_slice,
-)
-from loopwright.graph.ops.shapes import expand_dims, flatten, reshape, shape_of, size_of, squeeze
-from loopwright.graph.ops.slicing import flip, split, strided_slice
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "abs",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "arccos",
-    "arccosh",
-    "arcsin",
-    "arcsinh",
-    "arctan",
-    "arctan2",
-    "arctanh",
-    "argmax",
-    "argmin",
-    "argsort",
-    "attention",
-    "avg_pool",
-    "batch_norm",
-    "bitcast",
-    "bitwise_and",
-    "bitwise_or",
-    "bitwise_xor",
-    "broadcast_to",
-    "cast",
-    "ceil",
-    "clip",
-    "compress",
-    "concatenate",
-    "conv",
-    "conv_transpose",
-    "cos",
-    "cosh",
-    "cumprod",
-    "cumsum",
-    "dense",
-    "det",
-    "divide",
-    "einsum",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "flatten",
-    "flip",
-    "floor",
-    "floor_divide",
-    "fmod",
-    "full",
-    "gather_nd",
-    "gelu",
-    "greater",
-    "greater_equal",
-    "invert",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "layer_norm",
-    "left_shift",
-    "less",
-    "less_equal",
-    "log",
-    "log1p",
-    "log_softmax",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "matmul",
-    "max",
-    "max_pool",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "mod",
-    "multiply",
-    "negative",
-    "non_max_suppression",
-    "nonzero",
-    "not_equal",
-    "ones",
-    "pad",
-    "power",
-    "prod",
-    "reciprocal",
-    "relu",
-    "reshape",
-    "resize",
-    "right_shift",
-    "rint",
-    "rms_norm",
-    "scatter_elements",
-    "scatter_nd",
-    "shape_of",
-    "sigmoid",
-    "sign",
-    "sin",
-    "sinh",
-    "size_of",
-    "softmax",
-    "softplus",
-    "sort",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "strided_slice",
-    "subtract",
-    "sum",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "tile",
-    "top_k",
-    "transpose",
-    "tril",
-    "triu",
-    "trunc",
-    "trunc_divide",
-    "unique",
-    "update_slice",
-    "where",
-    "zeros",
-]
+from loopwright.graph.ops.attention import attention as attention
+from loopwright.graph.ops.convolution import conv as conv
+from loopwright.graph.ops.convolution import conv_transpose as conv_transpose
+from loopwright.graph.ops.creation import arange as arange
+from loopwright.graph.ops.creation import full as full
+from loopwright.graph.ops.creation import ones as ones
+from loopwright.graph.ops.creation import zeros as zeros
+from loopwright.graph.ops.elementwise import abs as abs
+from loopwright.graph.ops.elementwise import add as add
+from loopwright.graph.ops.elementwise import arccos as arccos
+from loopwright.graph.ops.elementwise import arccosh as arccosh
+from loopwright.graph.ops.elementwise import arcsin as arcsin
+from loopwright.graph.ops.elementwise import arcsinh as arcsinh
+from loopwright.graph.ops.elementwise import arctan as arctan
+from loopwright.graph.ops.elementwise import arctan2 as arctan2
+from loopwright.graph.ops.elementwise import arctanh as arctanh
+from loopwright.graph.ops.elementwise import bitcast as bitcast
+from loopwright.graph.ops.elementwise import bitwise_and as bitwise_and
+from loopwright.graph.ops.elementwise import bitwise_or as bitwise_or
+from loopwright.graph.ops.elementwise import bitwise_xor as bitwise_xor
+from loopwright.graph.ops.elementwise import cast as cast
+from loopwright.graph.ops.elementwise import ceil as ceil
+from loopwright.graph.ops.elementwise import clip as clip
+from loopwright.graph.ops.elementwise import cos as cos
+from loopwright.graph.ops.elementwise import cosh as cosh
+from loopwright.graph.ops.elementwise import divide as divide
+from loopwright.graph.ops.elementwise import equal as equal
+from loopwright.graph.ops.elementwise import erf as erf
+from loopwright.graph.ops.elementwise import exp as exp
+from loopwright.graph.ops.elementwise import expm1 as expm1
+from loopwright.graph.ops.elementwise import floor as floor
+from loopwright.graph.ops.elementwise import floor_divide as floor_divide
+from loopwright.graph.ops.elementwise import fmod as fmod
+from loopwright.graph.ops.elementwise import gelu as gelu
+from loopwright.graph.ops.elementwise import greater as greater
+from loopwright.graph.ops.elementwise import greater_equal as greater_equal
+from loopwright.graph.ops.elementwise import invert as invert
+from loopwright.graph.ops.elementwise import isfinite as isfinite
+from loopwright.graph.ops.elementwise import isinf as isinf
+from loopwright.graph.ops.elementwise import isnan as isnan
+from loopwright.graph.ops.elementwise import left_shift as left_shift
+from loopwright.graph.ops.elementwise import less as less
+from loopwright.graph.ops.elementwise import less_equal as less_equal
+from loopwright.graph.ops.elementwise import log as log
+from loopwright.graph.ops.elementwise import log1p as log1p
+from loopwright.graph.ops.elementwise import logical_and as logical_and
+from loopwright.graph.ops.elementwise import logical_not as logical_not
+from loopwright.graph.ops.elementwise import logical_or as logical_or
+from loopwright.graph.ops.elementwise import logical_xor as logical_xor
+from loopwright.graph.ops.elementwise import maximum as maximum
+from loopwright.graph.ops.elementwise import minimum as minimum
+from loopwright.graph.ops.elementwise import mod as mod
+from loopwright.graph.ops.elementwise import multiply as multiply
+from loopwright.graph.ops.elementwise import negative as negative
+from loopwright.graph.ops.elementwise import not_equal as not_equal
+from loopwright.graph.ops.elementwise import power as power
+from loopwright.graph.ops.elementwise import reciprocal as reciprocal
+from loopwright.graph.ops.elementwise import relu as relu
+from loopwright.graph.ops.elementwise import right_shift as right_shift
+from loopwright.graph.ops.elementwise import rint as rint
+from loopwright.graph.ops.elementwise import sigmoid as sigmoid
+from loopwright.graph.ops.elementwise import sign as sign
+from loopwright.graph.ops.elementwise import sin as sin
+from loopwright.graph.ops.elementwise import sinh as sinh
+from loopwright.graph.ops.elementwise import softplus as softplus
+from loopwright.graph.ops.elementwise import sqrt as sqrt
+from loopwright.graph.ops.elementwise import square as square
+from loopwright.graph.ops.elementwise import subtract as subtract
+from loopwright.graph.ops.elementwise import tan as tan
+from loopwright.graph.ops.elementwise import tanh as tanh
+from loopwright.graph.ops.elementwise import trunc as trunc
+from loopwright.graph.ops.elementwise import trunc_divide as trunc_divide
+from loopwright.graph.ops.elementwise import where as where
+from loopwright.graph.ops.gathering import gather_nd as gather_nd
+from loopwright.graph.ops.gathering import take as take
+from loopwright.graph.ops.gathering import take_along_axis as take_along_axis
+from loopwright.graph.ops.layers import batch_norm as batch_norm
+from loopwright.graph.ops.layers import dense as dense
+from loopwright.graph.ops.layers import einsum as einsum
+from loopwright.graph.ops.layers import layer_norm as layer_norm
+from loopwright.graph.ops.layers import rms_norm as rms_norm
+from loopwright.graph.ops.linear import matmul as matmul
+from loopwright.graph.ops.movement import broadcast_to as broadcast_to
+from loopwright.graph.ops.movement import concatenate as concatenate
+from loopwright.graph.ops.movement import pad as pad
+from loopwright.graph.ops.movement import stack as stack
+from loopwright.graph.ops.movement import tile as tile
+from loopwright.graph.ops.movement import transpose as transpose
+from loopwright.graph.ops.movement import tril as tril
+from loopwright.graph.ops.movement import triu as triu
+from loopwright.graph.ops.normalization import log_softmax as log_softmax
+from loopwright.graph.ops.normalization import softmax as softmax
+from loopwright.graph.ops.pooling import avg_pool as avg_pool
+from loopwright.graph.ops.pooling import max_pool as max_pool
+from loopwright.graph.ops.reductions import all as all
+from loopwright.graph.ops.reductions import any as any
+from loopwright.graph.ops.reductions import argmax as argmax
+from loopwright.graph.ops.reductions import argmin as argmin
+from loopwright.graph.ops.reductions import max as max
+from loopwright.graph.ops.reductions import mean as mean
+from loopwright.graph.ops.reductions import min as min
+from loopwright.graph.ops.reductions import prod as prod
+from loopwright.graph.ops.reductions import sum as sum
+from loopwright.graph.ops.resize import resize as resize
+from loopwright.graph.ops.routines import argsort as argsort
+from loopwright.graph.ops.routines import compress as compress
+from loopwright.graph.ops.routines import cumprod as cumprod
+from loopwright.graph.ops.routines import cumsum as cumsum
+from loopwright.graph.ops.routines import det as det
+from loopwright.graph.ops.routines import non_max_suppression as non_max_suppression
+from loopwright.graph.ops.routines import nonzero as nonzero
+from loopwright.graph.ops.routines import scatter_elements as scatter_elements
+from loopwright.graph.ops.routines import scatter_nd as scatter_nd
+from loopwright.graph.ops.routines import sort as sort
+from loopwright.graph.ops.routines import top_k as top_k
+from loopwright.graph.ops.routines import unique as unique
+from loopwright.graph.ops.routines import update_slice as update_slice
+from loopwright.graph.ops.shapes import expand_dims as expand_dims
+from loopwright.graph.ops.shapes import flatten as flatten
+from loopwright.graph.ops.shapes import reshape as reshape
+from loopwright.graph.ops.shapes import shape_of as shape_of
+from loopwright.graph.ops.shapes import size_of as size_of
+from loopwright.graph.ops.shapes import squeeze as squeeze
+from loopwright.graph.ops.slicing import flip as flip
+from loopwright.graph.ops.slicing import split as split
+from loopwright.graph.ops.slicing import strided_slice as strided_slice
+
+if not TYPE_CHECKING:  # a type checker goes by the `as` above
+    __all__ = [name for name, value in list(globals().items()) if callable(value)]

@@ -17,7 +17,7 @@ from loopwright.compute_dag.expr.dtypes import FLOATS
 from loopwright.errors import UnsupportedError
 from loopwright.graph import ir
 from loopwright.graph.ir import Node
-from loopwright.graph.ir.pytree import leaves, nest_of
+from loopwright.graph.ir.pytree import leaves, pytree_of
 from loopwright.graph.ir.traversal import functions_of
 from loopwright.graph.memory.placement import HOST_NAME, Analysis, Domain, Placement
 
@@ -107,5 +107,5 @@ def _is_small(node: Node) -> bool:
         tensor.dtype not in FLOATS
         and all(isinstance(extent, int) for extent in tensor.shape)
         and math.prod(tensor.shape) <= _SMALL
-        for tensor in leaves(nest_of(node.type, lambda leaf: leaf))
+        for tensor in leaves(pytree_of(node.type, lambda leaf: leaf))
     )

@@ -1,23 +1,25 @@
-"""The front passes: from a traced module to one in which all computing is done by kernels."""
+"""The graph passes in order, from a traced module to one that computes by calling kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from importlib import import_module
 
 from loopwright.compute_dag import Expr, Extent
 from loopwright.compute_dag.expr.rewrite import substitute, substitute_extent
 from loopwright.errors import InputError
 from loopwright.graph import ir
-from loopwright.graph.fusion.extraction import Wiring, extract
+from loopwright.graph.fusion.extraction import Subgraph, extract
 from loopwright.graph.fusion.groups import Group, Plan
 from loopwright.graph.ir import Block, Node
 from loopwright.graph.ir.traversal import functions_of, nodes_in
 from loopwright.graph.ir.types import TupleType
 from loopwright.graph.passes.inlining import inline_functions
 from loopwright.graph.passes.rewriter import Rewriter
+from loopwright.graph.passes.rewrites import REWRITES
+from loopwright.graph.passes.verifier import verify
 from loopwright.graph.tracing import builder
+from loopwright.system import dump
 
 Pass = Callable[[ir.Module], ir.Module]
 
@@ -29,14 +31,21 @@ def prepare(module: ir.Module, opt_level: int = 2) -> ir.Module:
     """
     if type(opt_level) is not int or opt_level not in (0, 1, 2):
         raise InputError(f"opt_level must be 0, 1 or 2, not {opt_level!r}")
-    passes: list[Pass] = []
-    if opt_level >= 1:
-        passes.append(inline_functions)
+
+    def make_kernels(module: ir.Module) -> ir.Module:
+        return _KernelMaker(module, fuse=opt_level >= 1).run(final=True)
+
+    passes: list[Pass] = [inline_functions] if opt_level >= 1 else []
     if opt_level >= 2:
-        passes += import_module("loopwright.graph.passes.rewrites").REWRITES
-    for step in passes:
-        module = step(module)
-    return _KernelMaker(module, fuse=opt_level >= 1).run(final=True)
+        passes += REWRITES
+    dump.write("graph", "as traced", module.__str__)
+    verify(module, after="tracing")
+    for step in (*passes, make_kernels):
+        if (result := step(module)) is not module:
+            module = result
+            dump.write("graph", f"after {step.__name__}", module.__str__)
+            verify(module, after=step.__name__)
+    return module
 
 
 class _KernelMaker(Rewriter):
@@ -61,40 +70,40 @@ class _KernelMaker(Rewriter):
                     self.made[old] = scope.emit(view)
             elif not isinstance(old, ir.Apply):
                 self.made[old] = self.copy(old)
-            elif (routine := old.definition.routine) is not None:
+            elif (routine := old.computation.routine) is not None:
                 call = ir.RoutineCall(
                     type=self.type_of(old.type),
                     args=tuple(map(self.new, old.args)),
                     name=old.name,
                     routine=routine,
-                    sizes=tuple(map(self.extent, old.definition.routine_sizes)),
+                    sizes=tuple(map(self.extent, old.computation.routine_sizes)),
                 )
                 self.made[old] = scope.emit(call)
         return self.new(block.result)
 
     def _call_kernel(self, group: Group, plan: Plan) -> None:
-        scope, wiring = builder.current(), Wiring(group, plan)
-        if not wiring.outputs:
+        scope, subgraph = builder.current(), Subgraph(group, plan)
+        if not subgraph.outputs:
             return
-        if (key := ("kernel", wiring.key)) not in scope.memo:
-            made = extract(wiring, scope.known)
+        if (key := ("kernel", subgraph.key)) not in scope.memo:
+            made = extract(subgraph, scope.shape_env)
             kernel = self.kernels.setdefault(
-                made.dag.workload_key, ir.Kernel(wiring.name, made.dag)
+                made.dag.workload_key, ir.Kernel(subgraph.name, made.dag)
             )
             scope.memo[key] = kernel, made
         kernel, made = scope.memo[key]
-        types = tuple(self.type_of(unit.node.type) for unit in wiring.outputs)
+        types = tuple(self.type_of(unit.node.type) for unit in subgraph.outputs)
         anchor = max(group.members, key=lambda unit: unit.pattern)
         call = ir.KernelCall(
             type=types[0] if len(types) == 1 else TupleType(types),
-            args=tuple(self.new(wiring.inputs[place][0]) for place in made.places),
+            args=tuple(self.new(subgraph.inputs[place][0]) for place in made.places),
             name=anchor.apply.name,
             kernel=kernel,
             sizes=tuple(map(self.extent, made.sizes)),
         )
         scope.emit(call)
         results = (call,) if len(types) == 1 else builder.fields(call)
-        self.made.update(zip((unit.node for unit in wiring.outputs), results, strict=True))
+        self.made.update(zip((unit.node for unit in subgraph.outputs), results, strict=True))
 
 
 @dataclass(frozen=True)

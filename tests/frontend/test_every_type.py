@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.frontend.onnx.converters import find_converter
 from loopwright.frontend.onnx.coverage import is_supported
-from loopwright.frontend.onnx.registry import find_converter
 from loopwright.frontend.onnx.schemas import OLDEST_OPSET, find_schema
 from tests.support.hard_inputs import (
     HARD,

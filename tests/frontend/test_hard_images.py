@@ -9,7 +9,7 @@ from loopwright.frontend.onnx import import_model
 from loopwright.graph import TensorType, ops, trace
 from loopwright.graph.ir.traversal import nodes_in
 from loopwright.graph.passes.rewrites import REWRITES
-from loopwright.graph.tracing.operator import is_apply
+from loopwright.graph.tracing.base_operator import is_apply
 from tests.support.hard_inputs import hard_inputs
 from tests.support.onnx.every_type import difference
 from tests.support.peer import model_of, values

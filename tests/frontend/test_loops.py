@@ -8,7 +8,7 @@ import pytest
 import loopwright as lw
 from loopwright import graph as g
 from loopwright.frontend.onnx import import_model
-from loopwright.frontend.onnx.frame import Frame
+from loopwright.frontend.onnx.namespace import Namespace
 from loopwright.graph.pipeline import kernels_of, prepare
 from tests.support.onnx.models import assert_agrees, ints, parse
 from tests.support.peer import model_of, values
@@ -67,8 +67,8 @@ def nested(depth, variable):
 
 @pytest.mark.parametrize(("variable", "most"), [("fixed", 1), ("growing", 13), ("list", 25)])
 def test_the_innermost_of_twelve_loops_is_traced_only_a_few_times(variable, most, monkeypatch):
-    seen, convert = [], Frame._convert
-    monkeypatch.setattr(Frame, "_convert", lambda *a: seen.append(a[1].op_type) or convert(*a))
+    seen, convert = [], Namespace._convert
+    monkeypatch.setattr(Namespace, "_convert", lambda *a: seen.append(a[1].op_type) or convert(*a))
     import_model(nested(12, variable))
     assert 1 <= seen.count("Neg") <= most
 

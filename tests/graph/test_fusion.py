@@ -12,9 +12,9 @@ from loopwright.graph import Any, ir
 from loopwright.graph import TensorType as T
 from loopwright.graph.fusion.groups import MAX_GROUP
 from loopwright.graph.pipeline import kernels_of, prepare
-from loopwright.graph.tracing.shape_functions import Need, shape_needs
 from tests.support.graph.reference import Reference
 from tests.support.graph.running import assert_same, compiled, dags, floats, nodes
+from tests.support.graph.shape_needs import Need, shape_needs
 
 SIZES = {"b": 2, "s": 5, "n": 7}
 W = floats(8, 12)

@@ -9,10 +9,10 @@ import onnx
 
 from loopwright.errors import InputError, UnsupportedError, suggest
 from loopwright.frontend.onnx import schemas
-from loopwright.frontend.onnx.registry import find_converter
+from loopwright.frontend.onnx.converters import find_converter
 from loopwright.frontend.onnx.source import describe, domain_of, opsets_of, subgraphs
 from loopwright.frontend.onnx.tensors import FOUR_BIT, is_four_bit
-from loopwright.graph.tracing.custom import onnx_operator
+from loopwright.graph.ops.custom import onnx_operator
 
 #: The operators that can pass a tensor of four bits on.
 _MOVES = ("Flatten", "Identity", "Pad", "Reshape", "Squeeze", "Transpose", "Unsqueeze")

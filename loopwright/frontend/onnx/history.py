@@ -22,7 +22,7 @@ class History:
     """Made outside the loop. The types of the values are learned as its body is traced."""
 
     def __init__(self) -> None:
-        self._outside = current().known
+        self._outside = current().shape_env
         self._list = DataType("Steps")
         self._list.case("Start")
         self._types: list[TensorType] = []  # of the stacked results

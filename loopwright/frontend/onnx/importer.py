@@ -14,7 +14,7 @@ from loopwright.errors import InputError, ShapeError, UnsupportedError, suggest
 from loopwright.frontend.onnx import dimensions
 from loopwright.frontend.onnx.coverage import check_coverage, local_functions
 from loopwright.frontend.onnx.dimensions import Declared
-from loopwright.frontend.onnx.frame import Frame, Model
+from loopwright.frontend.onnx.namespace import Model, Namespace
 from loopwright.frontend.onnx.source import ModelSource, folder_of, opsets_of, read_model
 from loopwright.frontend.onnx.specializing import NeedsValues
 from loopwright.frontend.onnx.tensors import DTYPES, Folder, dtype_of
@@ -107,7 +107,7 @@ def import_model(
         given = dict(zip(types, parameters, strict=True))
         given.update({name: builder.constant(array) for name, array in fixed.items()})
         shared = Model(home, local_functions(model), builder.current(), frozenset(sized))
-        results = Frame(shared, opsets_of(model.opset_import)).run_graph(model.graph, given)
+        results = Namespace(shared, opsets_of(model.opset_import)).run_graph(model.graph, given)
         for declared, result in zip(outputs, results, strict=True):
             _check_output(declared, result)
         return tuple(results)

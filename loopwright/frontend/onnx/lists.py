@@ -29,8 +29,8 @@ from loopwright.graph.tracing.builder import (
 )
 from loopwright.graph.tracing.control import if_, match, while_loop
 from loopwright.graph.tracing.functions import Traceable
-from loopwright.graph.tracing.shape_environment import Knowledge
-from loopwright.graph.tracing.type_check import conform
+from loopwright.graph.tracing.shape_environment import ShapeEnv
+from loopwright.graph.tracing.type_check import check_type
 from loopwright.graph.tracing.values import as_node, sizes_of
 
 _INDEX = TensorType((), "int64")
@@ -98,7 +98,7 @@ class _Tree(DataType):
             at = sizes_of(counter, signed=False)
             return at + 1, self.put(made, at + by, self.get(tree, at))
 
-        if current().known.holds(start >= stop):
+        if current().shape_env.holds(start >= stop):
             return tree
         return while_loop(lambda at, _: sizes_of(at, signed=False) < stop, move, (start, tree))[1]
 
@@ -125,7 +125,7 @@ def element_types(sequence: ir.Node) -> list[TensorType]:
     return [TensorType(shape_now(part), part.dtype) for part in parts]
 
 
-def covering(types: Sequence[TensorType], known: Knowledge) -> TensorType:
+def covering(types: Sequence[TensorType], shape_env: ShapeEnv) -> TensorType:
     """The type of all these elements, in which only extents that are equal and `known` stay."""
     if len(dtypes := sorted({type_.dtype for type_ in types})) > 1:
         raise InputError(f"a sequence cannot hold both {dtypes[0]} and {dtypes[1]}")
@@ -134,9 +134,9 @@ def covering(types: Sequence[TensorType], known: Knowledge) -> TensorType:
             f"a sequence holds tensors of the ranks {ranks[0]} and {ranks[1]}, so its length and "
             "the positions in it must be known when the model is compiled"
         )
-    columns = [set(map(known.simplify, c)) for c in zip(*(t.shape for t in types), strict=True)]
+    columns = [set(map(shape_env.simplify, c)) for c in zip(*(t.shape for t in types), strict=True)]
     shared = [column.pop() if len(column) == 1 else ANY for column in columns]
-    return TensorType([e if known.knows(e) else ANY for e in shared], dtypes[0])
+    return TensorType([e if shape_env.knows(e) else ANY for e in shared], dtypes[0])
 
 
 class Lists:
@@ -154,18 +154,18 @@ class Lists:
         return self._list(length_of(sequence), self._tree(sequence, element)[1], element)
 
     def at(self, sequence: ir.Node, position: Extent) -> ir.Node:
-        element = covering(element_types(sequence), current().known)
+        element = covering(element_types(sequence), current().shape_env)
         kind, tree = self._tree(sequence, element)
-        return conform(kind.get(tree, position), element, "an element of the sequence")
+        return check_type(kind.get(tree, position), element, "an element of the sequence")
 
     def insert(self, sequence: ir.Node, position: Extent, item: ir.Node) -> ir.Node:
-        element = covering([*element_types(sequence), item.tensor_type], current().known)
+        element = covering([*element_types(sequence), item.tensor_type], current().shape_env)
         (kind, tree), length = self._tree(sequence, element), length_of(sequence)
         tree = kind.put(kind.shifted(tree, position, length, 1), position, item)
         return self._list(length + 1, tree, element)
 
     def erase(self, sequence: ir.Node, position: Extent) -> ir.Node:
-        element = covering(element_types(sequence), current().known)
+        element = covering(element_types(sequence), current().shape_env)
         (kind, tree), length = self._tree(sequence, element), length_of(sequence)
         return self._list(length - 1, kind.shifted(tree, position + 1, length, -1), element)
 
@@ -194,7 +194,7 @@ class Lists:
 
         span: Traceable = Traceable(part, (_INDEX, _INDEX), joined(ANY), name="join")
         total = ANY if each is ANY else length * each
-        return conform(span(0, length), joined(total), "the joined sequence")
+        return check_type(span(0, length), joined(total), "the joined sequence")
 
     def _list(self, length: Extent, tree: ir.Node, element: TensorType) -> ir.Node:
         return make_tuple(map(as_node, (length, tree, self._marker_type(element)["Marker"]())))

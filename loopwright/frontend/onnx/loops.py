@@ -47,7 +47,7 @@ def repeat(
 
     A sequence in the state stays a tuple for as long as `step` keeps its length.
     """
-    outside, site = current().known, LoopSite.find(label())
+    outside, site = current().shape_env, LoopSite.find(label())
 
     def entering(place: int, value: ir.Node) -> ir.Node:
         guess = site.types.get(place)
@@ -107,6 +107,6 @@ def repeat(
             continue
         if stacks and not history.has_types:  # the loop never runs, so its body was not traced
             with Scope(current()) as unused:
-                unused.known.bind(turn := fresh_dim())
+                unused.shape_env.bind(turn := fresh_dim())
                 history.append(past, step(turn, final)[len(final) :])
         return final, history.stacked(past, count)

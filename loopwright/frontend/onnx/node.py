@@ -21,12 +21,12 @@ from loopwright.frontend.onnx.tensors import is_four_bit, read_four_bit, read_sp
 from loopwright.graph import ir
 from loopwright.graph.ir.types import Shape, Type, dims_in
 from loopwright.graph.ops.axes import integer_list, normalize_axis
+from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.builder import array_of, constant, shape_now
-from loopwright.graph.tracing.operator import is_apply
 from loopwright.graph.tracing.values import view
 
 if TYPE_CHECKING:
-    from loopwright.frontend.onnx.frame import Frame
+    from loopwright.frontend.onnx.namespace import Namespace
 
 #: These take a 4-bit integer as its value in 8 bits. Others would wrap or saturate wrongly.
 _TAKE_FOUR_BITS = {(MICROSOFT, "GatherBlockQuantized")} | {
@@ -34,13 +34,13 @@ _TAKE_FOUR_BITS = {(MICROSOFT, "GatherBlockQuantized")} | {
 }
 
 
-class Node:
+class OnnxNode:
     """`node[i]` is the graph value of input i."""
 
-    def __init__(self, proto: onnx.NodeProto, frame: Frame) -> None:
-        self.proto, self.frame = proto, frame
+    def __init__(self, proto: onnx.NodeProto, namespace: Namespace) -> None:
+        self.proto, self.namespace = proto, namespace
         self.domain, self.op_type = domain_of(proto.domain), proto.op_type
-        self.opset = frame.opsets.get(self.domain, 1)
+        self.opset = namespace.opsets.get(self.domain, 1)
         self.schema = schemas.find_schema(self.domain, self.op_type, self.opset)
         self.outputs = tuple(proto.output)
         self.inputs = [self._input(name) if name else None for name in proto.input]
@@ -48,16 +48,16 @@ class Node:
         for attribute in proto.attribute:
             if not attribute.ref_attr_name:
                 self.attributes[attribute.name] = attribute
-            elif attribute.ref_attr_name in frame.attributes:
-                self.attributes[attribute.name] = frame.attributes[attribute.ref_attr_name]
+            elif attribute.ref_attr_name in namespace.attributes:
+                self.attributes[attribute.name] = namespace.attributes[attribute.ref_attr_name]
 
     def _input(self, name: str) -> ir.Node | None:
-        stored = self.frame.names[name]
+        stored = self.namespace.names[name]
         if is_four_bit(stored) and (self.domain, self.op_type) in _TAKE_FOUR_BITS:
-            return constant(read_four_bit(stored, self.frame.model.folder))
-        return self.frame.value(name)
+            return constant(read_four_bit(stored, self.namespace.model.folder))
+        return self.namespace.value(name)
 
-    def with_inputs(self, inputs: Sequence[ir.Node | None]) -> Node:
+    def with_inputs(self, inputs: Sequence[ir.Node | None]) -> OnnxNode:
         """The same node, on the same values in other types."""
         other = copy.copy(self)
         other.inputs = list(inputs)
@@ -103,7 +103,7 @@ class Node:
         return default if attribute is None else self._decode(attribute)
 
     def _decode(self, attribute: AttributeProto) -> Any:
-        folder = self.frame.model.folder
+        folder = self.namespace.model.folder
         match attribute.type:
             case AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
@@ -134,7 +134,7 @@ class Node:
             return array
         if 0 in (shape := self.shape(place)) and not dims_in(shape):
             return np.zeros([int(e) for e in shape if isinstance(e, int)], self.dtype(place))
-        raise self.frame.model.demand(f"input {place}", [self[place]])
+        raise self.namespace.model.demand(f"input {place}", [self[place]])
 
     def ints(self, place: int) -> list[int] | None:
         if self.optional(place) is None:
@@ -147,7 +147,7 @@ class Node:
         """An input that lists sizes. Its length is a rank, so it must be known now."""
         shape = self.shape(place)
         if dims := dims_in(shape):
-            raise self.frame.model.demand(f"the length of input {place}", dims)
+            raise self.namespace.model.demand(f"the length of input {place}", dims)
         if len(shape) > 1:
             raise ShapeError(f"input {place} must be a vector, but has the shape {shape}")
         return view(self[place], shape or (1,))
@@ -158,7 +158,7 @@ class Node:
 
     def subgraph(self, name: str, *inputs: ir.Node) -> tuple[ir.Node, ...]:
         """The outputs of a graph attribute, whose nodes are added to the open scope."""
-        return self.frame.run_subgraph(self.attr(name), inputs)
+        return self.namespace.run_subgraph(self.attr(name), inputs)
 
     def resolved(self) -> onnx.NodeProto:
         """The node alone: with its caller's attributes filled in, and absent inputs unnamed."""
@@ -171,12 +171,14 @@ class Node:
 
     def expand(self) -> list[ir.Node | None]:
         """The outputs, by the function with which the standard defines the operator."""
-        return list(convert_widened(partial(convert_promoted, Node._call_function), self))
+        return list(convert_widened(partial(convert_promoted, OnnxNode._call_function), self))
 
     def _call_function(self) -> list[ir.Node | None]:
         schema = schemas.find_function(self.domain, self.op_type, self.opset)
         if schema is None:
             raise UnsupportedError(f"this form of {self.op_type} is not supported")
         body = schema.function(self.resolved(), self.types, self.opset)
-        results: list[ir.Node | None] = self.frame.call(body, self, schema.defaults, standard=True)
+        results: list[ir.Node | None] = self.namespace.call(
+            body, self, schema.defaults, standard=True
+        )
         return results

@@ -16,7 +16,7 @@ from loopwright.graph.ir.types import TensorType
 from loopwright.graph.ops.elementwise import widened
 
 if TYPE_CHECKING:
-    from loopwright.frontend.onnx.node import Node
+    from loopwright.frontend.onnx.node import OnnxNode
 
 #: Each is one graph operator, which rounds once by itself. Casts around them would hide the
 #: patterns that the rewrites look for.
@@ -39,7 +39,7 @@ _OUTPUTS_LIKE: dict[str, tuple[int | None, ...]] = {
 }
 
 
-def convert_widened(convert: Callable[[Node], Any], node: Node) -> Any:
+def convert_widened(convert: Callable[[OnnxNode], Any], node: OnnxNode) -> Any:
     """`convert(node)`, with float16 inputs widened to float32 and the results rounded back."""
     if "float16" not in map(_float_dtype, node.inputs) or _keeps_float16(node):
         return convert(node)
@@ -47,7 +47,7 @@ def convert_widened(convert: Callable[[Node], Any], node: Node) -> Any:
     return _typed_as_declared(node, convert(node.with_inputs(inputs)))
 
 
-def convert_promoted(convert: Callable[[Node], Any], node: Node) -> Any:
+def convert_promoted(convert: Callable[[OnnxNode], Any], node: OnnxNode) -> Any:
     """`convert(node)`, with all float inputs in the widest of their types.
 
     A schema may let two inputs differ in type, though its function multiplies one by the other.
@@ -66,14 +66,14 @@ def _float_dtype(value: object) -> str | None:
     return None
 
 
-def _keeps_float16(node: Node) -> bool:
+def _keeps_float16(node: OnnxNode) -> bool:
     """An operator that can give bool only moves, converts or compares its elements."""
     if node.op_type in _READ_THE_TYPE or (not node.domain and node.op_type in _ROUND_ONCE):
         return True
     return node.schema is None or node.schema.gives_bool
 
 
-def _typed_as_declared(node: Node, result: Any) -> list[Any]:
+def _typed_as_declared(node: OnnxNode, result: Any) -> list[Any]:
     results: Sequence[Any] = result if isinstance(result, tuple | list) else [result]
     wanted = [_output_dtype(node, place) for place in range(len(results))]
     return [
@@ -82,7 +82,7 @@ def _typed_as_declared(node: Node, result: Any) -> list[Any]:
     ]
 
 
-def _output_dtype(node: Node, place: int) -> str | None:
+def _output_dtype(node: OnnxNode, place: int) -> str | None:
     """The float type that an output takes from an input, if it does."""
     assert node.schema is not None
     if node.schema.is_standard:

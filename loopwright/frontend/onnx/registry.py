@@ -1,24 +1,18 @@
-"""Which ONNX operators can be imported: by a converter, or by the standard's own function."""
+"""The table of converters, by domain and operator name."""
 
 from __future__ import annotations
 
-import functools
-import importlib
-import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from loopwright.frontend.onnx import converters
-from loopwright.frontend.onnx.precision import convert_widened
-
 if TYPE_CHECKING:
-    from loopwright.frontend.onnx.node import Node
+    from loopwright.frontend.onnx.node import OnnxNode
 
 #: Gives a graph value, or a sequence with one for each of the node's outputs.
-Converter = Callable[["Node"], Any]
+Converter = Callable[["OnnxNode"], Any]
 
 _C = TypeVar("_C", bound=Converter)
-_converters: dict[tuple[str, str], Converter] = {}
+CONVERTERS: dict[tuple[str, str], Converter] = {}
 
 
 def converter(*names: str, domain: str = "") -> Callable[[_C], _C]:
@@ -29,20 +23,8 @@ def converter(*names: str, domain: str = "") -> Callable[[_C], _C]:
 
     def register(function: _C) -> _C:
         for name in names:
-            assert (domain, name) not in _converters, f"{name} has two converters"
-            _converters[domain, name] = function
+            assert (domain, name) not in CONVERTERS, f"{name} has two converters"
+            CONVERTERS[domain, name] = function
         return function
 
     return register
-
-
-@functools.cache
-def _load() -> None:
-    for module in pkgutil.iter_modules(converters.__path__):
-        importlib.import_module(f"{converters.__name__}.{module.name}")
-
-
-def find_converter(domain: str, name: str) -> Converter | None:
-    _load()
-    found = _converters.get((domain, name))
-    return None if found is None else functools.partial(convert_widened, found)

@@ -6,9 +6,9 @@ import itertools
 
 from onnx import defs
 
+from loopwright.frontend.onnx.converters import find_converter
 from loopwright.frontend.onnx.coverage import is_supported
 from loopwright.frontend.onnx.extensions import SIGNATURES
-from loopwright.frontend.onnx.registry import find_converter
 from loopwright.frontend.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET
 
 _INTRODUCTION = """\

@@ -20,7 +20,7 @@ from loopwright.graph.fusion.offsets import Offsets
 from loopwright.graph.ir import Node
 from loopwright.graph.ir.types import Shape, dims_in
 from loopwright.graph.tracing.operator import Pattern
-from loopwright.graph.tracing.shape_environment import Knowledge
+from loopwright.graph.tracing.shape_environment import ShapeEnv
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Extracted:
     sizes: tuple[Extent, ...]  # of the DAG's dims
 
 
-class Wiring:
+class Subgraph:
     """What a group computes, apart from where its inputs come from."""
 
     def __init__(self, group: Group, plan: Plan) -> None:
@@ -72,53 +72,53 @@ class Wiring:
         return "_".join(list(names)[:5])
 
 
-def extract(wiring: Wiring, known: Knowledge) -> Extracted:
+def extract(subgraph: Subgraph, shape_env: ShapeEnv) -> Extracted:
     """`known` is what the guards before the kernel say about sizes."""
-    offsets = Offsets(wiring.offsets, known)
-    sketch = _Sketch(wiring, offsets)
-    outputs = [sketch.made[wiring.refs[unit.node]] for unit in wiring.outputs]
-    stages = mutable_stages.inline_pointwise(outputs, sketch.drafts)
+    offsets = Offsets(subgraph.offsets, shape_env)
+    built = _StageBuilder(subgraph, offsets)
+    outputs = [built.made[subgraph.refs[unit.node]] for unit in subgraph.outputs]
+    stages = mutable_stages.inline_pointwise(outputs, built.stages)
     normalize(stages)
     stages = mutable_stages.reachable(outputs, stages)
-    final, sizes, facts = _with_own_dims(stages, offsets.known)
+    final, sizes, facts = _with_own_dims(stages, offsets.shape_env)
     tensors = dict(zip(stages, mutable_stages.freeze(final), strict=True))
-    places = tuple(place for place, draft in enumerate(sketch.inputs) if draft in tensors)
-    listed = [tensors[draft] for draft in (*(sketch.inputs[p] for p in places), *outputs)]
+    places = tuple(place for place, stage in enumerate(built.inputs) if stage in tensors)
+    listed = [tensors[stage] for stage in (*(built.inputs[p] for p in places), *outputs)]
     dag = ComputeDAG(listed, requires=[fact >= 0 for fact in facts], stray_reads="check")
     values = [substitute(sizes[dim], offsets.values) for dim in dag.dims]
     return Extracted(dag, places, tuple(map(index.as_extent, values)))
 
 
-class _Sketch:
+class _StageBuilder:
     """The group's stages, with moves already read through."""
 
-    def __init__(self, wiring: Wiring, offsets: Offsets) -> None:
-        self.known = offsets.known
-        self.inputs = [self._input(i, *pair) for i, pair in enumerate(wiring.inputs)]
-        self.drafts = list(self.inputs)
+    def __init__(self, subgraph: Subgraph, offsets: Offsets) -> None:
+        self.shape_env = offsets.shape_env
+        self.inputs = [self._input(i, *pair) for i, pair in enumerate(subgraph.inputs)]
+        self.stages = list(self.inputs)
         self.made: dict[Hashable, MutableStage] = {
             ("input", i): d for i, d in enumerate(self.inputs)
         }
         self.lazy: set[MutableStage] = set()
         applies: dict[Node, dict[Tensor, MutableStage | Const]] = {}
-        for place, unit in enumerate(wiring.units):
-            definition = unit.apply.definition
+        for place, unit in enumerate(subgraph.units):
+            computation = unit.apply.computation
             sources = applies.setdefault(unit.apply, {})
-            for tensor, arg in zip(definition.inputs, unit.apply.args, strict=True):
-                if (ref := wiring.refs.get(arg)) is not None and arg in unit.operands:
+            for tensor, arg in zip(computation.inputs, unit.apply.args, strict=True):
+                if (ref := subgraph.refs.get(arg)) is not None and arg in unit.operands:
                     sources[tensor] = ref if isinstance(ref, Const) else self.made[ref]
-            for stage in definition.stages:
-                if stage not in sources and all(t in sources for t in stage.inputs):
-                    sources[stage] = self._stage(offsets.general(unit, stage), sources)
-            draft = sources[unit.tensor]
-            assert isinstance(draft, MutableStage)
-            self.made["unit", place] = draft
+            for computed in computation.stages:
+                if computed not in sources and all(t in sources for t in computed.inputs):
+                    sources[computed] = self._stage(offsets.general(unit, computed), sources)
+            stage = sources[unit.tensor]
+            assert isinstance(stage, MutableStage)
+            self.made["unit", place] = stage
             if unit.lazy:
-                self.lazy.add(draft)
+                self.lazy.add(stage)
 
     def _axis(self, name: str, extent: Extent, place: int, reduces: bool = False) -> Axis:
         # Stages of one shape share their axes, so inlining one into the next costs nothing.
-        return Axis(name, self.known.simplify(extent), reduces, -1 - place)
+        return Axis(name, self.shape_env.simplify(extent), reduces, -1 - place)
 
     def _input(self, place: int, node: Node, shape: Shape) -> MutableStage:
         axes = tuple(self._axis("i", extent, i) for i, extent in enumerate(shape))
@@ -127,15 +127,15 @@ class _Sketch:
             f"{'w' if constant else 'x'}{place}", node.dtype, axes, constant=constant
         )
 
-    def _stage(self, stage: Tensor, sources: dict[Tensor, MutableStage | Const]) -> MutableStage:
+    def _stage(self, computed: Tensor, sources: dict[Tensor, MutableStage | Const]) -> MutableStage:
         axes: dict[Expr, Axis] = {
             axis: self._axis(axis.name, axis.extent, place, axis.reduces)
-            for place, axis in enumerate(stage.axes + stage.reduce_axes)
+            for place, axis in enumerate(computed.axes + computed.reduce_axes)
         }
 
         def rule(node: Expr) -> Expr:
             if not isinstance(node, Load):
-                return axes[node] if node in axes else self.known.simplify_node(node)
+                return axes[node] if node in axes else self.shape_env.simplify_node(node)
             if isinstance(
                 node.source, MutableStage
             ):  # what is left of a choice that has been settled
@@ -148,15 +148,17 @@ class _Sketch:
                 value = scalar.checked(position, index.ONE, value) if position.reads else value
             return value
 
-        assert stage.body is not None
-        draft = MutableStage(stage.name, stage.dtype, tuple(axes[axis] for axis in stage.axes))
-        term = stage.body
+        assert computed.body is not None
+        stage = MutableStage(
+            computed.name, computed.dtype, tuple(axes[axis] for axis in computed.axes)
+        )
+        term = computed.body
         if isinstance(term, Reduce):
-            draft.reduction, draft.over = term.op, tuple(axes[axis] for axis in term.axes)
+            stage.reduction, stage.over = term.op, tuple(axes[axis] for axis in term.axes)
             term = term.args[0]
-        draft.term = transform(term, rule)
-        self.drafts.append(draft)
-        return draft
+        stage.term = transform(term, rule)
+        self.stages.append(stage)
+        return stage
 
 
 def _unproved(stages: Sequence[MutableStage], facts: Facts) -> Counter[tuple[int, int, int]]:
@@ -183,7 +185,7 @@ def _families(extents: Sequence[Expr]) -> list[list[Expr]]:
 
 
 def _with_own_dims(
-    stages: list[MutableStage], known: Knowledge
+    stages: list[MutableStage], shape_env: ShapeEnv
 ) -> tuple[list[MutableStage], dict[Expr, Expr], Facts]:
     """The stages over Dims of their own, what those stand for, and the facts that reads need."""
     extents = [axis.extent for stage in stages for axis in stage.axes + stage.over]
@@ -192,7 +194,7 @@ def _with_own_dims(
         return stages, {}, ()
     facts: Facts = ()
     if unproved := _unproved(stages, ()):
-        facts = known.facts_about(dims)
+        facts = shape_env.facts_about(dims)
         unproved = _unproved(stages, facts)
         for fact in facts:
             fewer = tuple(other for other in facts if other is not fact)
@@ -200,7 +202,7 @@ def _with_own_dims(
     meanings: dict[Expr, Expr] = {}
     for family in _families(extents):
         symbols = {e: Dim(f"?extent{len(meanings) + place}") for place, e in enumerate(family)}
-        trial = mutable_stages.respell(stages, symbols)
+        trial = mutable_stages.with_sizes(stages, symbols)
         if _unproved(trial, facts) <= unproved:
             stages = trial
             meanings.update((symbol, extent) for extent, symbol in symbols.items())
@@ -210,7 +212,7 @@ def _with_own_dims(
     names: dict[Expr, Expr] = {dim: Dim(f"d{place}") for place, dim in enumerate(dims)}
     sizes = {new: meanings.get(old, old) for old, new in names.items()}
     return (
-        mutable_stages.respell(stages, names),
+        mutable_stages.with_sizes(stages, names),
         sizes,
         tuple(mutable_stages.replace_whole(f, names) for f in facts),
     )

@@ -47,12 +47,12 @@ class Unit:
     @cached_property
     def operands(self) -> list[Node]:
         """Those whose data this tensor needs."""
-        definition = self.apply.definition
+        computation = self.apply.computation
         read = {self.tensor}
-        for stage in reversed(definition.stages):
+        for stage in reversed(computation.stages):
             if stage in read:
                 read.update(stage.inputs)
-        return [a for t, a in zip(definition.inputs, self.apply.args, strict=True) if t in read]
+        return [a for t, a in zip(computation.inputs, self.apply.args, strict=True) if t in read]
 
     @cached_property
     def is_move(self) -> bool:
@@ -123,7 +123,7 @@ class Plan:
         for node in self.block.nodes:
             if unit := self.units.get(node):
                 yield unit, unit.operands
-            elif not (isinstance(node, ir.Apply) and node.definition.routine is None):
+            elif not (isinstance(node, ir.Apply) and node.computation.routine is None):
                 yield None, node.args
 
     def _choose_lazy(self) -> None:
@@ -243,11 +243,11 @@ class Plan:
 def _units(block: Block) -> Iterator[Unit]:
     for node in block.nodes:
         apply = node.args[0] if isinstance(node, ir.Field) else node
-        if isinstance(apply, ir.Apply) and apply.definition.routine is None:
+        if isinstance(apply, ir.Apply) and apply.computation.routine is None:
             if isinstance(node, ir.Field):
-                yield Unit(node, apply, apply.definition.outputs[node.position])
-            elif not apply.definition.several:
-                yield Unit(node, apply, apply.definition.outputs[0])
+                yield Unit(node, apply, apply.computation.outputs[node.position])
+            elif not apply.computation.several:
+                yield Unit(node, apply, apply.computation.outputs[0])
 
 
 def _is_small(members: Sequence[Unit]) -> bool:

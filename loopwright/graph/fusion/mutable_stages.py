@@ -61,32 +61,32 @@ def replace_loads(e: Expr, rule: Callable[[Load], Expr]) -> Expr:
 
 
 def reachable(
-    outputs: Sequence[MutableStage], drafts: Sequence[MutableStage]
+    outputs: Sequence[MutableStage], stages: Sequence[MutableStage]
 ) -> list[MutableStage]:
-    """Those of the drafts, which are in order, that the outputs need."""
+    """Those of the stages, which are in order, that the outputs need."""
     needed = set(outputs)
-    for draft in reversed(drafts):
-        if draft in needed:
-            needed.update(load.source for load in draft.loads)
-    return [draft for draft in drafts if draft in needed]
+    for stage in reversed(stages):
+        if stage in needed:
+            needed.update(load.source for load in stage.loads)
+    return [stage for stage in stages if stage in needed]
 
 
 def inline_pointwise(
-    outputs: Sequence[MutableStage], drafts: Sequence[MutableStage]
+    outputs: Sequence[MutableStage], stages: Sequence[MutableStage]
 ) -> list[MutableStage]:
     """Folds each stage into its readers, where that computes no element twice."""
     # The stage that each one ends up in, and its indices there; None if it is stored.
     places: dict[MutableStage, tuple[MutableStage, tuple[Expr, ...]] | None] = dict.fromkeys(
         outputs
     )
-    for draft in reversed(drafts):
-        if draft.term is None or draft.over:
-            places[draft] = None
-        if draft not in places:
+    for stage in reversed(stages):
+        if stage.term is None or stage.over:
+            places[stage] = None
+        if stage not in places:
             continue
-        home, at = places[draft] or (draft, draft.axes)
-        changes, size = _changes(draft.axes, at), index.product(home.shape)
-        for load in draft.loads:
+        home, at = places[stage] or (stage, stage.axes)
+        changes, size = _changes(stage.axes, at), index.product(home.shape)
+        for load in stage.loads:
             place = home, tuple(substitute(position, changes) for position in load.args)
             once = not home.over and index.product(load.source.shape) == size
             if places.setdefault(load.source, place) != place or not once:
@@ -96,15 +96,15 @@ def inline_pointwise(
         source: MutableStage = load.source
         return source.element(load.args) if places.get(source) else load
 
-    for draft in drafts:
-        draft.rewrite(lambda term: wrapping(replace_loads(term, read)))
-    return reachable(outputs, drafts)
+    for stage in stages:
+        stage.rewrite(lambda term: wrapping(replace_loads(term, read)))
+    return reachable(outputs, stages)
 
 
-def respell(drafts: Sequence[MutableStage], sizes: Mapping[Expr, Expr]) -> list[MutableStage]:
+def with_sizes(stages: Sequence[MutableStage], sizes: Mapping[Expr, Expr]) -> list[MutableStage]:
     """Copies, with each size that is a key replaced wherever it stands whole."""
     made: dict[MutableStage, MutableStage] = {}
-    for old in drafts:
+    for old in stages:
         axes: dict[Expr, Axis] = {
             a: Axis(a.name, replace_whole(a.extent, sizes), a.reduces, a.serial)
             for a in old.axes + old.over
@@ -127,21 +127,21 @@ def replace_whole(e: Expr, values: Mapping[Expr, Expr]) -> Expr:
     return done[e]
 
 
-def freeze(drafts: Sequence[MutableStage]) -> list[Tensor]:
+def freeze(stages: Sequence[MutableStage]) -> list[Tensor]:
     made: dict[MutableStage, Tensor] = {}
-    for draft in drafts:
-        if draft.term is None:
-            made[draft] = Tensor(draft.name, draft.shape, draft.dtype, constant=draft.constant)
+    for stage in stages:
+        if stage.term is None:
+            made[stage] = Tensor(stage.name, stage.shape, stage.dtype, constant=stage.constant)
             continue
-        names = distinct(axis.name for axis in draft.axes + draft.over)
+        names = distinct(axis.name for axis in stage.axes + stage.over)
         fresh: dict[Expr, Axis] = {
             axis: Axis.fresh(name, axis.extent, axis.reduces)
-            for axis, name in zip(draft.axes + draft.over, names, strict=True)
+            for axis, name in zip(stage.axes + stage.over, names, strict=True)
         }
-        body = replace_whole(draft.term, fresh)
+        body = replace_whole(stage.term, fresh)
         body = replace_loads(body, lambda load: Load(made[load.source], load.args))
-        if draft.over:
-            body = Reduce(draft.reduction, body, tuple(fresh[axis] for axis in draft.over))
-        axes = tuple(fresh[axis] for axis in draft.axes)
-        made[draft] = Tensor(draft.name, draft.shape, draft.dtype, axes, body)
+        if stage.over:
+            body = Reduce(stage.reduction, body, tuple(fresh[axis] for axis in stage.over))
+        axes = tuple(fresh[axis] for axis in stage.axes)
+        made[stage] = Tensor(stage.name, stage.shape, stage.dtype, axes, body)
     return list(made.values())

@@ -18,29 +18,29 @@ from loopwright.graph.fusion.mutable_stages import MutableStage, replace_loads
 Gap = tuple[MutableStage, Axis, Axis]  # between two neighbouring axes
 
 
-def normalize(drafts: Sequence[MutableStage]) -> None:
-    if any(axis.extent.hi <= 0 for draft in drafts for axis in draft.axes + draft.over):
+def normalize(stages: Sequence[MutableStage]) -> None:
+    if any(axis.extent.hi <= 0 for stage in stages for axis in stage.axes + stage.over):
         return
-    _drop_unit_axes(drafts)
-    for draft in drafts:
-        while found := _find_split(draft):
-            _split(draft, *found, drafts)
-    _drop_unit_axes(drafts)
-    while gaps := _closable_gaps(drafts):
-        _merge(drafts, gaps)
+    _drop_unit_axes(stages)
+    for stage in stages:
+        while found := _find_split(stage):
+            _split(stage, *found, stages)
+    _drop_unit_axes(stages)
+    while gaps := _closable_gaps(stages):
+        _merge(stages, gaps)
 
 
-def _reindex(drafts: Sequence[MutableStage], rule: Callable[[Load], Expr]) -> None:
-    for draft in drafts:
-        draft.rewrite(lambda term: replace_loads(term, rule))
+def _reindex(stages: Sequence[MutableStage], rule: Callable[[Load], Expr]) -> None:
+    for stage in stages:
+        stage.rewrite(lambda term: replace_loads(term, rule))
 
 
-def _substitute(draft: MutableStage, values: dict[Axis, Expr]) -> None:
-    draft.rewrite(lambda term: substitute(term, values))
+def _substitute(stage: MutableStage, values: dict[Axis, Expr]) -> None:
+    stage.rewrite(lambda term: substitute(term, values))
 
 
-def _drop_unit_axes(drafts: Sequence[MutableStage]) -> None:
-    units = {a: index.ZERO for d in drafts for a in d.axes + d.over if a.extent is index.ONE}
+def _drop_unit_axes(stages: Sequence[MutableStage]) -> None:
+    units = {a: index.ZERO for d in stages for a in d.axes + d.over if a.extent is index.ONE}
     if not units:
         return
 
@@ -51,18 +51,18 @@ def _drop_unit_axes(drafts: Sequence[MutableStage]) -> None:
             value = scalar.checked(at, index.ONE, value) if axis in units and at.reads else value
         return value
 
-    for draft in drafts:
-        _substitute(draft, dict(units))
-    _reindex(drafts, read)
-    for draft in drafts:
-        draft.axes = tuple(axis for axis in draft.axes if axis not in units)
-        draft.over = tuple(axis for axis in draft.over if axis not in units)
+    for stage in stages:
+        _substitute(stage, dict(units))
+    _reindex(stages, read)
+    for stage in stages:
+        stage.axes = tuple(axis for axis in stage.axes if axis not in units)
+        stage.over = tuple(axis for axis in stage.over if axis not in units)
 
 
-def _find_split(draft: MutableStage) -> tuple[Axis, Expr, Expr] | None:
+def _find_split(stage: MutableStage) -> tuple[Axis, Expr, Expr] | None:
     """An axis that a read divides, with the two extents that it is the product of."""
-    for load in draft.loads:
-        if draft.over and load.source.term is None:
+    for load in stage.loads:
+        if stage.over and load.source.term is None:
             continue  # an anchor's own way of reading an input is its author's choice
         for node in (part for position in load.args for part in position.walk()):
             if is_op(node, "floordiv", "mod") and isinstance(axis := node.args[0], Axis):
@@ -76,48 +76,48 @@ def _find_split(draft: MutableStage) -> tuple[Axis, Expr, Expr] | None:
 
 
 def _split(
-    draft: MutableStage, axis: Axis, outer: Expr, inner: Expr, drafts: Sequence[MutableStage]
+    stage: MutableStage, axis: Axis, outer: Expr, inner: Expr, stages: Sequence[MutableStage]
 ) -> None:
-    serial = _free_serial(draft)
+    serial = _free_serial(stage)
     parts = [Axis(axis.name, e, axis.reduces, serial - i) for i, e in enumerate((outer, inner))]
-    _substitute(draft, {axis: parts[0] * inner + parts[1]})
-    axes = draft.over if axis.reduces else draft.axes
+    _substitute(stage, {axis: parts[0] * inner + parts[1]})
+    axes = stage.over if axis.reduces else stage.axes
     place = next(i for i, other in enumerate(axes) if other is axis)
     axes = (*axes[:place], *parts, *axes[place + 1 :])
     if axis.reduces:
-        draft.over = axes
+        stage.over = axes
         return
-    draft.axes = axes
+    stage.axes = axes
 
     def read(load: Load) -> Expr:
-        if load.source is not draft:
+        if load.source is not stage:
             return load
         at = load.args[place]
-        value = Load(draft, (*load.args[:place], at // inner, at % inner, *load.args[place + 1 :]))
+        value = Load(stage, (*load.args[:place], at // inner, at % inner, *load.args[place + 1 :]))
         return scalar.checked(at, axis.extent, value) if at.reads else value
 
-    _reindex(drafts, read)
+    _reindex(stages, read)
 
 
-def _free_serial(draft: MutableStage) -> int:
+def _free_serial(stage: MutableStage) -> int:
     """Unlike `Axis.fresh`, it is the same in every process."""
-    return min(axis.serial for axis in draft.axes + draft.over) - 1
+    return min(axis.serial for axis in stage.axes + stage.over) - 1
 
 
-def _gaps(draft: MutableStage) -> list[Gap]:
-    pairs = (*itertools.pairwise(draft.axes), *itertools.pairwise(draft.over))
-    return [(draft, a, b) for a, b in pairs]
+def _gaps(stage: MutableStage) -> list[Gap]:
+    pairs = (*itertools.pairwise(stage.axes), *itertools.pairwise(stage.over))
+    return [(stage, a, b) for a, b in pairs]
 
 
-def _closable_gaps(drafts: Sequence[MutableStage]) -> set[Gap]:
+def _closable_gaps(stages: Sequence[MutableStage]) -> set[Gap]:
     """A gap closes together with the gaps that it is read as, unless any of them must stay."""
     links: dict[Hashable, list[Gap]] = {}
     staying: list[Gap] = []
-    for draft in drafts:
-        own = _gaps(draft)
+    for stage in stages:
+        own = _gaps(stage)
         by_axes = {(id(a), id(b)): (d, a, b) for d, a, b in own}
-        loose = list(_loose_indices(draft))
-        for load in draft.loads:
+        loose = list(_loose_indices(stage))
+        for load in stage.loads:
             paired: set[tuple[int, Gap]] = set()
             for place, theirs in enumerate(_gaps(load.source)[: max(len(load.args) - 1, 0)]):
                 ours = by_axes.get((id(load.args[place]), id(load.args[place + 1])))
@@ -134,7 +134,7 @@ def _closable_gaps(drafts: Sequence[MutableStage]) -> set[Gap]:
                 if not at.reads:
                     staying += [g for g in own if (place, g) not in paired and not _is_flat(at, g)]
         staying += [gap for gap in own if not all(_is_flat(e, gap) for e in loose)]
-    closable = {gap for draft in drafts for gap in _gaps(draft)}
+    closable = {gap for stage in stages for gap in _gaps(stage)}
     while staying:
         if (gap := staying.pop()) in closable:
             closable.remove(gap)
@@ -142,13 +142,13 @@ def _closable_gaps(drafts: Sequence[MutableStage]) -> set[Gap]:
     return closable
 
 
-def _loose_indices(draft: MutableStage) -> Iterator[Expr]:
+def _loose_indices(stage: MutableStage) -> Iterator[Expr]:
     """The expressions over axes that are not themselves the index of a read."""
-    if draft.term is None:
+    if stage.term is None:
         return
-    if not draft.term.reads:
-        yield draft.term
-    for node in draft.term.walk():
+    if not stage.term.reads:
+        yield stage.term
+    for node in stage.term.walk():
         if node.reads and not isinstance(node, Load):
             yield from (arg for arg in node.args if not arg.reads)
 
@@ -166,29 +166,29 @@ def _is_flat(e: Expr, gap: Gap) -> bool:
     return coarse[0] is index.mul(fine[0], inner.extent)
 
 
-def _merge(drafts: Sequence[MutableStage], gaps: set[Gap]) -> None:
-    def runs(draft: MutableStage, axes: tuple[Axis, ...]) -> list[list[Axis]]:
+def _merge(stages: Sequence[MutableStage], gaps: set[Gap]) -> None:
+    def runs(stage: MutableStage, axes: tuple[Axis, ...]) -> list[list[Axis]]:
         found: list[list[Axis]] = []
         for axis in axes:
-            if found and (draft, found[-1][-1], axis) in gaps:
+            if found and (stage, found[-1][-1], axis) in gaps:
                 found[-1].append(axis)
             else:
                 found.append([axis])
         return found
 
     # The last axis of a run takes over the whole of it, and the others become 0.
-    kept = {d: list(itertools.accumulate(map(len, runs(d, d.axes)))) for d in drafts}
-    _reindex(drafts, lambda x: Load(x.source, tuple(x.args[end - 1] for end in kept[x.source])))
-    for draft in drafts:
+    kept = {d: list(itertools.accumulate(map(len, runs(d, d.axes)))) for d in stages}
+    _reindex(stages, lambda x: Load(x.source, tuple(x.args[end - 1] for end in kept[x.source])))
+    for stage in stages:
         values: dict[Axis, Expr] = {}
         merged: list[Axis] = []
-        for run in runs(draft, draft.axes) + runs(draft, draft.over):
+        for run in runs(stage, stage.axes) + runs(stage, stage.over):
             axis = run[-1]
             if len(run) > 1:
                 extent = index.product(a.extent for a in run)
-                axis = Axis(axis.name, extent, axis.reduces, _free_serial(draft) - len(merged))
+                axis = Axis(axis.name, extent, axis.reduces, _free_serial(stage) - len(merged))
                 values |= dict.fromkeys(run, index.ZERO) | {run[-1]: axis}
             merged.append(axis)
-        _substitute(draft, values)
-        draft.axes = tuple(axis for axis in merged if not axis.reduces)
-        draft.over = tuple(axis for axis in merged if axis.reduces)
+        _substitute(stage, values)
+        stage.axes = tuple(axis for axis in merged if not axis.reduces)
+        stage.over = tuple(axis for axis in merged if axis.reduces)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from loopwright.compute_dag import Dim, Expr, Extent, Load, Tensor
 from loopwright.compute_dag.expr import index
 from loopwright.compute_dag.functions import minimum
-from loopwright.graph.tracing.operator import is_apply
-from loopwright.graph.tracing.shape_environment import Knowledge
+from loopwright.graph.tracing.base_operator import is_apply
+from loopwright.graph.tracing.shape_environment import ShapeEnv
 
 if TYPE_CHECKING:
     from loopwright.graph.fusion.groups import Unit
@@ -55,33 +55,33 @@ def _start(place: Place) -> Extent:
 class Offsets:
     """The Dims that stand for offsets in one kernel, and what is known with them."""
 
-    def __init__(self, places: Sequence[Place], known: Knowledge) -> None:
-        self.known = Knowledge(known) if places else known
+    def __init__(self, places: Sequence[Place], shape_env: ShapeEnv) -> None:
+        self.shape_env = ShapeEnv(shape_env) if places else shape_env
         self.values: dict[Expr, Expr] = {}
         self._starts: dict[Place, Dim] = {}
         for place in places:
-            self._add(place, known)
+            self._add(place, shape_env)
 
-    def _add(self, place: Place, given: Knowledge) -> None:
+    def _add(self, place: Place, given: ShapeEnv) -> None:
         unit, axis = place
         start, step = index.as_index(_start(place)), unit.apply.attrs["steps"][axis]
-        size, length = unit.apply.definition.inputs[0].shape[axis], unit.tensor.shape[axis]
+        size, length = unit.apply.computation.inputs[0].shape[axis], unit.tensor.shape[axis]
         # The bounds become the kernel's preconditions, and an empty slice may lie outside them.
         filled = isinstance(length, int) and length > 0
         if not isinstance(step, int) or not (filled or step > 0):
             return
-        if isinstance(clipped := self.known.simplify(length), Expr) and clipped.args:
+        if isinstance(clipped := self.shape_env.simplify(length), Expr) and clipped.args:
             # A length that is cut off at the end of the tensor holds the offset too.
-            self.known.rename(clipped, self._dim(given.simplify(length)))
+            self.shape_env.rename(clipped, self._dim(given.simplify(length)))
         first = self._dim(given.simplify(start if filled else minimum(start, size)))
-        last = first + step * (self.known.simplify(length) - 1)
-        self.known.learn(last < size if step > 0 else (first < size) & (last >= 0))
+        last = first + step * (self.shape_env.simplify(length) - 1)
+        self.shape_env.learn(last < size if step > 0 else (first < size) & (last >= 0))
         self._starts[place] = first
 
     def _dim(self, value: Extent) -> Dim:
         dim = Dim(f"?slice{len(self.values)}")
         self.values[dim] = index.as_index(value)
-        self.known.bind(dim)
+        self.shape_env.bind(dim)
         return dim
 
     def general(self, unit: Unit, stage: Tensor) -> Tensor:

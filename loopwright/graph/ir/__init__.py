@@ -1,5 +1,6 @@
 """The graph IR: its nodes and types, and how to walk and print them."""
 
+from loopwright.graph.ir.module import Module as Module
 from loopwright.graph.ir.nodes import Apply as Apply
 from loopwright.graph.ir.nodes import Assign as Assign
 from loopwright.graph.ir.nodes import Block as Block
@@ -17,7 +18,6 @@ from loopwright.graph.ir.nodes import Kernel as Kernel
 from loopwright.graph.ir.nodes import KernelCall as KernelCall
 from loopwright.graph.ir.nodes import Match as Match
 from loopwright.graph.ir.nodes import Measure as Measure
-from loopwright.graph.ir.nodes import Module as Module
 from loopwright.graph.ir.nodes import Node as Node
 from loopwright.graph.ir.nodes import OnDevice as OnDevice
 from loopwright.graph.ir.nodes import Parameter as Parameter

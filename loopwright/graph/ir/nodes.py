@@ -20,7 +20,7 @@ from loopwright.graph.ir.sugar import Sugar
 from loopwright.graph.ir.types import NOTHING, Constructor, Shape, TensorType, Type
 
 if TYPE_CHECKING:
-    from loopwright.graph.tracing.operator import Definition, Operator
+    from loopwright.graph.tracing.base_operator import BaseOperator, Computation
     from loopwright.lowering import ir as loop_ir
 
 
@@ -91,14 +91,14 @@ class Constant(Node):
 class Apply(Node):
     """An operator applied to the tensors `args`. With several results, its type is a tuple."""
 
-    op: Operator
+    op: BaseOperator
     attrs: Mapping[str, Any]
-    definition: Definition
+    computation: Computation
     elements: np.ndarray | None = None  # of a small result that sizes determine: an Expr each
 
     @property
     def exprs(self) -> tuple[Extent, ...]:
-        return self.definition.dims
+        return self.computation.dims
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -290,21 +290,3 @@ class RoutineCall(Node):
 @dataclass(eq=False, repr=False, kw_only=True)
 class View(Node):
     """The memory of args[0] under another shape."""
-
-
-@dataclass(frozen=True, eq=False)
-class Module:
-    """A program: `main`, with the functions, constants and states that it reaches."""
-
-    main: Function
-    output_names: tuple[str, ...] = ()  # one for each field of the result, or for the result itself
-    unknowns: int = 0  # the Dims from ?0 up to this number are taken
-
-    @property
-    def inputs(self) -> tuple[Parameter, ...]:
-        return self.main.body.parameters
-
-    def __str__(self) -> str:
-        from loopwright.graph.ir.printer import show_module
-
-        return show_module(self)

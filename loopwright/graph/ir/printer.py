@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,10 +13,13 @@ from loopwright.graph.ir.nodes import Block, Node
 from loopwright.graph.ir.traversal import functions_of, nodes_in
 from loopwright.graph.ir.types import DataType
 
+if TYPE_CHECKING:
+    from loopwright.graph.ir.module import Module
+
 _SHOWN = 8  # elements of a constant
 
 
-def show_module(module: ir.Module) -> str:
+def show_module(module: Module) -> str:
     printer = _Printer()
     functions = functions_of(module)
     text = "\n\n".join("\n".join(printer.function(function)) for function in functions)

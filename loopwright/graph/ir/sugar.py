@@ -1,9 +1,8 @@
-"""Python's operators on graph values, in terms of the functions in `graph.ops`."""
+"""Python's operators on graph values, such as `a + b`, `a[i]` and `f(a)`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from loopwright.errors import InputError
@@ -11,14 +10,13 @@ from loopwright.errors import InputError
 if TYPE_CHECKING:
     from loopwright.graph.ir.nodes import Node
 
-
-def _find(module: str, name: str) -> Any:
-    return getattr(import_module(f"loopwright.graph.{module}"), name)  # they all import `ir`
+#: The functions behind the operators, by name. They build on the IR, so overloads.py adds them.
+OVERLOADS: dict[str, Callable[..., Any]] = {}
 
 
 def _operator(name: str, flip: bool = False) -> Callable[..., Node]:
     def method(*operands: Any) -> Node:
-        result: Node = _find("ops", name)(*(operands[::-1] if flip else operands))
+        result: Node = OVERLOADS[name](*(operands[::-1] if flip else operands))
         return result
 
     return method
@@ -50,19 +48,19 @@ class Sugar:
         return _compare(self, other, False)
 
     def astype(self, dtype: Any) -> Node:
-        result: Node = _find("ops", "cast")(self, dtype=dtype)
+        result: Node = OVERLOADS["cast"](self, dtype=dtype)
         return result
 
     def __getitem__(self, key: Any) -> Node:
-        result: Node = _find("ops.indexing", "subscript")(self, key)
+        result: Node = OVERLOADS["subscript"](self, key)
         return result
 
     def __iter__(self) -> Iterator[Node]:
-        fields: tuple[Node, ...] = _find("tracing.builder", "fields")(self)
+        fields: tuple[Node, ...] = OVERLOADS["fields"](self)
         return iter(fields)
 
     def __call__(self, *args: Any) -> Node:
-        result: Node = _find("tracing.functions", "call")(self, *args)
+        result: Node = OVERLOADS["call"](self, *args)
         return result
 
     def __bool__(self) -> NoReturn:
@@ -76,7 +74,7 @@ def _compare(left: Sugar, right: object, equal: bool) -> Any:
     """In a traced function it compares elements, as in NumPy, and `if` then refuses the result."""
     if right is None or isinstance(right, str):
         return NotImplemented
-    comparison, scope = _Comparison(left, right, equal), _find("tracing.builder", "open_scope")()
+    comparison, scope = _Comparison(left, right, equal), OVERLOADS["open_scope"]()
     return comparison if scope is None or scope.rewriting else comparison.as_node()
 
 

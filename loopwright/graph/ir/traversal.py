@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from loopwright.compute_dag import Dim
 from loopwright.graph.ir import nodes as ir
 from loopwright.graph.ir.nodes import Block, Node
 from loopwright.graph.ir.types import dims_in, dims_of
+
+if TYPE_CHECKING:
+    from loopwright.graph.ir.module import Module
 
 
 def blocks_in(block: Block) -> Iterator[Block]:
@@ -31,7 +35,7 @@ def used_in(block: Block) -> Iterator[Node]:
         yield inner.result
 
 
-def functions_of(module: ir.Module) -> list[ir.Function]:
+def functions_of(module: Module) -> list[ir.Function]:
     """`main` first, then every function that it reaches."""
     found, seen = [module.main], {module.main}
     for function in found:
@@ -42,7 +46,7 @@ def functions_of(module: ir.Module) -> list[ir.Function]:
     return found
 
 
-def users_of(module: ir.Module) -> defaultdict[Node, list[Node | Block]]:
+def users_of(module: Module) -> defaultdict[Node, list[Node | Block]]:
     """For each value, the nodes that use it and the blocks that return it, once for each use."""
     users: defaultdict[Node, list[Node | Block]] = defaultdict(list)
     for function in functions_of(module):
@@ -64,12 +68,12 @@ def whole_of(node: Node) -> Node:
 def dims_used(node: Node) -> list[Dim]:
     """The Dims that must be bound before the node runs."""
     if isinstance(node, ir.Apply):
-        return list(node.definition.dims)
+        return list(node.computation.dims)
     allocates = isinstance(node, ir.KernelCall | ir.RoutineCall | ir.View)
     return dims_in([*node.exprs, *(dims_of(node.type) if allocates else ())])
 
 
-def captures(module: ir.Module) -> dict[ir.Function, list[Node | Dim]]:
+def captures(module: Module) -> dict[ir.Function, list[Node | Dim]]:
     """The nodes and Dims that each function takes from outside, for itself or for its callees."""
     own: dict[ir.Function, set[Node | Dim]] = {}
     free: dict[ir.Function, dict[Node | Dim, None]] = {}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from loopwright.compute_dag import Dim, Expr, Extent, placeholder
 from loopwright.compute_dag.expr import dtypes, index
 from loopwright.errors import InputError, ShapeError, suggest
+from loopwright.graph.ir.sugar import OVERLOADS
 
 if TYPE_CHECKING:
     from loopwright.graph.ir.nodes import Node
@@ -112,9 +113,8 @@ class Constructor:
 
     def __call__(self, *fields: typing.Any) -> Node | DataValue:
         """A node while a function is being traced; otherwise a value to pass to a model."""
-        from loopwright.graph.tracing.control import construct
-
-        return construct(self, fields)
+        value: Node | DataValue = OVERLOADS["construct"](self, fields)
+        return value
 
     def __repr__(self) -> str:
         return f"{self.data_type.name}.{self.name}"
@@ -163,7 +163,7 @@ def map_extents(type_: Type, rule: Callable[[Expr], Extent]) -> Type:
 
 
 def tensors_of(type_: Type) -> Iterator[TensorType]:
-    """The tensors in a nest of tuples, left to right."""
+    """The tensors in nested tuples, left to right."""
     if isinstance(type_, TensorType):
         yield type_
     elif isinstance(type_, TupleType):

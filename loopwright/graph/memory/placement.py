@@ -13,7 +13,7 @@ from typing import Any
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.graph import ir
 from loopwright.graph.ir import Block, Node
-from loopwright.graph.ir.pytree import leaves, map_leaves, nest_of
+from loopwright.graph.ir.pytree import leaves, map_leaves, pytree_of
 from loopwright.graph.ir.traversal import functions_of, nodes_in, users_of
 from loopwright.graph.ir.types import Constructor, DataType, FunctionType, Type
 
@@ -49,7 +49,7 @@ class Placement:
     """Devices are places in `devices`. Whatever is not listed lives on the host, place 0."""
 
     devices: list[str] = field(default_factory=lambda: [HOST_NAME])
-    values: dict[Node, Any] = field(default_factory=dict)  # a nest of devices
+    values: dict[Node, Any] = field(default_factory=dict)  # a pytree of devices
     constants: dict[tuple[Node | Block, int], int] = field(default_factory=dict)  # by use
     states: dict[ir.State, int] = field(default_factory=dict)
     #: Where kernels and routines run. One that is not listed runs where its results live.
@@ -57,7 +57,7 @@ class Placement:
     fallbacks: dict[Node, str] = field(default_factory=dict)  # why a call cannot run on the GPU
 
     def of(self, node: Node) -> Any:
-        return self.values.get(node) or nest_of(node.type, lambda _: 0)
+        return self.values.get(node) or pytree_of(node.type, lambda _: 0)
 
 
 def place(module: ir.Module) -> Placement:
@@ -104,7 +104,7 @@ class Analysis:
                 )
             return None if isinstance(inner, DataType) else Domain()
 
-        return nest_of(type_, leaf)
+        return pytree_of(type_, leaf)
 
     def domain(self, node: Node) -> Any:
         if node not in self.domains:
@@ -173,7 +173,7 @@ class Analysis:
         main = self.module.main
         types = [node.type for node in (*main.body.parameters, main.body.result)]
         for type_ in types:
-            for inner in leaves(nest_of(type_, lambda leaf: leaf)):
+            for inner in leaves(pytree_of(type_, lambda leaf: leaf)):
                 for constructor in inner.constructors if isinstance(inner, DataType) else ():
                     reason = f"as a field of {constructor}, which the model takes or returns"
                     self.pin(self.fields(constructor), HOST_NAME, reason, main)
@@ -188,9 +188,9 @@ class Analysis:
         number = int(device[4:] or 0)
         return f"cpu:{number}" if number else HOST_NAME
 
-    def pin(self, nest: Any, device: str, reason: str, at: Node) -> None:
+    def pin(self, pytree: Any, device: str, reason: str, at: Node) -> None:
         name = self.device_named(device)
-        for domain in leaves(nest):
+        for domain in leaves(pytree):
             if isinstance(domain, Domain):
                 self.unify(domain, Domain(None, name, reason), at)
 

@@ -6,16 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from loopwright.compute_dag import Dim, Extent, Var
-from loopwright.compute_dag.expr import index
+from loopwright.compute_dag import Dim, Extent
 from loopwright.graph import ir
 from loopwright.graph.ir import Block, Node
-from loopwright.graph.ir.pytree import leaves, map_leaves, nest_of
+from loopwright.graph.ir.pytree import leaves, map_leaves, pytree_of
 from loopwright.graph.ir.traversal import dims_used
 from loopwright.graph.ir.types import TensorType, Type
 from loopwright.graph.memory.placement import Placement
+from loopwright.graph.ops.routines.defining import copying
 from loopwright.lowering import ir as loop_ir
-from loopwright.script import Array
 
 _MAKERS = ir.KernelCall | ir.RoutineCall | ir.DeviceCopy
 
@@ -40,7 +39,7 @@ class Storage:
 @dataclass
 class Lifetimes:
     order: dict[Block, list[Node]] = field(default_factory=dict)
-    values: dict[Node, Any] = field(default_factory=dict)  # a nest of Storage; None for constants
+    values: dict[Node, Any] = field(default_factory=dict)  # a pytree of Storage; None for constants
     storages: dict[Block, list[Storage]] = field(default_factory=dict)
     #: Updates that write over their first operand: a dead tensor, or the memory of a state.
     in_place: dict[Node, ir.State | None] = field(default_factory=dict)
@@ -92,7 +91,7 @@ class _Analysis:
                 self.found.storages[block].append(storage)
             return storage
 
-        types = nest_of(node.type, lambda type_: type_)
+        types = pytree_of(node.type, lambda type_: type_)
         self.found.values[node] = map_leaves(leaf, types, self.where.of(node))
 
     def use(self, node: Node, escapes: bool) -> None:
@@ -135,13 +134,6 @@ class _Analysis:
             self.define(node, block)
 
 
-def copying(source: loop_ir.Buffer, target: loop_ir.Buffer) -> loop_ir.For:
-    """The first statement of a routine whose result is its first operand with some changes."""
-    at, whole = Var("copied"), Array(source, source.shape)
-    store = loop_ir.Store(target, whole.element(at).args, whole.element(at))
-    return loop_ir.For(at, index.as_index(whole.size), (store,))
-
-
 def update_of(node: Node) -> loop_ir.Function | None:
     """For a routine that starts by copying its first operand to its only result: all the rest."""
     if not isinstance(node, ir.RoutineCall) or not isinstance(node.type, TensorType):
@@ -176,8 +168,8 @@ def _update_in_place(found: Lifetimes, block: Block, nodes: list[Node], where: P
             found.in_place[node], new.made = state, False
     if merged:
         found.storages[block] = [s for s in found.storages[block] if s not in merged]
-        for node, nest in found.values.items():
-            found.values[node] = map_leaves(lambda storage: merged.get(storage, storage), nest)
+        for node, pytree in found.values.items():
+            found.values[node] = map_leaves(lambda storage: merged.get(storage, storage), pytree)
 
 
 def _state_updated(nodes: list[Node], fetched: int, updated: int) -> ir.State | None:

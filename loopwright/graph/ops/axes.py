@@ -50,7 +50,7 @@ def integer_list(value: Any, what: str, signed: bool = True) -> tuple[Extent, ..
     sizes = tuple(map(simplify, items))
     for size in sizes:
         if isinstance(size, Expr) and not holds(size >= 0) and _factors_are_sizes(size):
-            current().known.learn(size >= 0)
+            current().shape_env.learn(size >= 0)
     return sizes
 
 

@@ -52,7 +52,7 @@ def conv(
     counts = output_lengths(sliding, space)
     reach = [window.reach(count) for window, count in zip(sliding, counts, strict=True)]
     before = [window.before for window in sliding]
-    change = None if rectify is None else partial(_rectified, slope=rectify)
+    change = None if rectify is None else partial(_leaky_relu, slope=rectify)
     source = padded(x, layout, before, reach, Const(fill, x.dtype), change)
     per_group = index.as_extent(outputs // groups)
 
@@ -66,7 +66,7 @@ def conv(
     return narrow(result, x.dtype) if x.dtype in FLOATS else result
 
 
-def _rectified(value: Expr, slope: float) -> Expr:
+def _leaky_relu(value: Expr, slope: float) -> Expr:
     return where(value < 0, value * slope, value) if slope else fn.maximum(value, 0)
 
 

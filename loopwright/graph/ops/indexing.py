@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from loopwright.errors import InputError, ShapeError, UnsupportedError
-from loopwright.graph import ops
 from loopwright.graph.ir import Node
 from loopwright.graph.ir.types import TupleType
+from loopwright.graph.ops.gathering import take
+from loopwright.graph.ops.shapes import expand_dims
+from loopwright.graph.ops.slicing import strided_slice
 from loopwright.graph.tracing import builder
 from loopwright.graph.tracing.values import as_node
 
@@ -28,11 +30,11 @@ def subscript(node: Node, key: Any) -> Node:
     for place, item in reversed(list(enumerate(items))):
         axis -= item is not None
         if item is None:
-            node = ops.expand_dims(node, axis)
+            node = expand_dims(node, axis)
         elif place in picks:
-            node = ops.take(node, picks[place], axis=axis)
+            node = take(node, picks[place], axis=axis)
         elif any(bound is not None for bound in (item.start, item.stop, item.step)):
-            node = ops.strided_slice(node, [item.start], [item.stop], [item.step], [axis])
+            node = strided_slice(node, [item.start], [item.stop], [item.step], [axis])
     return node
 
 

@@ -19,6 +19,7 @@ from loopwright.graph.ir.types import Shape
 from loopwright.graph.ops.axes import normalize_axes, normalize_axis, replaced, size_list
 from loopwright.graph.ops.elementwise import cast
 from loopwright.graph.ops.shapes import expand_dims
+from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.broadcasting import broadcast_read, broadcast_shapes
 from loopwright.graph.tracing.builder import (
     concerning,
@@ -29,7 +30,7 @@ from loopwright.graph.tracing.builder import (
     shape_now,
     simplify,
 )
-from loopwright.graph.tracing.operator import Pattern, is_apply, operator
+from loopwright.graph.tracing.operator import Pattern, operator
 from loopwright.graph.tracing.values import as_node, as_operands, sizes_of, view
 
 PAD_MODES = ("constant", "edge", "reflect", "wrap")

@@ -12,8 +12,8 @@ from loopwright.graph.ops.attention import attention
 from loopwright.graph.ops.movement import broadcast_to, swapped
 from loopwright.graph.passes.layout import view_then_transpose
 from loopwright.graph.passes.matching import Matcher, applied, number, reapply, scaled
+from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.builder import holds, shape_now
-from loopwright.graph.tracing.operator import is_apply
 from loopwright.graph.tracing.values import view
 
 _MAX_STEPS = 8

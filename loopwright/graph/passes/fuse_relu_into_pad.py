@@ -1,7 +1,7 @@
 """Moves a ReLU into the padding stage of the convolutions that read it.
 
 In a pre-activation residual block, both x and relu(x) would be stored. A padded convolution
-copies its input anyway, so it can rectify x on the way, which saves a pass over memory.
+copies its input anyway, so it can apply the ReLU on the way, which saves a pass over memory.
 """
 
 from __future__ import annotations
@@ -11,16 +11,16 @@ from typing import TypeGuard
 from loopwright.graph import ir
 from loopwright.graph.ir import Node
 from loopwright.graph.passes.matching import Matcher, number, reapply, scaled
-from loopwright.graph.tracing.operator import is_apply
+from loopwright.graph.tracing.base_operator import is_apply
 
 
-class RectifyWhilePadding(Matcher):
+class FuseReluIntoPad(Matcher):
     def replace(self, old: ir.Apply) -> Node | None:
-        if not _pads_input(old) or (found := _rectifier(old.args[0])) is None:
+        if not _pads_input(old) or (found := _match_relu(old.args[0])) is None:
             return None
-        rectified, (x, slope, uses) = old.args[0], found
-        readers = self.users[rectified]
-        only_padded = all(_pads_input(user) and user.args[1] is not rectified for user in readers)
+        relu, (x, slope, uses) = old.args[0], found
+        readers = self.users[relu]
+        only_padded = all(_pads_input(user) and user.args[1] is not relu for user in readers)
         if not only_padded or len(self.users[x]) == uses:
             return None
         return reapply(old, [self.new(x), self.new(old.args[1])], rectify=slope)
@@ -32,7 +32,7 @@ def _pads_input(node: object) -> TypeGuard[ir.Apply]:
     return node.attrs["rectify"] is None and any(pad != 0 for pad in node.attrs["pads"])
 
 
-def _rectifier(node: Node) -> tuple[Node, float, int] | None:
+def _match_relu(node: Node) -> tuple[Node, float, int] | None:
     """(x, the slope below zero, the uses of x) where the node is a plain or leaky ReLU of x."""
     if node.dtype != "float32":
         return None

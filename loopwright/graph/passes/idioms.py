@@ -12,8 +12,8 @@ from loopwright.graph.ir import Node
 from loopwright.graph.ops.layers import group_norm
 from loopwright.graph.ops.normalization import normalize, softmax
 from loopwright.graph.passes.matching import Matcher, applied, either_way, number, scaled
+from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.builder import array_of, shape_now
-from loopwright.graph.tracing.operator import is_apply
 from loopwright.graph.tracing.values import view
 
 Axes = tuple[int, ...]

@@ -56,7 +56,7 @@ class _Inliner(Rewriter):
     def visit(self, node: Node) -> Node | None:
         if isinstance(node, ir.Measure) and whole_of(node.args[0]) in self.replaced:
             size = builder.simplify(self.new(node.args[0]).shape[node.axis])
-            if builder.current().known.knows(size):
+            if builder.current().shape_env.knows(size):
                 self.sizes[node.dim] = size
                 return node
         if isinstance(node, ir.Call) and node.args[0] in self.chosen and self.depth < _MAX_DEPTH:

@@ -21,8 +21,8 @@ from loopwright.graph.ir.traversal import functions_of, nodes_in
 from loopwright.graph.ops.movement import transpose
 from loopwright.graph.ops.numerics import is_one
 from loopwright.graph.passes.matching import Matcher, applied, is_pointwise, reapply
+from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.builder import shape_now
-from loopwright.graph.tracing.operator import is_apply
 from loopwright.graph.tracing.values import view
 
 _T = TypeVar("_T")

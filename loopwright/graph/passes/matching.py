@@ -9,8 +9,9 @@ from typing import Any
 from loopwright.graph import ir
 from loopwright.graph.ir import Node
 from loopwright.graph.passes.rewriter import Rewriter
+from loopwright.graph.tracing.base_operator import is_apply, unflatten
 from loopwright.graph.tracing.builder import array_of, shape_now
-from loopwright.graph.tracing.operator import Pattern, is_apply, unflatten
+from loopwright.graph.tracing.operator import Pattern
 
 _OWN_OPERATORS = ("loopwright.graph.ops.elementwise", "loopwright.graph.ops.quantization")
 
@@ -54,7 +55,7 @@ def scaled(node: Node) -> tuple[Node, float] | None:
 
 def reapply(old: ir.Apply, args: Sequence[Node], **changes: Any) -> Node:
     """The node's operator on other operands, perhaps with other attributes."""
-    result: Node = old.op.apply(unflatten(old.definition.layout, args), {**old.attrs, **changes})
+    result: Node = old.op.apply(unflatten(old.computation.layout, args), {**old.attrs, **changes})
     return result
 
 
@@ -65,7 +66,7 @@ class Matcher(Rewriter):
         raise NotImplementedError
 
     def visit(self, node: Node) -> Node | None:
-        if not isinstance(node, ir.Apply) or node.definition.several:
+        if not isinstance(node, ir.Apply) or node.computation.several:
             return None
         if (new := self.replace(node)) is None:
             return None

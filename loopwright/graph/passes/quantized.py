@@ -10,8 +10,8 @@ from loopwright.graph.ir import Node
 from loopwright.graph.ops.numerics import is_one
 from loopwright.graph.ops.quantization import integer_conv, integer_matmul
 from loopwright.graph.passes.matching import Matcher, applied, reapply
+from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.builder import array_of, constant
-from loopwright.graph.tracing.operator import is_apply
 from loopwright.graph.tracing.values import view
 
 _MAX_DEPTH = 2**31 // 255**2  # terms of a sum that is sure to fit in int32

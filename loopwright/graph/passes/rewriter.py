@@ -14,13 +14,12 @@ from loopwright.graph.ir import Block, Node
 from loopwright.graph.ir.traversal import captures, nodes_in, users_of
 from loopwright.graph.ir.types import Type, dims_in, map_extents
 from loopwright.graph.tracing import builder
+from loopwright.graph.tracing.base_operator import from_elements, map_attribute
 from loopwright.graph.tracing.builder import Scope, current
 from loopwright.graph.tracing.dead_code import remove_dead_code
 from loopwright.graph.tracing.folding import object_array
-from loopwright.graph.tracing.operator import map_attribute
 from loopwright.graph.tracing.shape_environment import negation
 from loopwright.graph.tracing.type_check import alike
-from loopwright.graph.tracing.values import from_elements
 
 
 class Rewriter:
@@ -72,7 +71,7 @@ class Rewriter:
         is_closure = old is not self.module.main and self.captured[old]
         parent = self.scopes[old.outer] if is_closure else None
         outer_sizes, self.sizes = self.sizes, dict(self.sizes) if parent else {}
-        if parent and (self.sizes or any(map(parent.known.knows, old.generic))):
+        if parent and (self.sizes or any(map(parent.shape_env.knows, old.generic))):
             self.rename_dims(old)
         function.outer = parent and parent.home
         function.generic = frozenset(dims_in(map(self.extent, old.generic)))
@@ -138,8 +137,8 @@ class Rewriter:
             case ir.If():
                 test = self.expr(old.condition)
                 branches = Scope(scope), Scope(scope)
-                branches[0].known.learn(test)
-                branches[1].known.learn(negation(test))
+                branches[0].shape_env.learn(test)
+                branches[1].shape_env.learn(negation(test))
                 then, otherwise = map(self.copy_block, old.blocks, branches)
                 changes = {"condition": test, "then": then, "otherwise": otherwise}
             case ir.Match():
@@ -153,18 +152,18 @@ class Rewriter:
     def _copy_check(self, old: ir.Check) -> Node:
         scope, test = current(), self.expr(old.condition)
         node = replace(old, condition=test, values=tuple(map(self.expr, old.values)))
-        if test is old.condition or not scope.known.holds(test):
+        if test is old.condition or not scope.shape_env.holds(test):
             scope.emit(node)
-            scope.known.learn(test)
+            scope.shape_env.learn(test)
         return node
 
     def _copy_apply(self, old: ir.Apply, args: tuple[Node, ...]) -> Node:
-        definition, attrs = old.definition, old.attrs
-        if self.sizes and any(dim in self.sizes for dim in definition.dims):
-            definition = definition.with_sizes(self.expr)
+        computation, attrs = old.computation, old.attrs
+        if self.sizes and any(dim in self.sizes for dim in computation.dims):
+            computation = computation.with_sizes(self.expr)
             attrs = {name: map_attribute(value, self.extent) for name, value in attrs.items()}
         if old.elements is not None:
             elements = [self.expr(e) for e in old.elements.flat]
             return from_elements(object_array(elements, old.elements.shape), old.dtype)
-        result: Node | tuple[Node, ...] = old.op.emit(args, attrs, definition)
+        result: Node | tuple[Node, ...] = old.op.emit(args, attrs, computation)
         return builder.make_tuple(result) if isinstance(result, tuple) else result

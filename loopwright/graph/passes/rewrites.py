@@ -7,15 +7,15 @@ from collections.abc import Callable
 from loopwright.graph.ir import Module
 from loopwright.graph.ir.traversal import functions_of, nodes_in
 from loopwright.graph.passes.attention import FuseAttention
-from loopwright.graph.passes.fuse_relu_into_pad import RectifyWhilePadding
+from loopwright.graph.passes.fuse_relu_into_pad import FuseReluIntoPad
 from loopwright.graph.passes.idioms import RecognizeIdioms
 from loopwright.graph.passes.layout import ChooseLayouts, TransposesToViews
 from loopwright.graph.passes.quantized import UseIntegerProducts
 from loopwright.graph.passes.rewriter import Rewriter
 from loopwright.graph.passes.siblings import MergeSiblings
 from loopwright.graph.passes.weights import FoldIntoWeights
-from loopwright.graph.passes.widen_float16 import KeepHalvesNarrow, WidenHalves
-from loopwright.graph.tracing.operator import is_apply
+from loopwright.graph.passes.widen_float16 import WidenFloat16Inputs, WidenFloat16Late
+from loopwright.graph.tracing.base_operator import is_apply
 
 
 def _where_found(
@@ -37,13 +37,11 @@ REWRITES = (
     _where_found(UseIntegerProducts, "dequantize"),
     _where_found(RecognizeIdioms, "divide", "multiply"),
     _where_found(FuseAttention, "softmax"),
-    _where_found(KeepHalvesNarrow, "cast", dtype="float16"),
+    _where_found(WidenFloat16Late, "cast", dtype="float16"),
     _where_found(FoldIntoWeights, "matmul", "conv", "conv_transpose"),
-    _where_found(RectifyWhilePadding, "conv"),
+    _where_found(FuseReluIntoPad, "conv"),
     _where_found(MergeSiblings, "matmul"),
-    _where_found(WidenHalves, "matmul", "conv", "conv_transpose", dtype="float16"),
+    _where_found(WidenFloat16Inputs, "matmul", "conv", "conv_transpose", dtype="float16"),
     _where_found(ChooseLayouts, "transpose", "conv", "conv_transpose"),
     _where_found(TransposesToViews, "transpose"),
 )
-
-__all__ = ["REWRITES"]

@@ -16,8 +16,8 @@ from loopwright.graph.ir import Node
 from loopwright.graph.ops.linear import matmul
 from loopwright.graph.ops.slicing import strided_slice
 from loopwright.graph.passes.matching import Matcher, either_way, is_pointwise, reapply
+from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.builder import array_of, constant
-from loopwright.graph.tracing.operator import is_apply
 
 _MAX_DEPTH = 4  # of the arithmetic behind an operand of a follower
 _MAX_ELEMENTS = 1 << 26  # of the merged weights, which are a copy

@@ -10,8 +10,8 @@ from loopwright.graph import ir
 from loopwright.graph.ir import Node
 from loopwright.graph.ops.windows import Layout
 from loopwright.graph.passes.matching import Matcher, applied, either_way, number, reapply
+from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.builder import array_of, constant, holds
-from loopwright.graph.tracing.operator import is_apply
 
 _LARGEST_COPY = 1 << 24  # elements; such weights may be an embedding table too
 _LARGEST_SCALE = 2.0**16  # a larger one could overflow the terms of a sum that cancels

@@ -6,14 +6,14 @@ from loopwright.graph import ir
 from loopwright.graph.ir import Node
 from loopwright.graph.ops.elementwise import widened
 from loopwright.graph.passes.matching import Matcher, reapply
+from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.builder import array_of, constant
-from loopwright.graph.tracing.operator import is_apply
 
 #: Operators that only move the elements of their first operand.
 _MOVES = ("view", "transpose", "slice", "broadcast_to", "tile", "take", "gather_nd", "by_block")
 
 
-class KeepHalvesNarrow(Matcher):
+class WidenFloat16Late(Matcher):
     """Widens float16 as late as it can, so that weights, tables and caches stay narrow."""
 
     def __init__(self, module: ir.Module) -> None:
@@ -23,14 +23,14 @@ class KeepHalvesNarrow(Matcher):
     def replace(self, old: ir.Apply) -> Node | None:
         args = [self.new(arg) for arg in old.args]
         narrow = [_before_widening(arg) for arg in args]
-        halves = [new is not arg for new, arg in zip(narrow, args, strict=True)]
-        if not any(halves):
+        was_float16 = [new is not arg for new, arg in zip(narrow, args, strict=True)]
+        if not any(was_float16):
             return None
         if is_apply(old, "cast"):
             return narrow[0].astype(old.dtype)
-        if is_apply(old, *_MOVES) or (is_apply(old, "concatenate") and all(halves)):
+        if is_apply(old, *_MOVES) or (is_apply(old, "concatenate") and all(was_float16)):
             return widened(reapply(old, narrow))
-        if is_apply(old, "extend_cache") and halves[0]:
+        if is_apply(old, "extend_cache") and was_float16[0]:
             return widened(reapply(old, [narrow[0], args[1].astype("float16"), args[2]]))
         if is_apply(old, "matmul", "attention") and old.dtype == "float32":
             return reapply(old, [self._folded(args[0]), *narrow[1:]])
@@ -52,7 +52,7 @@ def _before_widening(node: Node) -> Node:
     return node.args[0] if widens and node.args[0].dtype == "float16" else node
 
 
-class WidenHalves(Matcher):
+class WidenFloat16Inputs(Matcher):
     """Widens the input of a float16 product once, and not at each of its many uses in the sum.
 
     The sums were in float32 already, so no value changes. The casts join their neighbours.

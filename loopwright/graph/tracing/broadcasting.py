@@ -59,7 +59,7 @@ def _may_stretch(a: Extent, b: Extent) -> bool:
     """Whether `a` can be 1 while `b` is not. `min(n, 512)` against `n` cannot."""
     if isinstance(a, int):
         return False
-    known, other = builder.current().known, index.as_index(b)
+    known, other = builder.current().shape_env, index.as_index(b)
     if known.holds(a != 1) or known.holds(other == 1, [a == 1]):
         return False
     return not all(known.holds(a != 1, [case]) for case in (other >= 2, other <= 0))

@@ -20,7 +20,7 @@ from loopwright.errors import InputError, ShapeError
 from loopwright.graph import ir
 from loopwright.graph.ir import Node
 from loopwright.graph.ir.types import Shape, TensorType, TupleType
-from loopwright.graph.tracing.shape_environment import Knowledge, is_provable, negation
+from loopwright.graph.tracing.shape_environment import ShapeEnv, is_provable, negation
 from loopwright.lowering.abi import MAX_VALUES
 
 SMALL = 64  # elements; tensors up to this size are compared by value and may hold sizes
@@ -40,7 +40,7 @@ class Scope:
     def __init__(self, parent: Scope | None) -> None:
         self.home, self.parent = object(), parent
         self.visible: frozenset[object] = (parent.visible if parent else frozenset()) | {self.home}
-        self.known: Knowledge = Knowledge(parent.known if parent else None)
+        self.shape_env: ShapeEnv = ShapeEnv(parent.shape_env if parent else None)
         #: Work that need not be done twice. Its guards have run, since they came earlier.
         self.memo: ChainMap[Hashable, Any] = parent.memo.new_child() if parent else ChainMap()
         self.rewriting: bool = parent.rewriting if parent else False  # or else tracing
@@ -73,12 +73,12 @@ class Scope:
         for arg in node.args:
             self.check_visible(arg)
         for e in node.exprs:
-            if isinstance(e, Expr) and not self.known.knows(e):
-                name = min(v.name for v in e.vars if v not in self.known.ages)
+            if isinstance(e, Expr) and not self.shape_env.knows(e):
+                name = min(v.name for v in e.vars if v not in self.shape_env.ages)
                 raise InputError(f"{prefix()}no input here has the dimension {name!r}")
         node.home, node.name = self.home, node.name or _label.get()
         for dim in node.binds:
-            self.known.bind(dim)
+            self.shape_env.bind(dim)
         self.nodes.append(node)
         return node
 
@@ -216,18 +216,18 @@ def fields(node: Node) -> tuple[Node, ...]:
 
 def simplify(extent: Extent) -> Extent:
     """The extent, spelled as the guards so far allow; equal extents then compare equal."""
-    return current().known.simplify(extent)
+    return current().shape_env.simplify(extent)
 
 
 def shape_now(node: Node) -> Shape:
     """The tensor's shape, simplified by the guards that have come since it was made."""
-    known = current().known
-    return tuple([known.simplify(extent) for extent in node.shape])
+    shape_env = current().shape_env
+    return tuple([shape_env.simplify(extent) for extent in node.shape])
 
 
 def holds(condition: Expr | bool) -> bool:
     """Whether a condition on sizes is sure to hold here."""
-    return current().known.holds(condition)
+    return current().shape_env.holds(condition)
 
 
 def require(condition: Expr | bool, message: str, *values: Any) -> None:
@@ -236,8 +236,8 @@ def require(condition: Expr | bool, message: str, *values: Any) -> None:
     Each `{}` in the message shows the next value: a size, a shape, or anything else as text.
     """
     scope = current()
-    test = scope.known.simplify_expr(scalar.as_expr(condition))
-    if scope.known.holds(test):
+    test = scope.shape_env.simplify_expr(scalar.as_expr(condition))
+    if scope.shape_env.holds(test):
         return
     if test is scalar.FALSE or (is_provable(test) and proves(negation(test))):
         raise ShapeError(prefix() + "".join(map(str, _pieces(message, values))))
@@ -250,7 +250,7 @@ def require(condition: Expr | bool, message: str, *values: Any) -> None:
         else:
             text.append(_plain(str(piece)))
     scope.emit(ir.Check(condition=test, message="".join(text), values=tuple(shown)))
-    scope.known.learn(test)
+    scope.shape_env.learn(test)
 
 
 def _plain(text: str) -> str:

@@ -24,7 +24,7 @@ from loopwright.graph.tracing.builder import Scope, current
 from loopwright.graph.tracing.functions import Traceable, as_result
 from loopwright.graph.tracing.retracing import LoopSite
 from loopwright.graph.tracing.shape_environment import negation
-from loopwright.graph.tracing.type_check import alike, bind_new, conform, instantiate
+from loopwright.graph.tracing.type_check import alike, bind_new, check_type, instantiate
 from loopwright.graph.tracing.values import as_condition, as_node
 from loopwright.runtime.values import DataValue
 
@@ -52,13 +52,13 @@ def branches(
 ) -> Node:
     """`if_`, where `reconcile` may add to the branches' scopes to give their results one type."""
     outer = current()
-    test = outer.known.simplify_expr(as_condition(condition))
+    test = outer.shape_env.simplify_expr(as_condition(condition))
     if isinstance(test, Const):
         return as_result((then if test.value else otherwise)(), "a branch")
     scopes, results = [], []
     for branch, premise in ((then, test), (otherwise, negation(test))):
         with Scope(outer) as scope:
-            scope.known.learn(premise)
+            scope.shape_env.learn(premise)
             results.append(as_result(branch(), "a branch"))
             scopes.append(scope)
     blocks = list(map(Scope.finish, scopes, reconcile(scopes, results) if reconcile else results))
@@ -82,9 +82,12 @@ def _join(types: Sequence[Type], scopes: Sequence[Scope], what: str) -> Type:
 
 
 def _join_extents(extents: Sequence[Extent], scopes: Sequence[Scope]) -> Extent:
-    actual = [scope.known.simplify(e) for scope, e in zip(scopes, extents, strict=True)]
+    actual = [scope.shape_env.simplify(e) for scope, e in zip(scopes, extents, strict=True)]
     for guess in (*extents, *actual):
-        if current().known.knows(guess) and [s.known.simplify(guess) for s in scopes] == actual:
+        if (
+            current().shape_env.knows(guess)
+            and [s.shape_env.simplify(guess) for s in scopes] == actual
+        ):
             return guess
     return ANY
 
@@ -206,7 +209,7 @@ def construct(constructor: Constructor, values: Sequence[Any]) -> Node | DataVal
     if builder.open_scope() is None:
         return DataValue(constructor.name, tuple(values))
     args = tuple(
-        conform(value, type_, f"field {place} of {constructor}")
+        check_type(value, type_, f"field {place} of {constructor}")
         for place, (value, type_) in enumerate(zip(values, constructor.fields, strict=True))
     )
     node = ir.Construct(type=constructor.data_type, args=args, constructor=constructor)
@@ -249,7 +252,7 @@ def state(initial: Any, type: TensorType | None = None, name: str = "state") -> 
         raise InputError(f"the type of {name} must be a tensor of fixed or Any extents: {type}")
     value = builder.constant(initial, type.dtype if type else None)
     with Scope(None):
-        conform(value, type or value.type, f"the initial value of {name}")
+        check_type(value, type or value.type, f"the initial value of {name}")
     return ir.State(name, type or value.tensor_type, value.array)
 
 
@@ -267,7 +270,7 @@ def fetch(variable: ir.State) -> Node:
 
 def assign(variable: ir.State, value: Any) -> Node:
     """Updates a state variable, and returns the new value."""
-    node = conform(value, _as_state(variable).type, f"the new value of {variable.name}")
+    node = check_type(value, _as_state(variable).type, f"the new value of {variable.name}")
     current().emit(ir.Assign(args=(node,), state=variable))
     return node
 

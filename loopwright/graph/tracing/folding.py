@@ -24,34 +24,34 @@ from loopwright.graph.tracing.builder import SMALL
 from loopwright.graph.tracing.overflow import wrapping
 
 if TYPE_CHECKING:
-    from loopwright.graph.tracing.operator import Definition, Operator
+    from loopwright.graph.tracing.base_operator import BaseOperator, Computation
 
 _MAX_GROWTH = 1 << 14  # elements that folding may add to what the model stores
 _MAX_WORK = 1 << 24  # terms of a reduction that NumPy evaluates; a kernel does larger ones
 
 
 def fold_constants(
-    op: Operator, definition: Definition, args: Sequence[Node], attrs: Mapping[str, Any]
+    op: BaseOperator, computation: Computation, args: Sequence[Node], attrs: Mapping[str, Any]
 ) -> list[np.ndarray] | None:
     """The results, if every operand is constant and they are worth storing."""
     arrays = [arg.array for arg in args if isinstance(arg, ir.Constant)]
-    if len(arrays) < len(args) or definition.dims:
+    if len(arrays) < len(args) or computation.dims:
         return None
     stored = sum(array.size for array in arrays)
-    if sum(math.prod(_fixed(t.shape)) for t in definition.outputs) > stored + _MAX_GROWTH:
+    if sum(math.prod(_fixed(t.shape)) for t in computation.outputs) > stored + _MAX_GROWTH:
         return None
     try:
         with np.errstate(all="ignore"):
             if callable(op.fold):
-                result = op.invoke(op.fold, definition.layout, arrays, attrs)
-                results = list(result) if definition.several else [result]
-            elif any(_work(stage) > max(_MAX_WORK, stored) for stage in definition.stages):
+                result = op.invoke(op.fold, computation.layout, arrays, attrs)
+                results = list(result) if computation.several else [result]
+            elif any(_work(stage) > max(_MAX_WORK, stored) for stage in computation.stages):
                 return None
             else:
-                results = _evaluate(definition, arrays)
+                results = _evaluate(computation, arrays)
     except (ShapeError, IndexError):
         return None  # an index out of range is an error only if this code runs
-    pairs = zip(results, definition.outputs, strict=True)
+    pairs = zip(results, computation.outputs, strict=True)
     return [_frozen(np.asarray(result, tensor.dtype)) for result, tensor in pairs]
 
 
@@ -68,16 +68,16 @@ def _work(stage: Tensor) -> int:
     return math.prod(_fixed([axis.extent for axis in stage.axes + stage.reduce_axes]))
 
 
-def _evaluate(definition: Definition, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    known = dict(zip(definition.inputs, arrays, strict=True))
-    for stage in definition.stages:
+def _evaluate(computation: Computation, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    known = dict(zip(computation.inputs, arrays, strict=True))
+    for stage in computation.stages:
         if (value := _evaluate_strided(stage, known)) is None:
-            computed = dict.fromkeys(t for t in definition.outputs if t.body is not None)
-            dag = ComputeDAG([*definition.inputs, *computed], stray_reads="check")
+            computed = dict.fromkeys(t for t in computation.outputs if t.body is not None)
+            dag = ComputeDAG([*computation.inputs, *computed], stray_reads="check")
             known.update(zip(computed, evaluate(dag, arrays), strict=True))
             break
         known[stage] = value
-    return [known[output] for output in definition.outputs]
+    return [known[output] for output in computation.outputs]
 
 
 def _evaluate_strided(stage: Tensor, known: Mapping[Tensor, np.ndarray]) -> np.ndarray | None:
@@ -136,28 +136,28 @@ class _Unknown(Exception):
     """An element depends on data, or its index on a size."""
 
 
-def fold_sizes(definition: Definition, args: Sequence[Node]) -> list[np.ndarray] | None:
+def fold_sizes(computation: Computation, args: Sequence[Node]) -> list[np.ndarray] | None:
     """The results' elements as expressions, if they are few and depend on sizes alone."""
     if not all(
         isinstance(a, ir.Constant) or getattr(a, "elements", None) is not None for a in args
     ):
         return None
-    for stage in definition.stages:
+    for stage in computation.stages:
         extents = [axis.extent for axis in stage.axes + stage.reduce_axes]
         if not all(isinstance(e, Const) for e in extents) or _work(stage) > SMALL:
             return None
     known = {
         tensor: arg.array if isinstance(arg, ir.Constant) else getattr(arg, "elements")  # noqa: B009
-        for tensor, arg in zip(definition.inputs, args, strict=True)
+        for tensor, arg in zip(computation.inputs, args, strict=True)
     }
     try:
-        for stage in definition.stages:
+        for stage in computation.stages:
             shape = _fixed(stage.shape)
             flat = [_element(stage, at, known) for at in np.ndindex(shape)]
             known[stage] = object_array(flat, shape)
     except _Unknown:
         return None
-    return [known[output] for output in definition.outputs]
+    return [known[output] for output in computation.outputs]
 
 
 def object_array(items: Sequence[Any], shape: Sequence[int]) -> np.ndarray:

@@ -28,7 +28,7 @@ from loopwright.graph.tracing.dead_code import remove_dead_code
 from loopwright.graph.tracing.type_check import (
     bind_and_check,
     bind_new,
-    conform,
+    check_type,
     erased,
     instantiate,
 )
@@ -76,9 +76,9 @@ class Traceable:
 
     def _trace(self) -> None:
         with Scope(self.parent) as scope:
-            outer = scope.known.knows
+            outer = scope.shape_env.knows
             generic = frozenset(d for d in dims_of(TupleType(self.types)) if not outer(d))
-            known = generic.union(scope.known.ages)
+            known = generic.union(scope.shape_env.ages)
             function = self._function = ir.Function(
                 name=self.name, signature=self.types, returns=None, generic=generic
             )
@@ -98,10 +98,10 @@ class Traceable:
             bind_and_check({f"{self.kind} {p.name!r}{where}": p for p in parameters})
             value = self.body(*parameters)
             if self.returns is not None:
-                result = conform(value, self.returns, f"the result of {self.name}")
+                result = check_type(value, self.returns, f"the result of {self.name}")
             else:
                 result = as_result(value, self.name)
-                type_ = map_extents(result.type, scope.known.simplify)
+                type_ = map_extents(result.type, scope.shape_env.simplify)
                 _set_result(function, map_extents(type_, lambda e: e if e.vars <= known else ANY))
             function.body = scope.finish(result)
 
@@ -175,14 +175,14 @@ def call(callee: Any, *values: Any) -> Node:
     if len(values) != len(wanted):
         raise InputError(f"{name} takes {len(wanted)} arguments, but got {len(values)}")
     args = [
-        conform(value, type_, f"argument {place} of {name}")
+        check_type(value, type_, f"argument {place} of {name}")
         for place, (value, type_) in enumerate(zip(values, wanted, strict=True))
     ]
     result = callee.type.result
     if isinstance(callee, ir.Function) and callee.returns is not None:
         sizes = generic_sizes(callee, args)
         for place, (arg, type_) in enumerate(zip(args, callee.signature, strict=True)):
-            conform(arg, _specialised(type_, callee, sizes), f"argument {place} of {name}")
+            check_type(arg, _specialised(type_, callee, sizes), f"argument {place} of {name}")
         result = _specialised(callee.returns, callee, sizes)
     node = ir.Call(type=instantiate(result), args=(callee, *args))
     return bind_new(builder.current().emit(node))

@@ -18,10 +18,10 @@ _MAX_FACTS = 8
 _MAX_NODES = 24
 
 
-class Knowledge:
+class ShapeEnv:
     """Grows as a block is built. A nested block starts from its parent's and adds to its own."""
 
-    def __init__(self, parent: Knowledge | None = None) -> None:
+    def __init__(self, parent: ShapeEnv | None = None) -> None:
         self.ages: ChainMap[Var, int] = parent.ages.new_child() if parent else ChainMap()
         self._equal: ChainMap[Expr, Expr] = parent._equal.new_child() if parent else ChainMap()
         self._facts: ChainMap[Var, Facts] = parent._facts.new_child() if parent else ChainMap()

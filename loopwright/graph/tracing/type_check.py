@@ -33,7 +33,7 @@ def instantiate(type_: Type) -> Type:
 
 
 def _extents(node: Node, what: str) -> Iterator[tuple[Node, str, int, Expr]]:
-    """Each symbolic extent in a nest of tuples, with its tensor."""
+    """Each symbolic extent in nested tuples, with its tensor."""
     if isinstance(node.type, TensorType):
         yield from ((node, what, i, e) for i, e in enumerate(node.shape) if isinstance(e, Expr))
     elif isinstance(node.type, TupleType):
@@ -47,21 +47,21 @@ def _measure(node: Node, axis: int, dim: Dim) -> Dim:
 
 def bind_new(node: Node) -> Node:
     """Binds the Dims that first appear in the type of a value, which is known to be right."""
-    known = builder.current().known
+    shape_env = builder.current().shape_env
     for tensor, _, axis, extent in _extents(node, ""):
-        if isinstance(extent, Dim) and not known.knows(extent):
+        if isinstance(extent, Dim) and not shape_env.knows(extent):
             _measure(tensor, axis, extent)
     return node
 
 
 def bind_and_check(values: dict[str, Node]) -> None:
     """Binds the Dims that first appear in the types of values, and checks every other extent."""
-    known = builder.current().known
+    shape_env = builder.current().shape_env
     origins: dict[Expr, str] = {}
     pending = []
     for what, node in values.items():
         for tensor, path, axis, extent in _extents(node, what):
-            if isinstance(extent, Dim) and not known.knows(extent):
+            if isinstance(extent, Dim) and not shape_env.knows(extent):
                 _measure(tensor, axis, extent)
                 origins[extent] = f", as {path} set it"
             else:
@@ -69,7 +69,7 @@ def bind_and_check(values: dict[str, Node]) -> None:
     while any(_solve(extent, actual, path) for path, _, extent, actual in pending):
         pass
     for path, axis, extent, actual in pending:
-        if not known.knows(extent):
+        if not shape_env.knows(extent):
             raise InputError(f"the shapes of the inputs do not determine `{extent}` in {path}")
         message = "dimension {} of {} is {}, but {} is {}{}"
         shown = (axis, path, actual, str(extent), extent, origins.get(extent, ""))
@@ -79,7 +79,7 @@ def bind_and_check(values: dict[str, Node]) -> None:
 def _solve(extent: Expr, actual: Dim, path: str) -> bool:
     """Binds the one unknown Dim of a linear extent; whether that was possible."""
     scope = builder.current()
-    unknown = [var for var in extent.vars if not scope.known.knows(var)]
+    unknown = [var for var in extent.vars if not scope.shape_env.knows(var)]
     parts = index.split_by(extent, unknown[0]) if len(unknown) == 1 else None
     if parts is None or not isinstance(parts[0], Const) or not isinstance(unknown[0], Dim):
         return False
@@ -89,12 +89,12 @@ def _solve(extent: Expr, actual: Dim, path: str) -> bool:
     return True
 
 
-def conform(value: Any, declared: Type, what: str) -> Node:
+def check_type(value: Any, declared: Type, what: str) -> Node:
     """The value as a node, after checking it against a type whose Dims are all bound."""
     if isinstance(declared, TupleType) and isinstance(value, tuple | list):
         if len(value) == len(declared.fields):
             pairs = enumerate(zip(value, declared.fields, strict=True))
-            return builder.make_tuple([conform(v, t, f"{what}[{i}]") for i, (v, t) in pairs])
+            return builder.make_tuple([check_type(v, t, f"{what}[{i}]") for i, (v, t) in pairs])
         value = tuple(value)
     node = as_node(value, declared.dtype if isinstance(declared, TensorType) else None)
     if not alike(node.type, declared):
@@ -102,7 +102,7 @@ def conform(value: Any, declared: Type, what: str) -> Node:
             f"{builder.prefix()}{what} has type {node.type}, but {declared} is expected"
         )
     if isinstance(declared, TupleType):
-        return conform(builder.fields(node), declared, what)
+        return check_type(builder.fields(node), declared, what)
     if not isinstance(declared, TensorType):
         return node
     shape: list[Extent] = []

@@ -1,4 +1,4 @@
-"""Between Python values, sizes and tensors, and the two operators that the core itself needs."""
+"""Conversions between Python values, sizes and tensors, and the `view` operator."""
 
 from __future__ import annotations
 
@@ -18,13 +18,12 @@ from loopwright.graph.ir import Node
 from loopwright.graph.ir.sugar import Sugar
 from loopwright.graph.ir.types import Shape
 from loopwright.graph.tracing import builder, folding
+from loopwright.graph.tracing.base_operator import BaseOperator, Pattern, from_elements, is_apply
 from loopwright.graph.tracing.builder import constant, require
-from loopwright.graph.tracing.operator import Pattern, is_apply, operator
 
 _MAX_READ = 1024  # elements of one tensor that may become sizes
 
 
-@operator(Pattern.VIEW, name="view", fold=lambda x, shape: x.reshape(shape))
 def _view(x: Tensor, *, shape: Shape) -> Tensor:
     if shape == x.shape:
         return x
@@ -33,12 +32,15 @@ def _view(x: Tensor, *, shape: Shape) -> Tensor:
     return compute(shape, lambda *at: x[reshaped_indices(at, shape, x.shape)], "view")
 
 
+_VIEW = BaseOperator("view", _view, Pattern.VIEW, fold=lambda x, shape: x.reshape(shape))
+
+
 def view(x: Any, shape: Sequence[Extent]) -> Node:
     """The same elements in the same order, under a shape with no special values. Never a copy."""
     x = as_node(x)
     if is_apply(x, "view"):
         x = x.args[0]
-    result: Node = _view(x, shape=tuple(shape))
+    result: Node = _VIEW.apply([x], {"shape": tuple(shape)})
     return result
 
 
@@ -57,29 +59,6 @@ def reshaped_indices(at: Sequence[Extent], shape: Shape, source: Shape) -> tuple
                 break
     offset = index.flat_offset(at[start:], shape[start:])
     return (*found, *index.unflatten(offset, source[source_start:]))
-
-
-@operator(Pattern.INJECTIVE, name="sizes", fold=False)
-def _sizes(*, elements: tuple[Any, ...], shape: tuple[int, ...], dtype: str) -> Tensor:
-    def element(*at: Expr) -> Expr:
-        offset, result = index.flat_offset(at, shape), scalar.cast(elements[-1], dtype)
-        for place in reversed(range(len(elements) - 1)):
-            result = scalar.where(offset <= place, scalar.cast(elements[place], dtype), result)
-        return result
-
-    return compute(shape, element, "sizes")
-
-
-def from_elements(elements: np.ndarray, dtype: str) -> Node:
-    """The tensor with these expressions over sizes as its elements."""
-    known = builder.current().known
-    flat = [known.simplify_expr(scalar.cast(e, dtype)) for e in elements.flat]
-    if all(isinstance(e, Const) for e in flat):
-        numbers = [e.value for e in flat if isinstance(e, Const)]
-        return constant(np.array(numbers, dtype).reshape(elements.shape))
-    node: ir.Apply = _sizes(elements=tuple(flat), shape=elements.shape, dtype=dtype)
-    node.elements = folding.object_array(flat, elements.shape)
-    return node
 
 
 def from_sizes(sizes: Any) -> Node:

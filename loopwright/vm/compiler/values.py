@@ -16,7 +16,7 @@ from loopwright.compute_dag import Dim, Extent, Var
 from loopwright.compute_dag.expr import index
 from loopwright.compute_dag.expr.dtypes import INDEX, ITEM_BYTES
 from loopwright.graph import ir
-from loopwright.graph.ir.pytree import leaves, map_leaves, nest_of
+from loopwright.graph.ir.pytree import leaves, map_leaves, pytree_of
 from loopwright.graph.ir.types import TensorType, TupleType, Type
 from loopwright.graph.memory.placement import Placement
 from loopwright.vm import bytecode as code
@@ -85,7 +85,7 @@ class Assembler:
 
     def receive(self, node: ir.Node) -> Any:
         """A value of the node's type, in new registers that are yet to be filled."""
-        types = nest_of(node.type, lambda type_: type_)
+        types = pytree_of(node.type, lambda type_: type_)
         return map_leaves(
             lambda type_, device: self.holding(self.register(), type_, device),
             types,

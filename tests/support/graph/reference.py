@@ -102,12 +102,12 @@ def _compute(node: ir.Apply | ir.KernelCall, args: list[Any], env: Env) -> Any:
         sizes = {d.name: _scalar(e, env) for d, e in zip(dag.dims, node.sizes, strict=True)}
         shapes = [[size_of(extent, sizes) for extent in t.shape] for t in dag.inputs]
         args = list(map(np.reshape, args, shapes))
-    elif node.definition.routine is not None:
+    elif node.computation.routine is not None:
         raise UnsupportedError(f"NumPy cannot run {node.op.name}; compile the module instead")
     else:
-        outputs = node.definition.outputs
+        outputs = node.computation.outputs
         computed = dict.fromkeys(t for t in outputs if t.body is not None)
-        dag = ComputeDAG([*node.definition.inputs, *computed], stray_reads="check")
+        dag = ComputeDAG([*node.computation.inputs, *computed], stray_reads="check")
         sizes = {dim.name: env[dim] for dim in dag.dims}
     values = dict(zip(dag.tensors[: len(args)], args, strict=True))
     values.update(zip(dag.outputs, evaluate(dag, args, sizes), strict=True))

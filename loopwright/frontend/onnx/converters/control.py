@@ -12,7 +12,7 @@ from loopwright.compute_dag.expr import scalar
 from loopwright.errors import InputError, ShapeError, UnsupportedError
 from loopwright.frontend.onnx.lists import Lists, MixedRanks, covering, element_types, is_sequence
 from loopwright.frontend.onnx.loops import Values, repeat
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.frontend.onnx.specializing import NeedsValues
 from loopwright.frontend.onnx.tensors import DTYPES
@@ -37,7 +37,7 @@ from loopwright.graph.tracing.values import as_condition, as_node, sizes_of, vie
 
 
 @converter("If")
-def branch(node: Node) -> Values:
+def branch(node: OnnxNode) -> Values:
     misfits: list[bool] = []
 
     def arm(taken: bool) -> Values:
@@ -47,12 +47,12 @@ def branch(node: Node) -> Values:
             misfits.append(taken)
             raise
 
-    reconcile = partial(_with_lists, node.frame.model.lists)
+    reconcile = partial(_with_lists, node.namespace.model.lists)
     try:
         return fields(branches(node[0], lambda: arm(True), lambda: arm(False), reconcile))
     except (ShapeError, MixedRanks) as error:
         # The branches may differ in rank, or one may not fit the shapes for which it never runs.
-        demand = node.frame.model.demand(f"{error}; so the condition", [node[0]])
+        demand = node.namespace.model.demand(f"{error}; so the condition", [node[0]])
         if isinstance(demand, NeedsValues):
             raise demand from None
         if not misfits:
@@ -67,7 +67,7 @@ def branch(node: Node) -> Values:
 
 def _with_lists(lists: Lists, scopes: Sequence[Scope], results: Values) -> Values:
     """The branches' results, with a list for each sequence in whose type they differ."""
-    outside, rows = current().known, []
+    outside, rows = current().shape_env, []
     for scope, result in zip(scopes, results, strict=True):
         with scope:
             rows.append(list(fields(result)))
@@ -88,7 +88,7 @@ def _with_lists(lists: Lists, scopes: Sequence[Scope], results: Values) -> Value
 
 
 @converter("Loop")
-def loop(node: Node) -> Values:
+def loop(node: OnnxNode) -> Values:
     """As in onnxruntime, the body can stop the loop even if the node has no condition input."""
     limit = None if node.optional(0) is None else sizes_of(view(node[0], ()), signed=False)
     flag = constant(True) if node.optional(1) is None else view(node[1], ())
@@ -107,13 +107,13 @@ def loop(node: Node) -> Values:
             raise InputError("the first output of its body must be the condition")
         return view(results[0], ()), *results[1:]
 
-    initial, lists = [flag, *node.operands(2)], node.frame.model.lists
+    initial, lists = [flag, *node.operands(2)], node.namespace.model.lists
     stacks = len(node.outputs) >= len(initial)
     final, stacked = repeat(goes_on, step, initial, lists, stacks, _declared_elements(node))
     return [*final[1:], *stacked]
 
 
-def _declared_elements(node: Node) -> dict[int, TensorType]:
+def _declared_elements(node: OnnxNode) -> dict[int, TensorType]:
     """The rank and dtype that a Loop's body states for the elements of its sequences."""
     found = {}
     for place, value in enumerate(node.attr("body").input[1:]):
@@ -124,7 +124,11 @@ def _declared_elements(node: Node) -> dict[int, TensorType]:
 
 
 def _scan(
-    node: Node, body: Callable[..., Values], initial: Values, sequences: Values, axes: Sequence[int]
+    node: OnnxNode,
+    body: Callable[..., Values],
+    initial: Values,
+    sequences: Values,
+    axes: Sequence[int],
 ) -> tuple[Values, Values]:
     length: Extent = shape_now(sequences[0])[axes[0]]
     for sequence, axis in zip(sequences, axes, strict=True):
@@ -134,14 +138,14 @@ def _scan(
     def step(turn: Expr, state: Values) -> Values:
         return body(*state, *(select(x, turn, a) for x, a in zip(sequences, axes, strict=True)))
 
-    lists = node.frame.model.lists
+    lists = node.namespace.model.lists
     final, stacked = repeat(lambda turn, _: turn < length, step, initial, lists, stacks=True)
     for result in stacked:
         same(result.shape[0], length, "a scan of {} steps gave {}", length, result.shape[0])
     return final, stacked
 
 
-def _per_item(node: Node, name: str, count: int) -> list[int]:
+def _per_item(node: OnnxNode, name: str, count: int) -> list[int]:
     listed: list[int] = node.attr(name) or [0] * count
     if len(listed) != count:
         raise InputError(f"attribute {name!r} needs {count} entries, not {len(listed)}")
@@ -149,7 +153,7 @@ def _per_item(node: Node, name: str, count: int) -> list[int]:
 
 
 @converter("Scan")
-def scan(node: Node) -> Values:
+def scan(node: OnnxNode) -> Values:
     operands, count = node.operands(int(node.opset < 9)), node.attr("num_scan_inputs")
     if not 1 <= count <= len(operands):
         raise InputError(f"it cannot scan {count} of its {len(operands)} inputs")
@@ -175,7 +179,7 @@ def _directed(x: ir.Node, axis: int, backwards: int) -> ir.Node:
     return ops.flip(x, axis) if backwards else x
 
 
-def _batched_scan(node: Node, initial: Values, sequences: Values) -> Values:
+def _batched_scan(node: OnnxNode, initial: Values, sequences: Values) -> Values:
     """In opset 8, every input and output has a batch axis in front."""
     if node.optional(0) is not None:
         raise UnsupportedError("sequence_lens is not supported; convert the model to opset 9")

@@ -21,7 +21,7 @@ from loopwright.frontend.onnx.converters.transformers import (
     refuse,
 )
 from loopwright.frontend.onnx.extensions import MICROSOFT
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.ops.attention import extend_cache
@@ -33,7 +33,7 @@ _Parts = list[tuple[ir.Node, ir.Node]]  # the past and the new rows, of the keys
 
 
 @converter("RotaryEmbedding", domain=MICROSOFT)
-def rotary_embedding(node: Node) -> ir.Node:
+def rotary_embedding(node: OnnxNode) -> ir.Node:
     """`scale` and `is_packed_batching` do not change what onnxruntime computes."""
     x, turned = ranked(node, 0, 3, 4), 2 * ranked(node, 2, 2).shape[1]
     if x.ndim == 3:
@@ -49,7 +49,7 @@ def rotary_embedding(node: Node) -> ir.Node:
     return joined_heads(y) if node.rank(0) == 3 else y
 
 
-def _head_count(node: Node, width: Extent, turned: Extent) -> int:
+def _head_count(node: OnnxNode, width: Extent, turned: Extent) -> int:
     if node.attr("num_heads") or node.attr("rotary_embedding_dim"):
         return positive(node, "num_heads")
     if not isinstance(width, int) or not isinstance(turned, int):
@@ -64,7 +64,7 @@ def _by_token(positions: ir.Node, batch: Extent, length: Extent) -> ir.Node:
     return positions
 
 
-def _angles(node: Node, place: int, positions: ir.Node) -> tuple[ir.Node, ir.Node]:
+def _angles(node: OnnxNode, place: int, positions: ir.Node) -> tuple[ir.Node, ir.Node]:
     """The cosines and sines of [batch, length] positions, from the two tables at `place`."""
     tables = ranked(node, place, 2), ranked(node, place + 1, 2)
     require(tables[0].shape[1] == tables[1].shape[1], "cos_cache and sin_cache differ in width")
@@ -105,7 +105,7 @@ class _Step(NamedTuple):
 
 
 @converter("GroupQueryAttention", domain=MICROSOFT)
-def group_query_attention(node: Node) -> list[ir.Node | None]:
+def group_query_attention(node: OnnxNode) -> list[ir.Node | None]:
     query, key, value = _projections(node)
     step = _step(node, query) if node.optional(16) is None else _padded_step(node, query)
     if node.optional(14) is not None or node.optional(15) is not None:
@@ -132,7 +132,7 @@ def _first_rows(angles: ir.Node, x: ir.Node) -> ir.Node:
 
 
 def _over_whole_cache(
-    node: Node, step: _Step, query: ir.Node, parts: _Parts
+    node: OnnxNode, step: _Step, query: ir.Node, parts: _Parts
 ) -> list[ir.Node | None]:
     stored, fresh = (x.shape[2] for x in parts[0])
     if node.optional(16) is None:
@@ -154,7 +154,7 @@ def _over_whole_cache(
 
 
 def _over_sliding_cache(
-    node: Node, step: _Step, query: ir.Node, parts: _Parts
+    node: OnnxNode, step: _Step, query: ir.Node, parts: _Parts
 ) -> list[ir.Node | None]:
     """The cache keeps its size, and holds only the latest tokens, oldest first."""
     refuse(node, "qk_output")
@@ -182,7 +182,7 @@ def _over_sliding_cache(
     return [_attend(node, inner, query, staged[0], staged[1], bias)[0], *caches]
 
 
-def _cache_scale(node: Node, letter: str, heads: Extent, depth: Extent) -> ir.Node | None:
+def _cache_scale(node: OnnxNode, letter: str, heads: Extent, depth: Extent) -> ir.Node | None:
     """The scale of the quantised keys ("k") or values ("v"), or None if they are floats."""
     kind = node.choice(f"{letter}_quant_type", ("NONE", "PER_TENSOR", "PER_CHANNEL"))
     if kind == "NONE":
@@ -194,7 +194,7 @@ def _cache_scale(node: Node, letter: str, heads: Extent, depth: Extent) -> ir.No
     )
 
 
-def _encoded(node: Node, x: ir.Node, letter: str) -> ir.Node:
+def _encoded(node: OnnxNode, x: ir.Node, letter: str) -> ir.Node:
     """Rows as the cache stores them. Four bits are offset by 8, and the first of two is lower."""
     *outer, depth = shape_now(x)
     if (scale := _cache_scale(node, letter, outer[1], depth)) is None:
@@ -206,7 +206,7 @@ def _encoded(node: Node, x: ir.Node, letter: str) -> ir.Node:
     return pairs[..., 0] + pairs[..., 1] * 16
 
 
-def _decoded(node: Node, cache: ir.Node, letter: str, query: ir.Node) -> ir.Node:
+def _decoded(node: OnnxNode, cache: ir.Node, letter: str, query: ir.Node) -> ir.Node:
     if (scale := _cache_scale(node, letter, cache.shape[1], query.shape[3])) is None:
         return cache
     bits = node.attr("kv_cache_bit_width")
@@ -214,12 +214,12 @@ def _decoded(node: Node, cache: ir.Node, letter: str, query: ir.Node) -> ir.Node
     return x.astype(query.dtype)
 
 
-def _normalized(node: Node, x: ir.Node, place: int, letter: str) -> ir.Node:
+def _normalized(node: OnnxNode, x: ir.Node, place: int, letter: str) -> ir.Node:
     epsilon = node.attr(f"{letter}_norm_epsilon", node.attr("qk_norm_epsilon"))
     return ops.rms_norm(x, view(node[place], x.shape[-1:]), epsilon=epsilon)
 
 
-def _projections(node: Node) -> tuple[ir.Node, ...]:
+def _projections(node: OnnxNode) -> tuple[ir.Node, ...]:
     """The query, key and value, each as [batch, heads, length, depth]."""
     heads, shared = positive(node, "num_heads"), positive(node, "kv_num_heads")
     if heads % shared:
@@ -241,7 +241,7 @@ def _projections(node: Node) -> tuple[ir.Node, ...]:
     return tuple(parts)
 
 
-def _pasts(node: Node, key: ir.Node) -> list[ir.Node]:
+def _pasts(node: OnnxNode, key: ir.Node) -> list[ir.Node]:
     if node.optional(3) is None and node.optional(4) is None:
         return [key[:, :, :0]] * 2
     pasts = [ranked(node, 3, 4), ranked(node, 4, 4)]
@@ -251,7 +251,7 @@ def _pasts(node: Node, key: ir.Node) -> list[ir.Node]:
     return pasts
 
 
-def _lengths(node: Node, batch: Extent) -> tuple[Extent, ir.Node]:
+def _lengths(node: OnnxNode, batch: Extent) -> tuple[Extent, ir.Node]:
     """The total length, and each sequence's."""
     require(node[5].tensor_type.size == batch, "seqlens_k must have {} elements", batch)
     require(node[6].tensor_type.size == 1, "total_sequence_length must have one element")
@@ -259,7 +259,7 @@ def _lengths(node: Node, batch: Extent) -> tuple[Extent, ir.Node]:
     return total, view(node[5], (batch,)).astype("int64") + 1
 
 
-def _step(node: Node, query: ir.Node) -> _Step:
+def _step(node: OnnxNode, query: ir.Node) -> _Step:
     """The lengths, once they are checked. The layers of a model share them, and so the checks."""
     batch, _, rows, _ = shape_now(query)
     total, ends = _lengths(node, batch)
@@ -272,7 +272,7 @@ def _step(node: Node, query: ir.Node) -> _Step:
     return _Step(rows, simplify(total), ops.maximum(ends - rows, 0), ends)
 
 
-def _padded_step(node: Node, query: ir.Node) -> _Step:
+def _padded_step(node: OnnxNode, query: ir.Node) -> _Step:
     """With `query_seqlens`, any step may be padded, and the total length is only a bound."""
     refuse(node, "causal")
     batch, _, rows, _ = shape_now(query)
@@ -291,7 +291,7 @@ def _padding(step: _Step) -> ir.Node:
     return ops.expand_dims(step.positions >= ops.expand_dims(step.ends, 1), (1, 3))
 
 
-def _rotary_positions(node: Node, step: _Step) -> ir.Node:
+def _rotary_positions(node: OnnxNode, step: _Step) -> ir.Node:
     if node.optional(16) is not None:  # padding may stand beyond the tables
         shape = (step.ends.shape[0], step.rows)
         own = step.positions if node.optional(9) is None else _by_token(ranked(node, 9, 2), *shape)
@@ -306,7 +306,7 @@ def _rotary_positions(node: Node, step: _Step) -> ir.Node:
     return positions
 
 
-def _bias(node: Node, step: _Step) -> ir.Node | None:
+def _bias(node: OnnxNode, step: _Step) -> ir.Node | None:
     if node.optional(10) is None:
         return None
     bias = ranked(node, 10, 4)
@@ -316,7 +316,7 @@ def _bias(node: Node, step: _Step) -> ir.Node | None:
 
 
 def _attend(
-    node: Node, step: _Step, query: ir.Node, key: ir.Node, value: ir.Node, bias: ir.Node | None
+    node: OnnxNode, step: _Step, query: ir.Node, key: ir.Node, value: ir.Node, bias: ir.Node | None
 ) -> tuple[ir.Node, ir.Node | None]:
     """The output, and the scores that `qk_output` asks for."""
     key, value = _decoded(node, key, "k", query), _decoded(node, value, "v", query)
@@ -346,7 +346,7 @@ def _attend(
     return y, ops.where(seen if blank is None else seen & ~blank, whole, 0)
 
 
-def _sink(node: Node) -> ir.Node | None:
+def _sink(node: OnnxNode) -> ir.Node | None:
     """A score of each head that takes part in the softmax, but attends to nothing."""
     if node.optional(11) is not None:
         return view(node[11], (node.attr("num_heads"), 1, 1))
@@ -357,7 +357,7 @@ def _one_more(x: ir.Node, axis: int) -> ir.Node:
     return ops.pad(x, [(0, int(place == axis)) for place in range(x.ndim)])
 
 
-def _visible(node: Node, step: _Step) -> tuple[ir.Node, ir.Node | None]:
+def _visible(node: OnnxNode, step: _Step) -> tuple[ir.Node, ir.Node | None]:
     """Which keys each token sees, and the padding that sees none."""
     keys, window = ops.arange(step.total), node.attr("local_window_size")
     own, ends = ops.expand_dims(step.positions, (1, 3)), ops.expand_dims(step.ends, (1, 2, 3))

@@ -10,12 +10,12 @@ import numpy as np
 
 from loopwright.compute_dag.expr.dtypes import FLOATS
 from loopwright.errors import UnsupportedError
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.frontend.onnx.tensors import dtype_of
 from loopwright.graph import ir, ops
+from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.builder import constant
-from loopwright.graph.tracing.operator import is_apply
 
 _DIRECT: dict[str, Callable[..., ir.Node]] = {
     "Abs": ops.abs,
@@ -67,18 +67,18 @@ _VARIADIC = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add, "Mean": ops
 
 
 @converter(*_DIRECT)
-def direct(node: Node) -> ir.Node:
+def direct(node: OnnxNode) -> ir.Node:
     return _DIRECT[node.op_type](*node.operands())
 
 
 @converter(*_VARIADIC)
-def variadic(node: Node) -> ir.Node:
+def variadic(node: OnnxNode) -> ir.Node:
     result: ir.Node = functools.reduce(_VARIADIC[node.op_type], node.operands())
     return result / len(node.inputs) if node.op_type == "Mean" else result
 
 
 @converter("Sub")
-def subtract(node: Node) -> ir.Node:
+def subtract(node: OnnxNode) -> ir.Node:
     result: ir.Node | None = _spelled_log_softmax(node[0], node[1])
     return node[0] - node[1] if result is None else result
 
@@ -100,20 +100,20 @@ def _spelled_log_softmax(shifted: ir.Node, logarithm: ir.Node) -> ir.Node | None
 
 
 @converter("Div")
-def divide(node: Node) -> ir.Node:
+def divide(node: OnnxNode) -> ir.Node:
     op = ops.divide if node.dtype(0) in FLOATS else ops.trunc_divide
     result: ir.Node = op(node[0], node[1])
     return result
 
 
 @converter("Mod")
-def mod(node: Node) -> ir.Node:
+def mod(node: OnnxNode) -> ir.Node:
     result: ir.Node = (ops.fmod if node.attr("fmod") else ops.mod)(node[0], node[1])
     return result
 
 
 @converter("Pow")
-def power(node: Node) -> ir.Node:
+def power(node: OnnxNode) -> ir.Node:
     """The exponent may have another dtype; the result has the base's."""
     base, exponent = node[0], node[1]
     if base.dtype not in FLOATS:
@@ -124,12 +124,12 @@ def power(node: Node) -> ir.Node:
 
 
 @converter("Erf")
-def erf(node: Node) -> ir.Node:
+def erf(node: OnnxNode) -> ir.Node:
     return ops.cast(ops.erf(node[0]), node.dtype(0))  # before opset 13 it took integers too
 
 
 @converter("Gelu")
-def gelu(node: Node) -> ir.Node:
+def gelu(node: OnnxNode) -> ir.Node:
     """The standard's function cancels to noise for negative inputs."""
     approximate = node.choice("approximate", ("none", "tanh")) == "tanh"
     result: ir.Node = ops.gelu(node[0], approximate=approximate)
@@ -137,14 +137,14 @@ def gelu(node: Node) -> ir.Node:
 
 
 @converter("BitShift")
-def bit_shift(node: Node) -> ir.Node:
+def bit_shift(node: OnnxNode) -> ir.Node:
     left = node.choice("direction", ("LEFT", "RIGHT")) == "LEFT"
     result: ir.Node = (ops.left_shift if left else ops.right_shift)(node[0], node[1])
     return result
 
 
 @converter("IsInf")
-def is_inf(node: Node) -> ir.Node:
+def is_inf(node: OnnxNode) -> ir.Node:
     positive, negative = node.attr("detect_positive"), node.attr("detect_negative")
     if not positive and not negative:
         return ops.full(node.shape(0), False)
@@ -153,34 +153,34 @@ def is_inf(node: Node) -> ir.Node:
 
 
 @converter("Clip")
-def clip(node: Node) -> ir.Node:
+def clip(node: OnnxNode) -> ir.Node:
     if node.opset >= 11:
         return ops.clip(node[0], node.optional(1), node.optional(2))
     return ops.clip(node[0], node.attr("min"), node.attr("max"))
 
 
 @converter("Cast")
-def cast(node: Node) -> ir.Node:
+def cast(node: OnnxNode) -> ir.Node:
     return ops.cast(node[0], dtype_of(node.attr("to")))
 
 
 @converter("CastLike")
-def cast_like(node: Node) -> ir.Node:
+def cast_like(node: OnnxNode) -> ir.Node:
     return ops.cast(node[0], node.dtype(1))
 
 
 @converter("BitCast")
-def bit_cast(node: Node) -> ir.Node:
+def bit_cast(node: OnnxNode) -> ir.Node:
     return ops.bitcast(node[0], dtype_of(node.attr("to")))
 
 
 @converter("Identity")
-def identity(node: Node) -> ir.Node:
+def identity(node: OnnxNode) -> ir.Node:
     return node[0]
 
 
 @converter("Dropout")
-def dropout(node: Node) -> list[ir.Node]:
+def dropout(node: OnnxNode) -> list[ir.Node]:
     training = node.optional(2) is not None and node.constant(2).any()
     if training and (node.optional(1) is None or node.constant(1).any()):
         raise UnsupportedError("dropout in training mode is not supported")

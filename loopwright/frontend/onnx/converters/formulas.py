@@ -10,7 +10,7 @@ import math
 from loopwright.compute_dag import Extent
 from loopwright.compute_dag.expr.dtypes import FLOATS, INTEGER_RANGE, wrap
 from loopwright.errors import InputError, ShapeError
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.frontend.onnx.tensors import dtype_of
 from loopwright.graph import ir, ops
@@ -23,7 +23,7 @@ _WINDOWS = {"HannWindow": (0.5, 0), "HammingWindow": (21 / 46, 0), "BlackmanWind
 
 
 @converter("Elu", "Selu")
-def elu(node: Node) -> ir.Node:
+def elu(node: OnnxNode) -> ir.Node:
     """Older functions take exp(x) - 1, which cancels to nothing near 0."""
     x = node[0]
     y: ir.Node = ops.where(x < 0, node.attr("alpha") * ops.expm1(x), x)
@@ -31,27 +31,27 @@ def elu(node: Node) -> ir.Node:
 
 
 @converter("Celu")
-def celu(node: Node) -> ir.Node:
+def celu(node: OnnxNode) -> ir.Node:
     x, alpha = node[0], node.attr("alpha")
     y: ir.Node = ops.where(x < 0, alpha * ops.expm1(x / alpha), x)
     return y
 
 
 @converter("Mish")
-def mish(node: Node) -> ir.Node:
+def mish(node: OnnxNode) -> ir.Node:
     y: ir.Node = node[0] * ops.tanh(ops.softplus(node[0]))
     return y
 
 
 @converter("HardSwish")
-def hard_swish(node: Node) -> ir.Node:
+def hard_swish(node: OnnxNode) -> ir.Node:
     """The function rounds 1/6 to float32, whatever the input's type."""
     y: ir.Node = node[0] * ops.maximum(ops.minimum(node[0] * (1 / 6) + 0.5, 1), 0)
     return y
 
 
 @converter("Shrink")
-def shrink(node: Node) -> ir.Node:
+def shrink(node: OnnxNode) -> ir.Node:
     """The function converts the attributes to the input's type, where -lambd may wrap around."""
     x, limit, bias = node[0], node.attr("lambd"), node.attr("bias")
     if x.dtype in FLOATS:
@@ -75,7 +75,7 @@ def _shifted(x: ir.Node, shift: float) -> ir.Node:
 
 
 @converter("MeanVarianceNormalization")
-def mean_variance_normalization(node: Node) -> ir.Node:
+def mean_variance_normalization(node: OnnxNode) -> ir.Node:
     """Older functions take the variance as E[x^2] - E[x]^2.
 
     Epsilon is too small to hide the rounding of the mean in a flat input, so a second mean
@@ -94,7 +94,7 @@ def mean_variance_normalization(node: Node) -> ir.Node:
 
 
 @converter(*_WINDOWS)
-def window(node: Node) -> ir.Node:
+def window(node: OnnxNode) -> ir.Node:
     """The functions work in float32, whatever the output's type."""
     if len(sizes := node.extents(0)) != 1:
         raise ShapeError(f"the size must be one number, but has shape {node.shape(0)}")
@@ -110,13 +110,13 @@ def window(node: Node) -> ir.Node:
 
 
 @converter("CenterCropPad")
-def center_crop_pad(node: Node) -> list[ir.Node | None]:
+def center_crop_pad(node: OnnxNode) -> list[ir.Node | None]:
     """The function fails for a shape of int32."""
     return node.with_inputs([node[0], node[1].astype("int64")]).expand()
 
 
 @converter("AffineGrid")
-def affine_grid(node: Node) -> ir.Node:
+def affine_grid(node: OnnxNode) -> ir.Node:
     """The function counts its points with a Range of floats, which may give one too many."""
     theta, sizes = node[0], node.extents(1)
     if (rank := len(sizes) - 2) not in (2, 3) or theta.ndim != 3:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from loopwright.errors import InputError, ShapeError, UnsupportedError
 from loopwright.frontend.onnx.delegation import attributes_except, delegate
 from loopwright.frontend.onnx.extensions import MICROSOFT
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.ops.movement import swapped
@@ -37,14 +37,14 @@ def _parameter_names(activation: str) -> tuple[str, ...]:
     return _ACTIVATIONS[activation]
 
 
-def _activated(node: Node, x: ir.Node, parameters: dict[str, float | None]) -> ir.Node:
+def _activated(node: OnnxNode, x: ir.Node, parameters: dict[str, float | None]) -> ir.Node:
     if node.attr("activation") == "Clip":
         return ops.clip(x, parameters["min"], parameters["max"])
     return delegate(node, node.attr("activation"), x, **parameters)
 
 
 @converter("FusedConv", domain=MICROSOFT)
-def fused_conv(node: Node) -> ir.Node:
+def fused_conv(node: OnnxNode) -> ir.Node:
     attributes = attributes_except(node, "activation")
     y = delegate(node, "Conv", node[0], node[1], node.optional(2), **attributes)
     y = y if node.optional(3) is None else y + node[3]
@@ -57,7 +57,7 @@ def fused_conv(node: Node) -> ir.Node:
 
 
 @converter("FusedGemm", domain=MICROSOFT)
-def fused_gemm(node: Node) -> ir.Node:
+def fused_gemm(node: OnnxNode) -> ir.Node:
     y = delegate(node, "Gemm", *node.inputs, **attributes_except(node, "activation"))
     if not (activation := node.attr("activation")):
         return y
@@ -66,14 +66,14 @@ def fused_gemm(node: Node) -> ir.Node:
 
 
 @converter("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
-def fused_matmul(node: Node) -> ir.Node:
+def fused_matmul(node: OnnxNode) -> ir.Node:
     a, b = _batch_first(node, 0, "transBatchA"), _batch_first(node, 1, "transBatchB")
     a = swapped(a) if node.attr("transA") and a.ndim > 1 else a
     product: ir.Node = ops.matmul(a, b, transpose_b=bool(node.attr("transB")) and b.ndim > 1)
     return product if node.attr("alpha") == 1 else product * node.attr("alpha")
 
 
-def _batch_first(node: Node, place: int, flag: str) -> ir.Node:
+def _batch_first(node: OnnxNode, place: int, flag: str) -> ir.Node:
     """With the flag, the operand is [rows, *batch, columns]."""
     if not node.attr(flag):
         return node[place]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from loopwright.compute_dag.expr.dtypes import INDEX
 from loopwright.errors import InputError
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.ops.axes import size_list
@@ -13,17 +13,17 @@ from loopwright.graph.tracing.values import as_condition, view
 
 
 @converter("Gather")
-def gather(node: Node) -> ir.Node:
+def gather(node: OnnxNode) -> ir.Node:
     return ops.take(node[0], node[1], node.attr("axis"))
 
 
 @converter("GatherElements")
-def gather_elements(node: Node) -> ir.Node:
+def gather_elements(node: OnnxNode) -> ir.Node:
     return ops.take_along_axis(node[0], node[1], node.attr("axis"))
 
 
 @converter("GatherND")
-def gather_nd(node: Node) -> ir.Node:
+def gather_nd(node: OnnxNode) -> ir.Node:
     result: ir.Node = ops.gather_nd(node[0], node[1], batch_dims=node.attr("batch_dims", 0))
     return result
 
@@ -33,7 +33,7 @@ def _along(vector: ir.Node, axis: int, rank: int) -> ir.Node:
 
 
 @converter("OneHot")
-def one_hot(node: Node) -> ir.Node:
+def one_hot(node: OnnxNode) -> ir.Node:
     rank = node.rank(0) + 1
     axis = node.axis(node.attr("axis"), rank)
     (depth,) = size_list(view(ops.cast(node[1], INDEX), ()), "the depth")
@@ -46,7 +46,7 @@ def one_hot(node: Node) -> ir.Node:
 
 
 @converter("ReverseSequence")
-def reverse_sequence(node: Node) -> ir.Node:
+def reverse_sequence(node: OnnxNode) -> ir.Node:
     batch, time, shape = node.attr("batch_axis"), node.attr("time_axis"), node.shape(0)
     if {batch, time} != {0, 1} or len(shape) < 2 or node.rank(1) != 1:
         raise InputError("batch and time must be the first two axes, and the lengths a vector")

@@ -10,7 +10,7 @@ from loopwright.errors import InputError
 from loopwright.frontend.onnx.converters.transformers import ranked
 from loopwright.frontend.onnx.delegation import attributes_except, delegate
 from loopwright.frontend.onnx.extensions import MICROSOFT
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.ops.axes import size_list
@@ -20,33 +20,33 @@ from loopwright.graph.tracing.values import view
 
 
 @converter("Affine")
-def affine(node: Node) -> ir.Node:
+def affine(node: OnnxNode) -> ir.Node:
     y: ir.Node = node[0] * node.attr("alpha") + node.attr("beta")
     return y
 
 
 @converter("Scale")
-def scale(node: Node) -> ir.Node:
+def scale(node: OnnxNode) -> ir.Node:
     y: ir.Node = node[0] * node.attr("scale")
     return y
 
 
 @converter("ImageScaler")
-def image_scaler(node: Node) -> ir.Node:
+def image_scaler(node: OnnxNode) -> ir.Node:
     y: ir.Node = ranked(node, 0, 4) * node.attr("scale")
     biases = node.attr("bias")
     return y + along(constant(biases, y.dtype), y) if biases else y
 
 
 @converter("ParametricSoftplus", "ScaledTanh")
-def scaled_activation(node: Node) -> ir.Node:
+def scaled_activation(node: OnnxNode) -> ir.Node:
     function = ops.tanh if node.op_type == "ScaledTanh" else ops.softplus
     y: ir.Node = function(node[0] * node.attr("beta")) * node.attr("alpha")
     return y
 
 
 @converter("Crop")
-def crop(node: Node) -> ir.Node:
+def crop(node: OnnxNode) -> ir.Node:
     """`border` is (left, top, right, bottom). `scale`, if given, is the result's size."""
     *_, height, width = shape_now(ranked(node, 0, 4))
     border, size = node.attr("border") or [], node.attr("scale") or []
@@ -61,17 +61,17 @@ def crop(node: Node) -> ir.Node:
 
 
 @converter("DynamicSlice")
-def dynamic_slice(node: Node) -> ir.Node:
+def dynamic_slice(node: OnnxNode) -> ir.Node:
     return delegate(node, "Slice", *node.inputs)
 
 
 @converter("MemcpyFromHost", "MemcpyToHost")
-def memcpy(node: Node) -> ir.Node:
+def memcpy(node: OnnxNode) -> ir.Node:
     return node[0]
 
 
 @converter("GatherND", "GridSample", "Trilu", domain=MICROSOFT)
-def standardized(node: Node) -> ir.Node:
+def standardized(node: OnnxNode) -> ir.Node:
     """These entered the standard under the same names."""
     inputs = node.inputs
     if node.op_type == "GatherND":
@@ -80,35 +80,35 @@ def standardized(node: Node) -> ir.Node:
 
 
 @converter("Pad", domain=MICROSOFT)
-def pad(node: Node) -> ir.Node:
+def pad(node: OnnxNode) -> ir.Node:
     pads = view(node[1], (node[1].tensor_type.size,))
     return delegate(node, "Pad", node[0], pads, node.optional(2), **attributes_except(node))
 
 
 @converter("Range", domain=MICROSOFT)
-def range_(node: Node) -> ir.Node:
+def range_(node: OnnxNode) -> ir.Node:
     step = constant(1, node.dtype(0)) if node.optional(2) is None else node[2]
     return ops.arange(node[0], node[1], step)
 
 
 @converter("ExpandDims", domain=MICROSOFT)
-def expand_dims(node: Node) -> ir.Node:
+def expand_dims(node: OnnxNode) -> ir.Node:
     return ops.expand_dims(node[0], node.ints(1) or [])
 
 
 @converter("MatMulInteger16", domain=MICROSOFT)
-def matmul_integer_16(node: Node) -> ir.Node:
+def matmul_integer_16(node: OnnxNode) -> ir.Node:
     return node[0].astype("int32") @ node[1].astype("int32")
 
 
 @converter("ConvTransposeWithDynamicPads", domain=MICROSOFT)
-def conv_transpose_with_dynamic_pads(node: Node) -> ir.Node:
+def conv_transpose_with_dynamic_pads(node: OnnxNode) -> ir.Node:
     attributes = attributes_except(node) | {"pads": node.ints(2) or None}
     return delegate(node, "ConvTranspose", node[0], node[1], node.optional(3), **attributes)
 
 
 @converter("CDist", domain=MICROSOFT)
-def cdist(node: Node) -> ir.Node:
+def cdist(node: OnnxNode) -> ir.Node:
     """Sums the squared differences. A difference of products would cancel for nearby points."""
     a, b = ranked(node, 0, 2), ranked(node, 1, 2)
     require(a.shape[1] == b.shape[1], "points of shapes {} and {} differ in size", a.shape, b.shape)
@@ -118,7 +118,7 @@ def cdist(node: Node) -> ir.Node:
 
 
 @converter("CropAndResize", domain=MICROSOFT)
-def crop_and_resize(node: Node) -> ir.Node:
+def crop_and_resize(node: OnnxNode) -> ir.Node:
     """TensorFlow's operator, channels first. A box is (top, left, bottom, right), from 0 to 1."""
     images = ops.transpose(ranked(node, 0, 4), (0, 2, 3, 1))
     _, height, width, _ = shape_now(images)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from loopwright.compute_dag.expr import index
 from loopwright.errors import InputError
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.ops import normalization
 from loopwright.graph.ops.layers import along, group_norm
+from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.builder import shape_now
-from loopwright.graph.tracing.operator import is_apply
 from loopwright.graph.tracing.values import view
 
 _SOFTMAXES = {
@@ -22,7 +22,7 @@ _DOUBLE = 11  # TensorProto.DOUBLE
 
 
 @converter(*_SOFTMAXES)
-def softmax(node: Node) -> ir.Node:
+def softmax(node: OnnxNode) -> ir.Node:
     x, function = node[0], _SOFTMAXES[node.op_type]
     axis, shape = node.axis(node.attr("axis"), x.ndim), shape_now(x)
     if x.ndim == 2 and axis == 1 and is_apply(x, "view") and shape_now(x.args[0])[-1:] == shape[1:]:
@@ -33,17 +33,17 @@ def softmax(node: Node) -> ir.Node:
     return view(function(x, axis=axis), shape)
 
 
-def _stashed(node: Node) -> ir.Node:
+def _stashed(node: OnnxNode) -> ir.Node:
     """Input 0, widened if the node asks for more than the float32 that statistics get anyway."""
     return node[0].astype("float64") if node.attr("stash_type") == _DOUBLE else node[0]
 
 
-def _trailing_axes(node: Node) -> tuple[int, ...]:
+def _trailing_axes(node: OnnxNode) -> tuple[int, ...]:
     return tuple(range(node.axis(node.attr("axis"), node[0].ndim), node[0].ndim))
 
 
 @converter("LayerNormalization")
-def layer_normalization(node: Node) -> list[ir.Node]:
+def layer_normalization(node: OnnxNode) -> list[ir.Node]:
     x, axes, epsilon = _stashed(node), _trailing_axes(node), node.attr("epsilon")
     y = ops.layer_norm(x, axes=axes, epsilon=epsilon).astype(node[0].dtype) * node[1]
     y = y if (bias := node.optional(2)) is None else y + bias
@@ -56,7 +56,7 @@ def layer_normalization(node: Node) -> list[ir.Node]:
 
 
 @converter("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_normalization(node: Node) -> list[ir.Node]:
+def rms_normalization(node: OnnxNode) -> list[ir.Node]:
     y = ops.rms_norm(_stashed(node), axes=_trailing_axes(node), epsilon=node.attr("epsilon"))
     y = y.astype(node[0].dtype).astype(node[1].dtype) * node[1]
     if not node.wants(1):
@@ -67,14 +67,14 @@ def rms_normalization(node: Node) -> list[ir.Node]:
 
 
 @converter("InstanceNormalization")
-def instance_normalization(node: Node) -> ir.Node:
+def instance_normalization(node: OnnxNode) -> ir.Node:
     x = node[0]
     scale, bias = along(node[1], x), along(node[2], x)
     return ops.layer_norm(x, scale, bias, tuple(range(2, x.ndim)), node.attr("epsilon"))
 
 
 @converter("GroupNormalization")
-def group_normalization(node: Node) -> ir.Node:
+def group_normalization(node: OnnxNode) -> ir.Node:
     groups = node.attr("num_groups")
     y = group_norm(_stashed(node), groups, node.attr("epsilon")).astype(node.dtype(0))
     scale, bias = node[1], node[2]
@@ -85,7 +85,7 @@ def group_normalization(node: Node) -> ir.Node:
 
 
 @converter("BatchNormalization")
-def batch_normalization(node: Node) -> list[ir.Node]:
+def batch_normalization(node: OnnxNode) -> list[ir.Node]:
     x, scale, bias, mean, variance = (node[place] for place in range(5))
     epsilon, shape = node.attr("epsilon"), shape_now(x)
     if x.ndim == 1 or node.attr("spatial") == 0:
@@ -107,13 +107,13 @@ def batch_normalization(node: Node) -> list[ir.Node]:
 
 
 @converter("LpNormalization")
-def lp_normalization(node: Node) -> ir.Node:
+def lp_normalization(node: OnnxNode) -> ir.Node:
     y: ir.Node = normalization.lp_normalize(node[0], axis=node.attr("axis"), p=node.attr("p"))
     return y
 
 
 @converter("LRN")
-def lrn(node: Node) -> ir.Node:
+def lrn(node: OnnxNode) -> ir.Node:
     attributes = {name: node.attr(name) for name in ("size", "alpha", "beta", "bias")}
     y: ir.Node = normalization.local_response_norm(node[0], **attributes)
     return y

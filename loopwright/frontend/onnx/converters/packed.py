@@ -16,7 +16,7 @@ from loopwright.compute_dag.expr import index
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.frontend.onnx.converters.transformers import positive, refuse
 from loopwright.frontend.onnx.extensions import MICROSOFT
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.frontend.onnx.tensors import is_four_bit, unpacked
 from loopwright.graph import ir, ops
@@ -39,19 +39,19 @@ _CODEBOOKS = {
 }
 
 
-def _bits(node: Node) -> int:
+def _bits(node: OnnxNode) -> int:
     if (bits := node.attr("bits")) not in (2, 4, 8):
         raise UnsupportedError(f"the attribute bits={bits} is not supported; it may be 2, 4 or 8")
     return int(bits)
 
 
-def _block(node: Node) -> int:
+def _block(node: OnnxNode) -> int:
     if (block := node.attr("block_size")) < 16 or block & (block - 1):
         raise InputError(f"block_size must be a power of two, from 16, not {block}")
     return int(block)
 
 
-def _stored(node: Node, place: int, *shape: int) -> _Array:
+def _stored(node: OnnxNode, place: int, *shape: int) -> _Array:
     """An input in this shape. Writers differ in whether they flatten it."""
     assert node.schema is not None
     name, given = node.schema.inputs[place].name, node.shape(place)
@@ -77,7 +77,7 @@ def _take(x: _Array, indices: _Array, axis: int) -> _Array:
     return ops.take(x, indices.astype("int64"), axis)
 
 
-def _product(node: Node, weights: _Array, transpose: bool = True) -> ir.Node:
+def _product(node: OnnxNode, weights: _Array, transpose: bool = True) -> ir.Node:
     if isinstance(weights, np.ndarray):
         weights = np.ascontiguousarray(weights, node.dtype(0))
         weights.flags.writeable = False  # so that it is not copied
@@ -87,7 +87,7 @@ def _product(node: Node, weights: _Array, transpose: bool = True) -> ir.Node:
 
 
 @converter("MatMulNBits", domain=MICROSOFT)
-def matmul_n_bits(node: Node) -> ir.Node:
+def matmul_n_bits(node: OnnxNode) -> ir.Node:
     """`accuracy_level` only permits narrower arithmetic, so the input's own meets every level."""
     refuse(node, "weight_prepacked")
     bits, block, rows, depth = _bits(node), _block(node), positive(node, "N"), positive(node, "K")
@@ -99,7 +99,7 @@ def matmul_n_bits(node: Node) -> ir.Node:
     return y if node.optional(5) is None else y + view(node[5], (rows,))
 
 
-def _n_bit_weights(node: Node, bits: int, block: int, rows: int, depth: int) -> _Array:
+def _n_bit_weights(node: OnnxNode, bits: int, block: int, rows: int, depth: int) -> _Array:
     blocks = -(-depth // block)
     codes = _unpacked(_stored(node, 1, rows, blocks, block * bits // 8), bits)
     scales = _stored(node, 2, rows, blocks, 1)
@@ -114,7 +114,7 @@ def _n_bit_weights(node: Node, bits: int, block: int, rows: int, depth: int) -> 
     return _reshaped(weights, rows, -1)[:, :depth]
 
 
-def _zero_points(node: Node, rows: int, blocks: int, bits: int) -> _Array:
+def _zero_points(node: OnnxNode, rows: int, blocks: int, bits: int) -> _Array:
     if node.optional(3) is None:
         return np.full((rows, blocks), 2 ** (bits - 1), "uint8")
     if node.dtype(3).startswith("float"):
@@ -124,7 +124,7 @@ def _zero_points(node: Node, rows: int, blocks: int, bits: int) -> _Array:
     return _unpacked(_stored(node, 3, rows, -(-blocks * bits // 8)), bits)[:, :blocks]
 
 
-def _groups(node: Node, depth: int, blocks: int) -> _Array:
+def _groups(node: OnnxNode, depth: int, blocks: int) -> _Array:
     """The block of each weight in a row, where GPTQ reordered them. It may be padded to blocks."""
     padded = blocks * node.attr("block_size")
     groups = _stored(node, 4, padded if node.shape(4) == (padded,) else depth)[:depth]
@@ -140,7 +140,7 @@ def _groups(node: Node, depth: int, blocks: int) -> _Array:
 
 
 @converter("MatMulBnb4", domain=MICROSOFT)
-def matmul_bnb4(node: Node) -> ir.Node:
+def matmul_bnb4(node: OnnxNode) -> ir.Node:
     """`training_mode` only tells onnxruntime which buffers to keep."""
     if (kind := node.attr("quant_type")) not in _CODEBOOKS:
         raise InputError(f"quant_type must be 0 (FP4) or 1 (NF4), not {kind}")
@@ -158,7 +158,7 @@ def matmul_bnb4(node: Node) -> ir.Node:
 
 
 @converter("GatherBlockQuantized", domain=MICROSOFT)
-def gather_block_quantized(node: Node) -> ir.Node:
+def gather_block_quantized(node: OnnxNode) -> ir.Node:
     block, rank = _block(node), node.rank(0)
     gathered, blocked = (node.axis(node.attr(n), rank) for n in ("gather_axis", "quantize_axis"))
     bits, middle = _table_format(node, gathered, blocked)
@@ -188,9 +188,9 @@ def gather_block_quantized(node: Node) -> ir.Node:
     return result
 
 
-def _table_format(node: Node, gathered: int, blocked: int) -> tuple[int, int]:
+def _table_format(node: OnnxNode, gathered: int, blocked: int) -> tuple[int, int]:
     """The bits of an element as the importer holds it, and the default zero point."""
-    if is_four_bit(node.frame.names[node.proto.input[0]]):
+    if is_four_bit(node.namespace.names[node.proto.input[0]]):
         refuse(node, "bits")
         return 8, 0
     if node.dtype(0) != "uint8":
@@ -200,7 +200,7 @@ def _table_format(node: Node, gathered: int, blocked: int) -> tuple[int, int]:
     return bits, 2 ** (bits - 1)
 
 
-def _require_shape(node: Node, place: int, shape: tuple[Extent, ...]) -> None:
+def _require_shape(node: OnnxNode, place: int, shape: tuple[Extent, ...]) -> None:
     message, shown = "input {} must have the shape {}, not {}", (place, shape, node.shape(place))
     require(node.rank(place) == len(shape), message, *shown)
     for got, wanted in zip(node.shape(place), shape, strict=True):

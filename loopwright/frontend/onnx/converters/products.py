@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from loopwright.errors import ShapeError
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.ops.movement import swapped
@@ -11,12 +11,12 @@ from loopwright.graph.tracing.builder import require
 
 
 @converter("MatMul")
-def matmul(node: Node) -> ir.Node:
+def matmul(node: OnnxNode) -> ir.Node:
     return node[0] @ node[1]
 
 
 @converter("Gemm")
-def gemm(node: Node) -> ir.Node:
+def gemm(node: OnnxNode) -> ir.Node:
     a, b, c = node[0], node[1], node.optional(2)
     if b.ndim != 2 or (a.ndim != 2 and node.opset < 29):
         raise ShapeError(f"expected matrices, but got shapes {a.shape} and {b.shape}")
@@ -40,5 +40,5 @@ def _scaled(x: ir.Node, factor: float) -> ir.Node:
 
 
 @converter("Einsum")
-def einsum(node: Node) -> ir.Node:
+def einsum(node: OnnxNode) -> ir.Node:
     return ops.einsum(node.attr("equation"), *node.inputs)

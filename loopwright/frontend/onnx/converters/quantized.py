@@ -10,7 +10,7 @@ from loopwright.frontend.onnx.converters.sliding import geometry, taps_of
 from loopwright.frontend.onnx.converters.transformers import ranked, self_attention
 from loopwright.frontend.onnx.delegation import attributes_except, delegate
 from loopwright.frontend.onnx.extensions import MICROSOFT
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.frontend.onnx.tensors import FOUR_BIT, dtype_of, is_four_bit
 from loopwright.graph import ir, ops
@@ -29,7 +29,7 @@ def _per_channel(parameter: ir.Node, x: ir.Node, axis: int) -> ir.Node:
     return view(parameter, ()) if _is_single(parameter) else along(parameter, x, axis)
 
 
-def _spread(node: Node, parameter: ir.Node) -> ir.Node:
+def _spread(node: OnnxNode, parameter: ir.Node) -> ir.Node:
     """A scale or zero point for the whole tensor, each channel or each block, made to broadcast."""
     x, block = node[0], node.attr("block_size")
     if _is_single(parameter) or not block:
@@ -49,10 +49,10 @@ def _spread(node: Node, parameter: ir.Node) -> ir.Node:
 
 @converter("QuantizeLinear")
 @converter("QuantizeLinear", domain=MICROSOFT)
-def quantize_linear(node: Node) -> ir.Node:
+def quantize_linear(node: OnnxNode) -> ir.Node:
     """A result of four bits is saturated to them, and then held in eight."""
     zero, scale, code = node.optional(2), _spread(node, node[1]), node.attr("output_dtype")
-    if zero is not None and is_four_bit(stored := node.frame.names[node.proto.input[2]]):
+    if zero is not None and is_four_bit(stored := node.namespace.names[node.proto.input[2]]):
         code = stored.data_type
     narrow = FOUR_BIT.get(code)
     if zero is None:
@@ -66,7 +66,7 @@ def quantize_linear(node: Node) -> ir.Node:
 
 @converter("DequantizeLinear")
 @converter("DequantizeLinear", domain=MICROSOFT)
-def dequantize_linear(node: Node) -> ir.Node:
+def dequantize_linear(node: OnnxNode) -> ir.Node:
     x, scale, zero = node[0], _spread(node, node[1]), node.optional(2)
     if code := node.attr("output_dtype"):
         scale = scale.astype(dtype_of(code))
@@ -76,7 +76,7 @@ def dequantize_linear(node: Node) -> ir.Node:
 
 
 @converter("DynamicQuantizeLinear")
-def dynamic_quantize_linear(node: Node) -> list[ir.Node]:
+def dynamic_quantize_linear(node: OnnxNode) -> list[ir.Node]:
     scale, zero = quantization.quantization_range(node[0])
     return [quantization.quantize(node[0], scale, zero), scale, zero]
 
@@ -100,7 +100,7 @@ def _product(a: ir.Node, b: ir.Node, a_zero: ir.Node | None, b_zero: ir.Node | N
 
 
 @converter("MatMulInteger")
-def matmul_integer(node: Node) -> ir.Node:
+def matmul_integer(node: OnnxNode) -> ir.Node:
     return _product(node[0], node[1], node.optional(2), node.optional(3))
 
 
@@ -119,13 +119,13 @@ def _with_bias(sums: ir.Node, bias: ir.Node) -> ir.Node:
 
 
 @converter("QLinearMatMul")
-def qlinear_matmul(node: Node) -> ir.Node:
+def qlinear_matmul(node: OnnxNode) -> ir.Node:
     sums = _product(node[0], node[3], node[2], node[5])
     return _requantized(sums, _by_row(node[1]), _by_column(node[4]), node[6], node[7])
 
 
 def _convolved(
-    node: Node, weight: ir.Node, zero: ir.Node | None, weight_zero: ir.Node | None
+    node: OnnxNode, weight: ir.Node, zero: ir.Node | None, weight_zero: ir.Node | None
 ) -> ir.Node:
     zero = None if zero is None else view(zero, ())
     weight_zero = None if weight_zero is None else _per_channel(weight_zero, weight, 0)
@@ -134,12 +134,12 @@ def _convolved(
 
 
 @converter("ConvInteger")
-def conv_integer(node: Node) -> ir.Node:
+def conv_integer(node: OnnxNode) -> ir.Node:
     return _convolved(node, node[1], node.optional(2), node.optional(3))
 
 
 @converter("QLinearConv")
-def qlinear_conv(node: Node) -> ir.Node:
+def qlinear_conv(node: OnnxNode) -> ir.Node:
     sums = _convolved(node, node[3], node[2], node[5])
     if (bias := node.optional(8)) is not None:
         sums = _with_bias(sums, along(bias, sums))
@@ -162,26 +162,26 @@ def dynamic_product(x: ir.Node, weight: ir.Node, scale: ir.Node, zero: ir.Node |
 
 
 @converter("DynamicQuantizeMatMul", domain=MICROSOFT)
-def dynamic_quantize_matmul(node: Node) -> ir.Node:
+def dynamic_quantize_matmul(node: OnnxNode) -> ir.Node:
     y = dynamic_product(node[0], node[1], node[2], node.optional(3))
     return y if node.optional(4) is None else y + node[4]
 
 
 @converter("MatMulIntegerToFloat", domain=MICROSOFT)
-def matmul_integer_to_float(node: Node) -> ir.Node:
+def matmul_integer_to_float(node: OnnxNode) -> ir.Node:
     scales, zeros = _by_column(node[2]) * _by_column(node[3]), map(node.optional, (4, 5))
     return _scaled_product(node[0], node[1], scales, *zeros, bias=node.optional(6))
 
 
 @converter("QAttention", domain=MICROSOFT)
-def qattention(node: Node) -> list[ir.Node | None]:
+def qattention(node: OnnxNode) -> list[ir.Node | None]:
     scales, zeros = view(node[3], ()) * _by_column(node[4]), map(node.optional, (6, 7))
     packed = _scaled_product(ranked(node, 0, 3), ranked(node, 1, 2), scales, *zeros, bias=node[2])
     return self_attention(node, packed, mask=5, past=8)
 
 
 @converter("QGemm", domain=MICROSOFT)
-def qgemm(node: Node) -> ir.Node:
+def qgemm(node: OnnxNode) -> ir.Node:
     if (node.rank(0), node.rank(3)) != (2, 2):
         raise ShapeError(f"expected matrices, but got shapes {node.shape(0)} and {node.shape(3)}")
     a = ops.transpose(node[0]) if node.attr("transA") else node[0]
@@ -195,13 +195,13 @@ def qgemm(node: Node) -> ir.Node:
     return _requantized(sums, *scales, node[7], node[8])
 
 
-def _parameters(node: Node, place: int, dtype: str) -> tuple[ir.Node, ir.Node]:
+def _parameters(node: OnnxNode, place: int, dtype: str) -> tuple[ir.Node, ir.Node]:
     """The one scale that is this input, and the zero point that may follow it."""
     zero = node.optional(place + 1)
     return view(node[place], ()), constant(0, dtype) if zero is None else view(zero, ())
 
 
-def _real(node: Node, place: int) -> ir.Node:
+def _real(node: OnnxNode, place: int) -> ir.Node:
     """An input, dequantised by the two that follow it."""
     x: ir.Node = quantization.dequantize(
         node[place], *_parameters(node, place + 1, node.dtype(place))
@@ -209,38 +209,38 @@ def _real(node: Node, place: int) -> ir.Node:
     return x
 
 
-def _rounded(node: Node, x: ir.Node, place: int) -> ir.Node:
+def _rounded(node: OnnxNode, x: ir.Node, place: int) -> ir.Node:
     """The result, quantised by the input at `place` and the one that follows it."""
     y: ir.Node = quantization.quantize(x, *_parameters(node, place, node.dtype(0)))
     return y
 
 
 @converter("QLinearAdd", "QLinearMul", domain=MICROSOFT)
-def qlinear_binary(node: Node) -> ir.Node:
+def qlinear_binary(node: OnnxNode) -> ir.Node:
     a, b = _real(node, 0), _real(node, 3)
     return _rounded(node, a + b if node.op_type == "QLinearAdd" else a * b, 6)
 
 
 @converter("QLinearSigmoid", domain=MICROSOFT)
-def qlinear_sigmoid(node: Node) -> ir.Node:
+def qlinear_sigmoid(node: OnnxNode) -> ir.Node:
     return _rounded(node, ops.sigmoid(_real(node, 0)), 3)
 
 
 @converter("QLinearLeakyRelu", domain=MICROSOFT)
-def qlinear_leaky_relu(node: Node) -> ir.Node:
+def qlinear_leaky_relu(node: OnnxNode) -> ir.Node:
     x = _real(node, 0)
     return _rounded(node, ops.where(x < 0, x * node.attr("alpha"), x), 3)
 
 
 @converter("QLinearGlobalAveragePool", domain=MICROSOFT)
-def qlinear_global_average_pool(node: Node) -> ir.Node:
+def qlinear_global_average_pool(node: OnnxNode) -> ir.Node:
     first = 1 if node.attr("channels_last") else 2
     space = tuple(range(first, first + node.rank(0) - 2))
     return _rounded(node, ops.mean(_real(node, 0), space, keepdims=True), 3)
 
 
 @converter("QLinearAveragePool", domain=MICROSOFT)
-def qlinear_average_pool(node: Node) -> ir.Node:
+def qlinear_average_pool(node: OnnxNode) -> ir.Node:
     """Unlike AveragePool, it counts a last window's overhang as padding."""
     last, window = node.attr("channels_last"), node.attr("kernel_shape") or ()
     x, counted = _channels_first(_real(node, 0), last), bool(node.attr("count_include_pad"))
@@ -251,7 +251,7 @@ def qlinear_average_pool(node: Node) -> ir.Node:
 
 
 @converter("QLinearConv", "NhwcMaxPool", domain=MICROSOFT)
-def in_either_layout(node: Node) -> ir.Node:
+def in_either_layout(node: OnnxNode) -> ir.Node:
     last, op_type = node.attr("channels_last") != 0, node.op_type.removeprefix("Nhwc")
     x, attributes = _channels_first(node[0], last), attributes_except(node, "channels_last")
     return _channels_last(delegate(node, op_type, x, *node.inputs[1:], **attributes), last)
@@ -266,7 +266,7 @@ def _channels_last(x: ir.Node, wanted: bool) -> ir.Node:
 
 
 @converter("QLinearSoftmax", domain=MICROSOFT)
-def qlinear_softmax(node: Node) -> ir.Node:
+def qlinear_softmax(node: OnnxNode) -> ir.Node:
     """onnxruntime gives a probability of 1 a whole number of steps, which it rounds down."""
     x, shape, axis = _real(node, 0), node.shape(0), node.axis(node.attr("axis"), node.rank(0))
     if node.attr("opset") < 13:  # then, every axis from `axis` on was part of the row
@@ -278,14 +278,14 @@ def qlinear_softmax(node: Node) -> ir.Node:
 
 
 @converter("QLinearWhere", domain=MICROSOFT)
-def qlinear_where(node: Node) -> ir.Node:
+def qlinear_where(node: OnnxNode) -> ir.Node:
     chosen = ops.where(node[0], _real(node, 1), _real(node, 4))
     y: ir.Node = quantization.quantize(chosen, *_parameters(node, 7, node.dtype(1)))
     return y
 
 
 @converter("QLinearConcat", domain=MICROSOFT)
-def qlinear_concat(node: Node) -> ir.Node:
+def qlinear_concat(node: OnnxNode) -> ir.Node:
     parts = [_real(node, place) for place in range(2, len(node.inputs), 3)]
     joined = ops.concatenate(parts, node.attr("axis"))
     y: ir.Node = quantization.quantize(joined, view(node[0], ()), view(node[1], ()))

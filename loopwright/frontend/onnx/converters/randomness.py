@@ -9,7 +9,7 @@ import numpy as np
 
 from loopwright.compute_dag import Extent
 from loopwright.errors import ShapeError
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.frontend.onnx.tensors import dtype_of
 from loopwright.graph import ir, ops
@@ -19,7 +19,7 @@ from loopwright.graph.ops.random import random
 from loopwright.graph.tracing.control import assign, fetch, state
 
 
-def _draw(node: Node, shape: Sequence[Extent], dtype: str, normal: bool = False) -> ir.Node:
+def _draw(node: OnnxNode, shape: Sequence[Extent], dtype: str, normal: bool = False) -> ir.Node:
     seed = node.attr("seed")
     identity = node.outputs[0] if seed is None else repr(seed)
     runs = state(np.uint64(0), name="random")
@@ -31,7 +31,7 @@ def _draw(node: Node, shape: Sequence[Extent], dtype: str, normal: bool = False)
 
 
 @converter("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-def random_tensor(node: Node) -> ir.Node:
+def random_tensor(node: OnnxNode) -> ir.Node:
     shape = node.shape(0) if node.op_type.endswith("Like") else node.attr("shape") or ()
     dtype = dtype_of(code) if (code := node.attr("dtype")) else node.dtype(0)
     if "Normal" in node.op_type:
@@ -42,14 +42,14 @@ def random_tensor(node: Node) -> ir.Node:
 
 
 @converter("Bernoulli")
-def bernoulli(node: Node) -> ir.Node:
+def bernoulli(node: OnnxNode) -> ir.Node:
     chances = node[0].astype("float64" if node.dtype(0) == "float64" else "float32")
     dtype = dtype_of(code) if (code := node.attr("dtype")) else node.dtype(0)
     return (_draw(node, chances.shape, chances.dtype) < chances).astype(dtype)
 
 
 @converter("Multinomial")
-def multinomial(node: Node) -> ir.Node:
+def multinomial(node: OnnxNode) -> ir.Node:
     """The largest logit, after Gumbel noise is added, follows the softmax of the logits."""
     if node.rank(0) != 2:
         raise ShapeError(f"expected logits of shape [batch, classes], not {node.shape(0)}")

@@ -10,7 +10,7 @@ from loopwright.compute_dag import Extent
 from loopwright.errors import InputError, suggest
 from loopwright.frontend.onnx.converters.quantized import dynamic_product
 from loopwright.frontend.onnx.extensions import MICROSOFT
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.ops.recurrent import Activation, Cell, State, recur
@@ -40,11 +40,11 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., ir.Node], tuple[float, ...]]] = {
 }
 
 
-def _kind(node: Node) -> str:
+def _kind(node: OnnxNode) -> str:
     return node.op_type.removeprefix("DynamicQuantize")
 
 
-def _activations(node: Node, directions: int) -> list[Activation]:
+def _activations(node: OnnxNode, directions: int) -> list[Activation]:
     defaults = _KINDS[_kind(node)][1] * directions
     names = (node.attr("activations") or defaults)[: len(defaults)]
     if len(names) != len(defaults):
@@ -69,7 +69,7 @@ def _shaped(x: ir.Node, what: str, *shape: Extent) -> ir.Node:
     return view(x, shape)
 
 
-def _step(node: Node, cell: Cell, direction: int) -> Callable[[ir.Node, State], State]:
+def _step(node: OnnxNode, cell: Cell, direction: int) -> Callable[[ir.Node, State], State]:
     if node.op_type == "GRU":
         return partial(cell.gru, reset_after=bool(node.attr("linear_before_reset")))
     if _kind(node) == "LSTM":
@@ -81,7 +81,7 @@ def _step(node: Node, cell: Cell, direction: int) -> Callable[[ir.Node, State], 
 
 @converter(*_KINDS)
 @converter("DynamicQuantizeLSTM", domain=MICROSOFT)
-def recurrent(node: Node) -> list[ir.Node]:
+def recurrent(node: OnnxNode) -> list[ir.Node]:
     direction, quantized = node.choice("direction", list(_DIRECTIONS)), node.domain == MICROSOFT
     require(node[0].ndim == node[2].ndim == 3, "X and R must each have three axes")
     order = (1, 0, 2) if node.attr("layout") else (0, 1, 2)
@@ -136,7 +136,7 @@ class _QuantizedCell(Cell):
 
 
 def _recur_quantized(
-    node: Node, cell: Cell, direction: int, bias: ir.Node, state: State, reverse: bool
+    node: OnnxNode, cell: Cell, direction: int, bias: ir.Node, state: State, reverse: bool
 ) -> tuple[ir.Node, State]:
     """One direction of DynamicQuantizeLSTM.
 

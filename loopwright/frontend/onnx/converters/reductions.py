@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from loopwright.compute_dag.expr import index
 from loopwright.compute_dag.expr.dtypes import FLOATS
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.ops.axes import normalize_axes
@@ -52,7 +52,7 @@ _REDUCTIONS: dict[str, Callable[[ir.Node, Axes, bool], ir.Node]] = {
 
 
 @converter(*_REDUCTIONS)
-def reduce(node: Node) -> ir.Node:
+def reduce(node: OnnxNode) -> ir.Node:
     listed = node.attr("axes") or node.ints(1)
     unlisted = () if node.attr("noop_with_empty_axes") else None
     axes = normalize_axes(listed or unlisted, node.rank(0))
@@ -61,7 +61,7 @@ def reduce(node: Node) -> ir.Node:
 
 
 @converter("ArgMax", "ArgMin")
-def arg_extremum(node: Node) -> ir.Node:
+def arg_extremum(node: OnnxNode) -> ir.Node:
     find = ops.argmax if node.op_type == "ArgMax" else ops.argmin
     last = bool(node.attr("select_last_index"))
     return find(node[0], node.attr("axis"), node.attr("keepdims"), last=last)

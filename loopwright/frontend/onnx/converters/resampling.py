@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from loopwright.compute_dag import Extent, where
 from loopwright.compute_dag.expr import index
 from loopwright.errors import InputError, ShapeError
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.ops import sampling
@@ -23,13 +23,13 @@ _POLICIES = ("stretch", "not_larger", "not_smaller")
 _EXACT_DENOMINATOR = 64
 
 
-def _given(node: Node, place: int) -> bool:
+def _given(node: OnnxNode, place: int) -> bool:
     """Before opset 13, an input was left out by passing an empty tensor."""
     value = node.optional(place)
     return value is not None and bool(value.tensor_type.size != 0)
 
 
-def _by_axis(node: Node, what: str, values: Sequence[_T], defaults: Sequence[_T]) -> list[_T]:
+def _by_axis(node: OnnxNode, what: str, values: Sequence[_T], defaults: Sequence[_T]) -> list[_T]:
     rank = len(defaults)
     axes = [node.axis(axis, rank) for axis in node.attr("axes") or range(rank)]
     if len(values) != len(set(axes)):
@@ -50,12 +50,12 @@ def _scaled(length: Extent, scale: float) -> Extent:
     return size
 
 
-def _from_scales(node: Node, given: Sequence[float]) -> tuple[list[Extent], list[Scale]]:
+def _from_scales(node: OnnxNode, given: Sequence[float]) -> tuple[list[Extent], list[Scale]]:
     scales = _by_axis(node, "scales", given, [1.0] * node[0].ndim)
     return list(map(_scaled, shape_now(node[0]), scales)), list(scales)
 
 
-def _from_sizes(node: Node) -> tuple[list[Extent], list[Scale]]:
+def _from_sizes(node: OnnxNode) -> tuple[list[Extent], list[Scale]]:
     old, policy = shape_now(node[0]), node.attr("keep_aspect_ratio_policy") or "stretch"
     if policy == "stretch":
         return _by_axis(node, "sizes", node.extents(3), old), [None] * len(old)
@@ -80,7 +80,7 @@ def _size(value: Extent) -> Extent:
 
 
 @converter("Resize", "Upsample")
-def resize(node: Node) -> ir.Node:
+def resize(node: OnnxNode) -> ir.Node:
     if node.op_type == "Upsample" or node.opset < 11:
         return _upsample(node)
     if _given(node, 2) == _given(node, 3):
@@ -111,7 +111,7 @@ def resize(node: Node) -> ir.Node:
     return y
 
 
-def _upsample(node: Node) -> ir.Node:
+def _upsample(node: OnnxNode) -> ir.Node:
     given = node.attr("scales") if node.opset < 9 else node.constant(1).ravel().tolist()
     shape, scales = _from_scales(node, given)
     mode = _OLD_MODES.get(node.attr("mode"), node.attr("mode"))
@@ -122,7 +122,7 @@ def _upsample(node: Node) -> ir.Node:
 
 
 @converter("GridSample")
-def grid_sample(node: Node) -> ir.Node:
+def grid_sample(node: OnnxNode) -> ir.Node:
     y: ir.Node = sampling.grid_sample(
         node[0],
         node[1],
@@ -134,7 +134,7 @@ def grid_sample(node: Node) -> ir.Node:
 
 
 @converter("RoiAlign")
-def roi_align(node: Node) -> ir.Node:
+def roi_align(node: OnnxNode) -> ir.Node:
     boxes, scale, ratio = node[1], node.attr("spatial_scale"), node.attr("sampling_ratio")
     size = (node.attr("output_height"), node.attr("output_width"))
     if boxes.ndim != 2 or min(size) < 1:
@@ -161,7 +161,7 @@ def roi_align(node: Node) -> ir.Node:
 
 
 @converter("MaxRoiPool")
-def max_roi_pool(node: Node) -> ir.Node:
+def max_roi_pool(node: OnnxNode) -> ir.Node:
     size, scale = node.attr("pooled_shape") or (), node.attr("spatial_scale")
     y: ir.Node = sampling.max_roi_pool(node[0], node[1], size=size, scale=scale)
     return y

@@ -10,7 +10,7 @@ import numpy as np
 from loopwright.compute_dag.expr import index
 from loopwright.compute_dag.expr.dtypes import FLOATS, INDEX
 from loopwright.errors import InputError
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.graph import ops
 from loopwright.graph.ops import routines
@@ -19,29 +19,29 @@ from loopwright.graph.tracing.values import view
 
 
 @converter("TopK")
-def top_k(node: Node) -> Any:
+def top_k(node: OnnxNode) -> Any:
     k = node.attr("k") if node.opset < 10 else node.extents(1)
     largest = node.opset < 11 or node.attr("largest")
     return routines.top_k(node[0], k, node.attr("axis"), bool(largest))
 
 
 @converter("NonZero")
-def nonzero(node: Node) -> Any:
+def nonzero(node: OnnxNode) -> Any:
     return routines.nonzero(node[0])
 
 
 @converter("Compress")
-def compress(node: Node) -> Any:
+def compress(node: OnnxNode) -> Any:
     return routines.compress(node[0], node[1], node.attr("axis"))
 
 
 @converter("Unique")
-def unique(node: Node) -> Any:
+def unique(node: OnnxNode) -> Any:
     return routines.unique(node[0], node.attr("axis"), bool(node.attr("sorted")))
 
 
 @converter("NonMaxSuppression")
-def non_max_suppression(node: Node) -> Any:
+def non_max_suppression(node: OnnxNode) -> Any:
     most, overlap = node.optional(2), node.optional(3)
     return routines.non_max_suppression(
         node[0],
@@ -54,7 +54,7 @@ def non_max_suppression(node: Node) -> Any:
 
 
 @converter("Scatter", "ScatterElements", "ScatterND")
-def scatter(node: Node) -> Any:
+def scatter(node: OnnxNode) -> Any:
     def put(x: Any, updates: Any, reduction: str) -> Any:
         if node.op_type == "ScatterND":
             return routines.scatter_nd(x, node[1], updates, reduction=reduction)
@@ -80,7 +80,7 @@ def scatter(node: Node) -> Any:
 
 
 @converter("TensorScatter")
-def tensor_scatter(node: Node) -> Any:
+def tensor_scatter(node: OnnxNode) -> Any:
     if (mode := node.attr("mode")) not in ("linear", "circular"):
         raise InputError(f"mode must be 'linear' or 'circular', not {mode!r}")
     start = np.int64(0) if node.optional(2) is None else node[2]
@@ -89,7 +89,7 @@ def tensor_scatter(node: Node) -> Any:
 
 
 @converter("MaxUnpool")
-def max_unpool(node: Node) -> Any:
+def max_unpool(node: OnnxNode) -> Any:
     shape, kernel = node.shape(0), node.attr("kernel_shape")
     rank = len(kernel)
     strides, pads = node.attr("strides", [1] * rank), node.attr("pads", [0] * 2 * rank)
@@ -109,7 +109,7 @@ def max_unpool(node: Node) -> Any:
 
 
 @converter("CumSum", "CumProd")
-def running(node: Node) -> Any:
+def running(node: OnnxNode) -> Any:
     if len(axes := node.ints(1) or []) != 1:
         raise InputError(f"axis must be one number, not {axes}")
     scan = routines.cumsum if node.op_type == "CumSum" else routines.cumprod
@@ -117,5 +117,5 @@ def running(node: Node) -> Any:
 
 
 @converter("Det")
-def det(node: Node) -> Any:
+def det(node: OnnxNode) -> Any:
     return routines.det(node[0])

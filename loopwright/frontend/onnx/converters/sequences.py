@@ -17,7 +17,7 @@ from loopwright.frontend.onnx.lists import (
     length_of,
 )
 from loopwright.frontend.onnx.loops import Values, repeat
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.frontend.onnx.specializing import NeedsValues
 from loopwright.graph import ir, ops
@@ -26,13 +26,13 @@ from loopwright.graph.tracing.builder import fields, make_tuple, require, same, 
 from loopwright.graph.tracing.values import as_node, sizes_of, view
 
 
-def _length(node: Node) -> Extent:
+def _length(node: OnnxNode) -> Extent:
     if not is_sequence(node[0]):
         raise InputError(f"input 0 must be a sequence, not {node[0].type}")
     return length_of(node[0])
 
 
-def _position(node: Node, place: int, spare: int = 0) -> Extent:
+def _position(node: OnnxNode, place: int, spare: int = 0) -> Extent:
     """The position that an input gives, from the front; the last one if the input is absent.
 
     `spare` is the number of positions that there are after the last element.
@@ -52,13 +52,13 @@ def _position(node: Node, place: int, spare: int = 0) -> Extent:
 
 
 @contextmanager
-def _or_specialized(node: Node, place: int) -> Iterator[None]:
+def _or_specialized(node: OnnxNode, place: int) -> Iterator[None]:
     """A tuple whose tensors differ in rank cannot become a list, so its position must be known."""
     try:
         yield
     except MixedRanks:
         if not is_list(node[0]):
-            demand = node.frame.model.demand(f"input {place}", [node[place]])
+            demand = node.namespace.model.demand(f"input {place}", [node[place]])
             if isinstance(demand, NeedsValues):
                 raise demand from None
         raise
@@ -71,28 +71,28 @@ def _tuple(items: list[ir.Node]) -> ir.Node:
 
 
 @converter("SequenceConstruct", "SequenceEmpty")
-def construct(node: Node) -> ir.Node:
+def construct(node: OnnxNode) -> ir.Node:
     return _tuple(node.operands())
 
 
 @converter("SequenceLength")
-def length(node: Node) -> ir.Node:
+def length(node: OnnxNode) -> ir.Node:
     return as_node(_length(node))
 
 
-def _at(node: Node, sequence: ir.Node, position: Extent) -> ir.Node:
+def _at(node: OnnxNode, sequence: ir.Node, position: Extent) -> ir.Node:
     if isinstance(position, int) and not is_list(sequence):
         return fields(sequence)[position]
-    return node.frame.model.lists.at(sequence, position)
+    return node.namespace.model.lists.at(sequence, position)
 
 
-def _require_elements(node: Node) -> None:
+def _require_elements(node: OnnxNode) -> None:
     if not element_types(node[0]):
         raise ShapeError("every position is out of range for a sequence of 0")
 
 
 @converter("SequenceAt")
-def at(node: Node) -> ir.Node:
+def at(node: OnnxNode) -> ir.Node:
     position = _position(node, 1)
     _require_elements(node)
     with _or_specialized(node, 1):
@@ -100,42 +100,42 @@ def at(node: Node) -> ir.Node:
 
 
 @converter("SequenceInsert")
-def insert(node: Node) -> ir.Node:
+def insert(node: OnnxNode) -> ir.Node:
     position = _position(node, 2, spare=1)
     if isinstance(position, int) and not is_list(node[0]):
         items = fields(node[0])
         return _tuple([*items[:position], node[1], *items[position:]])
     with _or_specialized(node, 2):
-        return node.frame.model.lists.insert(node[0], position, node[1])
+        return node.namespace.model.lists.insert(node[0], position, node[1])
 
 
 @converter("SequenceErase")
-def erase(node: Node) -> ir.Node:
+def erase(node: OnnxNode) -> ir.Node:
     position = _position(node, 1)
     _require_elements(node)
     if isinstance(position, int) and not is_list(node[0]):
         items = fields(node[0])
         return _tuple([*items[:position], *items[position + 1 :]])
     with _or_specialized(node, 1):
-        return node.frame.model.lists.erase(node[0], position)
+        return node.namespace.model.lists.erase(node[0], position)
 
 
 @converter("ConcatFromSequence")
-def join(node: Node) -> ir.Node:
+def join(node: OnnxNode) -> ir.Node:
     require(_length(node) >= 1, "there must be at least one tensor to join")
     new_axis = bool(node.attr("new_axis"))
     if not is_list(node[0]):
         return (ops.stack if new_axis else ops.concatenate)(fields(node[0]), node.attr("axis"))
     axis = node.axis(node.attr("axis"), element_types(node[0])[0].ndim + new_axis)
-    return node.frame.model.lists.join(node[0], axis, new_axis)
+    return node.namespace.model.lists.join(node[0], axis, new_axis)
 
 
-def _appended(node: Node, sequence: ir.Node, item: ir.Node) -> ir.Node:
-    return node.frame.model.lists.insert(sequence, length_of(sequence), item)
+def _appended(node: OnnxNode, sequence: ir.Node, item: ir.Node) -> ir.Node:
+    return node.namespace.model.lists.insert(sequence, length_of(sequence), item)
 
 
 @converter("SplitToSequence")
-def split(node: Node) -> ir.Node:
+def split(node: OnnxNode) -> ir.Node:
     axis = node.axis(node.attr("axis"), node.rank(0))
     if node.optional(1) is not None and node.rank(1) > 0:
         if all(isinstance(extent, int) for extent in node.shape(1)):
@@ -159,11 +159,11 @@ def split(node: Node) -> ir.Node:
         return [_appended(node, state[0], ops.strided_slice(node[0], [start], [stop], axes=[axis]))]
 
     count = index.as_index(total - 1) // size + 1
-    lists = node.frame.model.lists
+    lists = node.namespace.model.lists
     return repeat(lambda turn, _: turn < count, step, [make_tuple(())], lists)[0][0]
 
 
-def _split_by_sizes(node: Node, axis: int) -> ir.Node:
+def _split_by_sizes(node: OnnxNode, axis: int) -> ir.Node:
     """Into parts whose very number is known only at run time."""
     require(node.rank(1) == 1, "the sizes must be a vector, but have the shape {}", node.shape(1))
     total, (count,) = node.shape(0)[axis], node.shape(1)
@@ -175,14 +175,14 @@ def _split_by_sizes(node: Node, axis: int) -> ir.Node:
         part = ops.strided_slice(node[0], [start], [start + size], axes=[axis])
         return [as_node(start + size), _appended(node, state[1], part)]
 
-    initial, lists = [as_node(0), make_tuple(())], node.frame.model.lists
+    initial, lists = [as_node(0), make_tuple(())], node.namespace.model.lists
     (end, parts), _ = repeat(lambda turn, _: turn < count, step, initial, lists)
     same(sizes_of(end), total, "the sizes add up to {}, not to {}", sizes_of(end), total)
     return parts
 
 
 @converter("SequenceMap")
-def map_(node: Node) -> Values:
+def map_(node: OnnxNode) -> Values:
     count, sequences = _length(node), list(filter(is_sequence, node.operands()))
     for other in map(length_of, sequences):
         count = same(count, other, "the sequences have the lengths {} and {}", count, other)
@@ -202,4 +202,4 @@ def map_(node: Node) -> Values:
         return [_appended(node, *pair) for pair in zip(state, results(turn), strict=True)]
 
     empty = [make_tuple(())] * len(node.outputs)
-    return repeat(lambda turn, _: turn < count, step, empty, node.frame.model.lists)[0]
+    return repeat(lambda turn, _: turn < count, step, empty, node.namespace.model.lists)[0]

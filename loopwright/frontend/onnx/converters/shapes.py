@@ -8,7 +8,7 @@ from loopwright.compute_dag import Expr, Extent
 from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.functions import clip
 from loopwright.errors import InputError, ShapeError, UnsupportedError
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.frontend.onnx.specializing import NeedsValues
 from loopwright.frontend.onnx.tensors import dtype_of
@@ -16,9 +16,9 @@ from loopwright.graph import ir, ops
 from loopwright.graph.ir.types import dims_in
 from loopwright.graph.ops.axes import normalize_axes, size_list
 from loopwright.graph.ops.movement import PAD_MODES
+from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.broadcasting import broadcast_shapes
 from loopwright.graph.tracing.builder import constant, holds, require, shape_now
-from loopwright.graph.tracing.operator import is_apply
 from loopwright.graph.tracing.values import as_node, from_sizes, sizes_of, view
 
 _CONSTANT_DTYPES = {
@@ -32,7 +32,7 @@ _CONSTANT_DTYPES = {
 
 
 @converter("Constant")
-def constant_(node: Node) -> ir.Node:
+def constant_(node: OnnxNode) -> ir.Node:
     if len(node.attributes) != 1:
         raise InputError(f"a constant has one attribute, not {len(node.attributes)}")
     (name,) = node.attributes
@@ -44,18 +44,18 @@ def constant_(node: Node) -> ir.Node:
 
 
 @converter("ConstantOfShape")
-def constant_of_shape(node: Node) -> ir.Node:
+def constant_of_shape(node: OnnxNode) -> ir.Node:
     value = node.attr("value", np.zeros(1, "float32"))
     return ops.full(node.vector(0), view(constant(value), ()))
 
 
 @converter("Range")
-def range_(node: Node) -> ir.Node:
+def range_(node: OnnxNode) -> ir.Node:
     return ops.arange(node[0], node[1], node[2])
 
 
 @converter("EyeLike")
-def eye_like(node: Node) -> ir.Node:
+def eye_like(node: OnnxNode) -> ir.Node:
     require(node.rank(0) == 2, "the input must be a matrix, but has the shape {}", node.shape(0))
     rows, columns = map(ops.arange, node.shape(0))
     diagonal = ops.equal(columns - ops.expand_dims(rows, 1), node.attr("k"))
@@ -64,17 +64,17 @@ def eye_like(node: Node) -> ir.Node:
 
 
 @converter("Shape")
-def shape(node: Node) -> ir.Node:
+def shape(node: OnnxNode) -> ir.Node:
     return from_sizes(node.shape(0)[node.attr("start") : node.attr("end")])
 
 
 @converter("Size")
-def size(node: Node) -> ir.Node:
+def size(node: OnnxNode) -> ir.Node:
     return ops.size_of(node[0])
 
 
 @converter("Reshape")
-def reshape(node: Node) -> ir.Node:
+def reshape(node: OnnxNode) -> ir.Node:
     target, allow_zero = node.extents(1), bool(node.attr("allowzero"))
     if any(isinstance(entry, int) and entry < -1 for entry in target):
         raise ShapeError(f"cannot reshape {node.shape(0)} to {tuple(target)}")
@@ -88,7 +88,7 @@ def reshape(node: Node) -> ir.Node:
 
 
 @converter("Flatten")
-def flatten(node: Node) -> ir.Node:
+def flatten(node: OnnxNode) -> ir.Node:
     return ops.flatten(node[0], node.attr("axis"))
 
 
@@ -100,14 +100,14 @@ def _sliced_again(x: ir.Node) -> ir.Node:
 
 
 @converter("Squeeze")
-def squeeze(node: Node) -> ir.Node:
+def squeeze(node: OnnxNode) -> ir.Node:
     axes = node.ints(1) if node.opset >= 13 else node.attr("axes")
     if axes:
         squeezed = ops.squeeze(node[0], axes)
         return view(_sliced_again(node[0]), squeezed.shape)
     doubtful = [e for e in node.shape(0) if isinstance(e, Expr) and not holds(e != 1)]
     if doubtful:
-        demand = node.frame.model.demand("the rank of the result", dims_in(doubtful))
+        demand = node.namespace.model.demand("the rank of the result", dims_in(doubtful))
         if isinstance(demand, NeedsValues) and not demand.names:
             raise demand
     for extent in doubtful:  # these come from data
@@ -117,23 +117,23 @@ def squeeze(node: Node) -> ir.Node:
 
 
 @converter("Unsqueeze")
-def unsqueeze(node: Node) -> ir.Node:
+def unsqueeze(node: OnnxNode) -> ir.Node:
     return ops.expand_dims(node[0], node.ints(1) if node.opset >= 13 else node.attr("axes"))
 
 
 @converter("Transpose")
-def transpose(node: Node) -> ir.Node:
+def transpose(node: OnnxNode) -> ir.Node:
     return ops.transpose(node[0], node.attr("perm"))
 
 
 @converter("Expand")
-def expand(node: Node) -> ir.Node:
+def expand(node: OnnxNode) -> ir.Node:
     sizes = size_list(node.vector(1), "the shape")
     return ops.broadcast_to(node[0], broadcast_shapes(node.shape(0), sizes))
 
 
 @converter("Tile")
-def tile(node: Node) -> ir.Node:
+def tile(node: OnnxNode) -> ir.Node:
     repeats = node.vector(1)
     message = "a tensor of shape {} needs one repeat for each axis, but got {}"
     require(repeats.shape[0] == node.rank(0), message, node.shape(0), repeats.shape[0])
@@ -141,12 +141,12 @@ def tile(node: Node) -> ir.Node:
 
 
 @converter("Concat")
-def concat(node: Node) -> ir.Node:
+def concat(node: OnnxNode) -> ir.Node:
     return ops.concatenate(node.operands(), node.attr("axis"))
 
 
 @converter("Split")
-def split(node: Node) -> tuple[ir.Node, ...]:
+def split(node: OnnxNode) -> tuple[ir.Node, ...]:
     axis, count = node.axis(node.attr("axis"), node.rank(0)), len(node.outputs)
     sizes = node.attr("split")
     if node.optional(1) is not None:
@@ -161,7 +161,7 @@ def split(node: Node) -> tuple[ir.Node, ...]:
 
 
 @converter("Slice")
-def slice_(node: Node) -> ir.Node:
+def slice_(node: OnnxNode) -> ir.Node:
     if node.opset < 10:
         starts, ends = node.attr("starts"), node.attr("ends")
         return ops.strided_slice(node[0], starts, ends, axes=node.attr("axes"))
@@ -179,7 +179,7 @@ def slice_(node: Node) -> ir.Node:
 
 
 @converter("Pad")
-def pad(node: Node) -> ir.Node:
+def pad(node: OnnxNode) -> ir.Node:
     if node.opset < 11:
         margins, value = node.attr("pads"), node.attr("value")
     else:
@@ -194,7 +194,7 @@ def pad(node: Node) -> ir.Node:
 
 
 @converter("Trilu")
-def trilu(node: Node) -> ir.Node:
+def trilu(node: OnnxNode) -> ir.Node:
     given = constant(0) if node.optional(1) is None else view(node[1], ())
     diagonal = sizes_of(given)
     if isinstance(diagonal, Expr) and getattr(given, "elements", None) is None:
@@ -205,7 +205,7 @@ def trilu(node: Node) -> ir.Node:
 
 
 @converter("DepthToSpace", "SpaceToDepth")
-def blocks(node: Node) -> ir.Node:
+def blocks(node: OnnxNode) -> ir.Node:
     """The standard's functions for these exist only for the newest versions."""
     require(node.rank(0) == 4, "the input must have 4 axes, but has the shape {}", node.shape(0))
     (n, c, h, w), block = node.shape(0), node.attr("blocksize")

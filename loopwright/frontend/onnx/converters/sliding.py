@@ -9,7 +9,7 @@ from loopwright.compute_dag import Extent
 from loopwright.compute_dag import functions as fn
 from loopwright.compute_dag.expr import index
 from loopwright.errors import InputError, ShapeError
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.ops import pooling
@@ -22,17 +22,17 @@ from loopwright.graph.tracing.values import view
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _space(node: Node) -> Sequence[Extent]:
+def _space(node: OnnxNode) -> Sequence[Extent]:
     if node[0].ndim < 3:
         raise ShapeError(f"expected batch, channel and spatial axes, but got {node[0].shape}")
     return shape_now(node[0])[2:]
 
 
-def _auto_pad(node: Node) -> str:
+def _auto_pad(node: OnnxNode) -> str:
     return node.choice("auto_pad", _AUTO_PADS) if "auto_pad" in node.attributes else "NOTSET"
 
 
-def _windows(node: Node, sizes: Sequence[Extent]) -> list[Window]:
+def _windows(node: OnnxNode, sizes: Sequence[Extent]) -> list[Window]:
     if len(sizes) != len(_space(node)):
         raise ShapeError(f"a window of shape {tuple(sizes)} does not fit shape {node[0].shape}")
     pads = node.attr("pads") if _auto_pad(node) == "NOTSET" else None
@@ -53,7 +53,7 @@ def _halves(totals: Sequence[Extent], more_after: bool) -> list[Extent]:
     return small + large if more_after else large + small
 
 
-def geometry(node: Node, sizes: Sequence[Extent]) -> dict[str, Any]:
+def geometry(node: OnnxNode, sizes: Sequence[Extent]) -> dict[str, Any]:
     """The strides, dilations and pads of a window of these sizes over input 0."""
     sliding, mode = _windows(node, sizes), _auto_pad(node)
     if not mode.startswith("SAME"):
@@ -65,7 +65,7 @@ def geometry(node: Node, sizes: Sequence[Extent]) -> dict[str, Any]:
     return _attributes(sliding, _halves(totals, mode == "SAME_UPPER"))
 
 
-def taps_of(node: Node, weight: ir.Node) -> Sequence[Extent]:
+def taps_of(node: OnnxNode, weight: ir.Node) -> Sequence[Extent]:
     taps, declared = weight.shape[2:], node.attr("kernel_shape")
     if declared:
         message = "kernel_shape is {}, but the weights have shape {}"
@@ -80,14 +80,14 @@ def _biased(y: ir.Node, bias: ir.Node | None) -> ir.Node:
 
 
 @converter("Conv")
-def conv(node: Node) -> ir.Node:
+def conv(node: OnnxNode) -> ir.Node:
     attributes = geometry(node, taps_of(node, node[1]))
     y = ops.conv(node[0], node[1], groups=node.attr("group"), **attributes)
     return _biased(y, node.optional(2))
 
 
 @converter("ConvTranspose")
-def conv_transpose(node: Node) -> ir.Node:
+def conv_transpose(node: OnnxNode) -> ir.Node:
     sliding, mode, space = _windows(node, taps_of(node, node[1])), _auto_pad(node), _space(node)
     rank = len(space)
     extra = node.attr("output_padding") or [0] * rank
@@ -109,7 +109,7 @@ def conv_transpose(node: Node) -> ir.Node:
 
 
 @converter("DeformConv")
-def deform_conv(node: Node) -> ir.Node:
+def deform_conv(node: OnnxNode) -> ir.Node:
     weight, mask, taps = node[1], node.optional(4), taps_of(node, node[1])
     sets = node.attr("offset_group")
     columns = deform_columns(
@@ -124,14 +124,14 @@ def deform_conv(node: Node) -> ir.Node:
     return _biased(ops.conv(pixels, filters, groups=node.attr("group")), node.optional(3))
 
 
-def _pool_attributes(node: Node) -> dict[str, Any]:
+def _pool_attributes(node: OnnxNode) -> dict[str, Any]:
     window = node.attr("kernel_shape") or ()
     ceil_mode = bool(node.attr("ceil_mode")) and _auto_pad(node) == "NOTSET"
     return {"window": window, "ceil_mode": ceil_mode, **geometry(node, window)}
 
 
 @converter("MaxPool")
-def max_pool(node: Node) -> list[ir.Node]:
+def max_pool(node: OnnxNode) -> list[ir.Node]:
     attributes = _pool_attributes(node)
     results = [ops.max_pool(node[0], **attributes)]
     if node.wants(1):
@@ -141,7 +141,7 @@ def max_pool(node: Node) -> list[ir.Node]:
 
 
 @converter("AveragePool")
-def average_pool(node: Node) -> ir.Node:
+def average_pool(node: OnnxNode) -> ir.Node:
     attributes, count_pads = _pool_attributes(node), bool(node.attr("count_include_pad"))
     # ONNX's reference counts a last window's overhang as padding; PyTorch and onnxruntime do not.
     # Exported models must keep their meaning. PyTorch has no dilated pool, so there the
@@ -152,21 +152,21 @@ def average_pool(node: Node) -> ir.Node:
 
 
 @converter("LpPool", "GlobalLpPool")
-def lp_pool(node: Node) -> ir.Node:
+def lp_pool(node: OnnxNode) -> ir.Node:
     attributes = _pool_attributes(node) if node.op_type == "LpPool" else {"window": _space(node)}
     y: ir.Node = pooling.lp_pool(node[0], p=node.attr("p"), **attributes)
     return y
 
 
 @converter("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(node: Node) -> ir.Node:
+def global_pool(node: OnnxNode) -> ir.Node:
     reduce = ops.mean if node.op_type == "GlobalAveragePool" else ops.max
     y: ir.Node = reduce(node[0], axis=tuple(range(2, 2 + len(_space(node)))), keepdims=True)
     return y
 
 
 @converter("Col2Im")
-def col2im(node: Node) -> ir.Node:
+def col2im(node: OnnxNode) -> ir.Node:
     attributes = {name: node.attr(name) or () for name in ("strides", "pads", "dilations")}
     y: ir.Node = pooling.col2im(
         node[0], image=node.extents(1), window=node.extents(2), **attributes

@@ -6,7 +6,7 @@ import numpy as np
 
 from loopwright.compute_dag import Extent
 from loopwright.errors import InputError, ShapeError
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.frontend.onnx.tensors import dtype_of
 from loopwright.graph import ir
@@ -19,20 +19,20 @@ from loopwright.graph.tracing.builder import constant, shape_now
 _SHORT_FRAME = 64
 
 
-def _number(node: Node, place: int) -> float:
+def _number(node: OnnxNode, place: int) -> float:
     if (value := node.constant(place)).size != 1:
         raise ShapeError(f"input {place} must be one number, but has shape {value.shape}")
     number: float = value.item()
     return number
 
 
-def _length(node: Node, place: int, default: Extent) -> Extent:
+def _length(node: OnnxNode, place: int, default: Extent) -> Extent:
     """A transform of a known length is split into passes, so the model is specialised on it."""
     return default if node.optional(place) is None else int(_number(node, place))
 
 
 @converter("DFT")
-def dft(node: Node) -> ir.Node:
+def dft(node: OnnxNode) -> ir.Node:
     x, inverse, onesided = node[0], bool(node.attr("inverse")), bool(node.attr("onesided"))
     given = node.attr("axis", -2 if node.opset >= 20 else 1)
     given = given if node.optional(2) is None else int(_number(node, 2))
@@ -44,7 +44,7 @@ def dft(node: Node) -> ir.Node:
 
 
 @converter("STFT")
-def stft(node: Node) -> ir.Node:
+def stft(node: OnnxNode) -> ir.Node:
     x, window = node[0], node.optional(2)
     if x.ndim == 2:
         x = x[..., None]
@@ -61,7 +61,7 @@ def stft(node: Node) -> ir.Node:
 
 
 @converter("MelWeightMatrix")
-def mel_weight_matrix(node: Node) -> ir.Node:
+def mel_weight_matrix(node: OnnxNode) -> ir.Node:
     """Triangles, evenly spaced on the mel scale, whose corners are rounded down to whole bins."""
     bands, length, rate, lowest, highest = (_number(node, place) for place in range(5))
     if min(bands, length, lowest) < 0 or not lowest <= highest <= rate / 2 or rate <= 0:

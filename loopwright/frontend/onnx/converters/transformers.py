@@ -11,7 +11,7 @@ from loopwright.compute_dag import Extent
 from loopwright.errors import InputError, ShapeError, UnsupportedError
 from loopwright.frontend.onnx.converters.scores import Scores
 from loopwright.frontend.onnx.extensions import MICROSOFT
-from loopwright.frontend.onnx.node import Node
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.graph import ir, ops
 from loopwright.graph.ops.quantization import dequantize
@@ -21,7 +21,7 @@ from loopwright.graph.tracing.values import as_node, sizes_of, view
 _HEADS_FIRST = (0, 2, 1, 3)
 
 
-def refuse(node: Node, *names: str) -> None:
+def refuse(node: OnnxNode, *names: str) -> None:
     """Raises if one of these inputs is given, or one of these attributes is not its default."""
     assert node.schema is not None
     places = {formal.name: place for place, formal in enumerate(node.schema.inputs)}
@@ -38,7 +38,7 @@ def _default(attribute: onnx.AttributeProto) -> object:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def ranked(node: Node, place: int, *ranks: int) -> ir.Node:
+def ranked(node: OnnxNode, place: int, *ranks: int) -> ir.Node:
     if node.rank(place) not in ranks:
         wanted = " or ".join(map(str, ranks))
         raise ShapeError(f"input {place} must have {wanted} axes, not shape {node.shape(place)}")
@@ -50,19 +50,19 @@ def _plus(x: ir.Node, bias: ir.Node | None) -> ir.Node:
 
 
 @converter("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
-def gelu(node: Node) -> ir.Node:
+def gelu(node: OnnxNode) -> ir.Node:
     y: ir.Node = ops.gelu(_plus(node[0], node.optional(1)), approximate=node.op_type == "FastGelu")
     return y
 
 
 @converter("QuickGelu", domain=MICROSOFT)
-def quick_gelu(node: Node) -> ir.Node:
+def quick_gelu(node: OnnxNode) -> ir.Node:
     y: ir.Node = node[0] * ops.sigmoid(node[0] * node.attr("alpha"))
     return y
 
 
 @converter("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
-def skip_layer_normalization(node: Node) -> list[ir.Node | None]:
+def skip_layer_normalization(node: OnnxNode) -> list[ir.Node | None]:
     simplified, epsilon = "Simplified" in node.op_type, node.attr("epsilon")
     total = _plus(node[0], node.optional(3 if simplified else 4)) + node[1]
     if simplified:
@@ -78,7 +78,7 @@ def skip_layer_normalization(node: Node) -> list[ir.Node | None]:
 
 
 @converter("EmbedLayerNormalization", "QEmbedLayerNormalization", domain=MICROSOFT)
-def embed_layer_normalization(node: Node) -> list[ir.Node]:
+def embed_layer_normalization(node: OnnxNode) -> list[ir.Node]:
     quantized = node.op_type.startswith("Q")
 
     def real(stored: ir.Node, place: int) -> ir.Node:
@@ -105,7 +105,7 @@ def embed_layer_normalization(node: Node) -> list[ir.Node]:
 
 
 @converter("Attention", domain=MICROSOFT)
-def attention(node: Node) -> list[ir.Node | None]:
+def attention(node: OnnxNode) -> list[ir.Node | None]:
     refuse(node, "past_sequence_length")
     packed = _plus(ranked(node, 0, 3) @ ranked(node, 1, 2), node.optional(2))
     bias = None if node.optional(5) is None else ranked(node, 5, 4)
@@ -113,7 +113,7 @@ def attention(node: Node) -> list[ir.Node | None]:
 
 
 def self_attention(
-    node: Node, packed: ir.Node, mask: int, past: int, bias: ir.Node | None = None
+    node: OnnxNode, packed: ir.Node, mask: int, past: int, bias: ir.Node | None = None
 ) -> list[ir.Node | None]:
     """Attention's outputs, from its projections. `mask` and `past` are the places of inputs."""
     refuse(node, "do_rotary", "past_present_share_buffer")
@@ -133,7 +133,7 @@ def self_attention(
 
 
 @converter("MultiHeadAttention", domain=MICROSOFT)
-def multi_head_attention(node: Node) -> list[ir.Node | None]:
+def multi_head_attention(node: OnnxNode) -> list[ir.Node | None]:
     query, key, value = _projections(node)
     rows, fresh = query.shape[2], key.shape[2]
     if node.optional(8) is not None:
@@ -149,7 +149,7 @@ def multi_head_attention(node: Node) -> list[ir.Node | None]:
     return [joined_heads(scores.attend(value)), *presents, whole]
 
 
-def _projections(node: Node) -> list[ir.Node]:
+def _projections(node: OnnxNode) -> list[ir.Node]:
     """The query, key and value with their biases, each as [batch, heads, length, depth]."""
     if node.optional(1) is None or node.optional(2) is None:
         raise UnsupportedError("a query or key that is packed with the value is not supported")
@@ -164,7 +164,7 @@ def _projections(node: Node) -> list[ir.Node]:
     return [by_head(part, heads) if part.ndim == 3 else part for part in parts]
 
 
-def _over_shared_buffers(node: Node, *new: ir.Node) -> tuple[list[ir.Node], list[ir.Node]]:
+def _over_shared_buffers(node: OnnxNode, *new: ir.Node) -> tuple[list[ir.Node], list[ir.Node]]:
     """The past buffers with the new rows at `past_sequence_length`, and the rows that count."""
     used, (batch, _, fresh, _) = sizes_of(view(node[8], ()).astype("int64")), shape_now(new[0])
     pasts = [ranked(node, 6, 4), ranked(node, 7, 4)]
@@ -194,7 +194,7 @@ def _beam_sources(indirection: ir.Node, batch: Extent, used: Extent, fresh: Exte
     return sources
 
 
-def positive(node: Node, name: str) -> int:
+def positive(node: OnnxNode, name: str) -> int:
     if (count := node.attr(name)) < 1:
         raise InputError(f"{name} must be positive, not {count}")
     return int(count)
@@ -214,7 +214,7 @@ def joined_heads(x: ir.Node) -> ir.Node:
 
 
 def _scores(
-    node: Node,
+    node: OnnxNode,
     query: ir.Node,
     key: ir.Node,
     mask: ir.Node | None,

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from loopwright import script
-from loopwright.compute_dag import Extent, Tensor, compute
+from loopwright.compute_dag import Extent, Tensor, Var, compute
+from loopwright.compute_dag.expr import index
 from loopwright.graph.ir import Node
-from loopwright.graph.memory.storage import copying
 from loopwright.graph.tracing.builder import require
 from loopwright.graph.tracing.operator import Pattern, operator
 from loopwright.graph.tracing.values import as_node, sizes_of
@@ -57,3 +57,10 @@ def _leading(x: Tensor, *, count: Extent) -> Tensor:
 def trimmed(x: Node, count: Node) -> Node:
     """The rows that a routine filled, of a result that had room for the most there could be."""
     return as_node(_leading(x, count=sizes_of(count, signed=False)))
+
+
+def copying(source: ir.Buffer, target: ir.Buffer) -> ir.For:
+    """The first statement of a routine whose result is its first operand with some changes."""
+    at, whole = Var("copied"), script.Array(source, source.shape)
+    store = ir.Store(target, whole.element(at).args, whole.element(at))
+    return ir.For(at, index.as_index(whole.size), (store,))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import Any, overload
 
 from loopwright import script
 from loopwright.compute_dag import Tensor
 from loopwright.compute_dag.expr import dtypes
 from loopwright.errors import InputError, suggest
+from loopwright.graph.ops.shape_functions import ShapeFunction
 from loopwright.graph.tracing.operator import (
     OPERATORS,
     OVERRIDES,
@@ -18,7 +18,6 @@ from loopwright.graph.tracing.operator import (
     Operator,
     Pattern,
 )
-from loopwright.graph.tracing.shape_functions import ShapeFunction
 from loopwright.lowering import ir as loop_ir
 
 #: The name of the operator for each ONNX (domain, op_type); see `onnx_operator`.
@@ -169,7 +168,6 @@ def register_shape_function(
     shape of each other. It may loop, branch and assert, and is compiled to native code. An operator
     that does not take a `shape` gives the leading part of its usual result.
     """
-    import_module("loopwright.graph.ops")
     known = OPERATORS | OVERRIDES
     name = op if isinstance(op, str) else getattr(op, "name", getattr(op, "__name__", repr(op)))
     if name not in known:

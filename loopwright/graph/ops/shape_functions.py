@@ -1,13 +1,11 @@
-"""Shape functions that users write in plain Python, and what any shape needs from its inputs."""
+"""Shape functions that users write in plain Python."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Flag, auto
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
 from loopwright import script
@@ -15,12 +13,12 @@ from loopwright.compute_dag import Dim, Expr, Extent, Tensor
 from loopwright.compute_dag.expr import index
 from loopwright.compute_dag.expr.dtypes import INDEX
 from loopwright.errors import InputError
-from loopwright.graph import ir
 from loopwright.graph.ir import Node
-from loopwright.graph.ir.traversal import nodes_in
-from loopwright.graph.ir.types import Shape, dims_in, dims_of
+from loopwright.graph.ir.types import Shape
+from loopwright.graph.ops.slicing import strided_slice
 from loopwright.graph.tracing import builder
-from loopwright.graph.tracing.operator import Operator, Pattern, flatten
+from loopwright.graph.tracing.base_operator import flatten
+from loopwright.graph.tracing.operator import Operator, Pattern
 from loopwright.lowering import ir as loop_ir
 
 _SLOTS = 64  # a flag, then the sizes of all results
@@ -127,42 +125,4 @@ def _leading_part(result: Node, shape: Shape) -> Node:
     builder.require(len(shape) == result.ndim, message, shape, result.shape)
     for wanted, size in zip(shape, result.shape, strict=True):
         builder.require(wanted <= size, message, shape, result.shape)
-    ops = import_module("loopwright.graph.ops")
-    part: Node = ops.strided_slice(result, [0] * len(shape), list(shape))
-    return part
-
-
-class Need(Flag):
-    NOTHING = 0
-    SHAPE = auto()
-    DATA = auto()
-
-
-def shape_needs(function: ir.Function, node: Node) -> dict[Node, Need]:
-    """What the shape of a node, such as a fused kernel's call, needs from each value.
-
-    The keys are the node's operands, and any other tensor that its sizes were read from.
-    """
-    binders = {dim: binder for binder in nodes_in(function.body) for dim in binder.binds}
-    needs = dict.fromkeys(node.args, Need.NOTHING)
-    dims = dims_of(node.type)
-    for dim in dims:  # which grows
-        match binders.get(dim):
-            case ir.Define(value=value):
-                dims += [found for found in dims_in([value]) if found not in dims]
-            case ir.Measure(args=[tensor]):
-                needs[tensor] = needs.get(tensor, Need.NOTHING) | Need.SHAPE
-            case ir.Read(args=[ir.RoutineCall() | ir.Apply() as call]) if _is_shape_function(call):
-                needs |= {arg: needs.get(arg, Need.NOTHING) | Need.DATA for arg in call.args}
-                dims += [found for found in dims_in(call.exprs) if found not in dims]
-            case ir.Read(args=[tensor]):
-                needs[tensor] = needs.get(tensor, Need.NOTHING) | Need.DATA
-    for arg in node.args:
-        if not set(dims).isdisjoint(dims_of(arg.type)):
-            needs[arg] |= Need.SHAPE
-    return needs
-
-
-def _is_shape_function(call: ir.Apply | ir.RoutineCall) -> bool:
-    routine = call.definition.routine if isinstance(call, ir.Apply) else call.routine
-    return routine is not None and routine.name.startswith("shape_of_")
+    return strided_slice(result, [0] * len(shape), list(shape))

@@ -12,15 +12,15 @@ import onnx
 from loopwright.compute_dag import Dim
 from loopwright.errors import InputError, LoopwrightError, ResourceError, UnsupportedError
 from loopwright.frontend.onnx import specializing
+from loopwright.frontend.onnx.converters import find_converter
 from loopwright.frontend.onnx.coverage import Functions, function_key, is_supported
 from loopwright.frontend.onnx.lists import Lists
-from loopwright.frontend.onnx.node import Node
-from loopwright.frontend.onnx.registry import find_converter
+from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.source import describe, needed_in_order, opsets_of
 from loopwright.frontend.onnx.tensors import Folder, read_sparse, read_tensor
 from loopwright.graph import ir
+from loopwright.graph.ops.custom import onnx_operator
 from loopwright.graph.tracing import builder
-from loopwright.graph.tracing.custom import onnx_operator
 from loopwright.graph.tracing.values import as_node
 
 _DEEPEST = 48  # calls and subgraphs inside one another
@@ -32,7 +32,7 @@ Binding = ir.Node | onnx.TensorProto | onnx.SparseTensorProto | None
 
 @dataclass
 class Model:
-    """What all the frames of one import share."""
+    """What all the namespaces of one import share."""
 
     folder: Folder | None
     functions: Functions
@@ -46,7 +46,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Frame:
+class Namespace:
     model: Model
     opsets: Mapping[str, int]
     names: ChainMap[str, Binding] = field(default_factory=ChainMap)
@@ -90,7 +90,7 @@ class Frame:
     def call(
         self,
         body: onnx.FunctionProto,
-        node: Node,
+        node: OnnxNode,
         defaults: Mapping[str, onnx.AttributeProto],
         standard: bool = False,
     ) -> list[ir.Node | None]:
@@ -100,7 +100,7 @@ class Frame:
                 f"it has {len(node.inputs)} inputs; its function has {len(body.input)}"
             )
         args: dict[str, Binding] = {name: node.optional(i) for i, name in enumerate(body.input)}
-        inner = Frame(
+        inner = Namespace(
             self.model,
             {**self.opsets, **opsets_of(body.opset_import)},
             ChainMap(args),
@@ -141,7 +141,7 @@ class Frame:
         self.model.converted += 1
         if self.model.converted > _MOST_NODES:
             raise ResourceError(f"the model expands to more than {_MOST_NODES:,} nodes")
-        node = Node(proto, self)
+        node = OnnxNode(proto, self)
         if (body := self.model.functions.get(function_key(proto))) is not None:
             result: Any = self.call(body, node, {a.name: a for a in body.attribute_proto})
         else:
@@ -154,7 +154,7 @@ class Frame:
                 self.names[name] = as_node(results[place])
 
 
-def _apply(node: Node) -> Any:
+def _apply(node: OnnxNode) -> Any:
     if (custom := onnx_operator(node.domain, node.op_type)) is not None:
         return custom(*node.inputs, **{name: node.attr(name) for name in node.attributes})
     if not is_supported(node.domain, node.op_type, node.opset):
@@ -162,7 +162,7 @@ def _apply(node: Node) -> Any:
     if node.schema is not None:
         node.schema.check(node.types, len(node.outputs), node.attributes)
     try:
-        return (find_converter(node.domain, node.op_type) or Node.expand)(node)
+        return (find_converter(node.domain, node.op_type) or OnnxNode.expand)(node)
     except LoopwrightError:
         raise
     except (ValueError, LookupError, TypeError, ArithmeticError, AssertionError):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright import frontend
+from loopwright.frontend.onnx import import_model
 from loopwright.graph.pipeline import kernels_of, prepare
 from tests.support.peer import assert_agrees, assert_close, feeds_for, model_of, values
 
@@ -347,7 +347,7 @@ def test_an_image_smaller_than_the_window_is_an_error_at_run_time():
 def test_a_window_far_larger_than_the_image_visits_only_the_image(op):
     body = f"y = {op}<kernel_shape = [900, 900], strides = [900, 900], ceil_mode = 1>(x)"
     model = model_of(body, "float[n, 3, 7, 5] x")
-    (use,) = kernels_of(prepare(frontend.import_model(model)))
+    (use,) = kernels_of(prepare(import_model(model)))
     assert all(900 not in tensor.shape for tensor in use.kernel.dag.access.topo_order)
     assert_agrees(model, feeds_for(model, n=2))
 

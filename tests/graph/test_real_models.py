@@ -15,7 +15,7 @@ import pytest
 import loopwright as lw
 from benchmarks import zoo
 from benchmarks.oracle import MAGNIFIED_TOLERANCE, Oracle, faults
-from loopwright import frontend
+from loopwright.frontend.onnx import import_model
 from loopwright.graph import ir
 from loopwright.graph.ir.traversal import nodes_in
 from loopwright.graph.pipeline import prepare
@@ -100,7 +100,7 @@ def test_fifty_greedy_tokens_from_an_empty_past(name):
 
 
 def test_a_layer_of_minilm_is_seven_kernels():
-    module = prepare(frontend.import_model(file_of("minilm")))
+    module = prepare(import_model(file_of("minilm")))
     calls = [node for node in nodes_in(module.main.body) if isinstance(node, ir.KernelCall)]
     anchors = Counter(call.kernel.name.split("_")[0] for call in calls[2:])  # after the inputs' two
     assert anchors == {"matmul": 4 * 6, "attention": 6, "normalize": 2 * 6}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright import frontend
+from loopwright.frontend.onnx import import_model
 from loopwright.graph import ir
 from loopwright.graph.ir.traversal import nodes_in
 from loopwright.graph.passes.rewrites import REWRITES
@@ -16,7 +16,7 @@ slow = pytest.mark.slow
 
 
 def rewritten(model):
-    module = frontend.import_model(model)
+    module = import_model(model)
     for rewrite in REWRITES:
         module = rewrite(module)
     return [node for node in nodes_in(module.main.body) if isinstance(node, ir.Apply)]

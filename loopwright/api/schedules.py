@@ -148,8 +148,7 @@ def _time(
 
 
 def _result(value: Any, context: str) -> Any:
-    from loopwright.scheduler.measure.measurer import as_error
-    from loopwright.system.processes import Failure
+    from loopwright.scheduler.measure.measurer import Failure, as_error
 
     if isinstance(value, Failure):
         raise as_error(value, context)

@@ -15,14 +15,13 @@ from loopwright.errors import InputError
 from loopwright.loop_state import Schedule
 from loopwright.records import Store
 from loopwright.scheduler.cost_model.model import CostModel
-from loopwright.scheduler.measure.measurer import Measurer, as_error
+from loopwright.scheduler.measure.measurer import Failure, Measurer, as_error
 from loopwright.scheduler.search import task_scheduler
 from loopwright.scheduler.search.budget import Budget, OutOfBudget
 from loopwright.scheduler.search.evaluator import FINALISTS, Evaluator, batch_size
 from loopwright.scheduler.search.policy import SearchPolicy, Strategy
 from loopwright.scheduler.search.task_state import Setting, TaskState
 from loopwright.scheduler.task import Progress, Stop, Task, TuneResult
-from loopwright.system.processes import Failure
 from loopwright.system.timing_lock import machine_lock
 from loopwright.target import Target, threads_for
 from loopwright.target.cuda import CudaTarget

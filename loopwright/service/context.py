@@ -20,9 +20,10 @@ from loopwright.service.database import Database
 from loopwright.service.fleet import Fleet
 from loopwright.service.jobs import Jobs
 from loopwright.service.models import Models
-from loopwright.service.sandbox import Sandbox, SandboxDiedError, SandboxTimeoutError
+from loopwright.service.sandbox import Sandbox
 from loopwright.service.scratch import scratch_folder, sweep
 from loopwright.service.settings import LimitError, Limits
+from loopwright.system.processes import ChildDiedError, ChildTimeoutError
 from loopwright.target import host_target
 
 HANDLERS = "loopwright.service.handlers"
@@ -49,18 +50,18 @@ class HandlerPool:
         memory = self._limits.describe("memory_bytes")
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, call)
-        except SandboxTimeoutError:
+        except ChildTimeoutError:
             limit = self._limits.describe(time_limit)
             raise LimitError(f"{doing} took more seconds than {limit}") from None
         except MemoryError:
             raise LimitError(f"{doing} needs more bytes of memory than {memory}") from None
-        except SandboxDiedError as error:  # native libraries abort when they get no memory
+        except ChildDiedError as error:  # native libraries abort when they get no memory
             raise LimitError(f"the process {doing} {error}; its memory has {memory}") from None
 
     def _call(self, function: str, arguments: dict[str, Any], seconds: float) -> Any:
         sandbox = self._idle.pop()
         try:
-            return sandbox.call(function, self._setting | arguments, seconds=seconds)
+            return sandbox.run(function, self._setting | arguments, seconds=seconds)
         finally:
             self._idle.append(sandbox)
 

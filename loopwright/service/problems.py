@@ -15,7 +15,7 @@ from loopwright.errors import LoopwrightError, ResourceError
 from loopwright.records.database import explain
 from loopwright.service.database import log
 from loopwright.service.jobs import ConflictError, QueueFullError
-from loopwright.service.sandbox_child import public_name, system_failure
+from loopwright.service.sandbox import system_failure
 from loopwright.service.settings import LimitError
 
 MEDIA_TYPE = "application/problem+json"
@@ -45,9 +45,9 @@ def problem(
 
 def from_error(error: LoopwrightError) -> Response:
     status = next(status for kind, status in _STATUSES if isinstance(error, kind))
-    name = "ResourceError" if isinstance(error, ResourceError) else public_name(error)
+    public = (kind for kind in type(error).__mro__ if kind.__module__ == LoopwrightError.__module__)
     headers = {"Retry-After": "5"} if status in (429, 503) else None
-    return problem(status, str(error), name, headers)
+    return problem(status, str(error), next(public).__name__, headers)
 
 
 def install_handlers(app: FastAPI) -> None:
@@ -67,7 +67,7 @@ async def _handle(request: Request, error: Exception) -> Response:
         case ClientDisconnect():
             return problem(400, "the connection closed before the body was complete")
         case OSError():
-            return from_error(system_failure(error))
+            return from_error(system_failure(error.strerror or error))
     if explained := explain(error, "the service"):
         return from_error(explained)
     if isinstance(error, exc.SQLAlchemyError):  # any other is raised again, and logged then

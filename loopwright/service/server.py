@@ -2,8 +2,6 @@
 
 import contextlib
 import socket
-import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from os import PathLike
@@ -15,9 +13,10 @@ from loopwright.service.app import create_app
 from loopwright.service.context import Service
 from loopwright.service.database import OUTAGES, Database, log
 from loopwright.service.guard import is_loopback
-from loopwright.service.sandbox import describe_exit
 from loopwright.service.settings import Limits, Tokens
-from loopwright.service.worker import new_worker_id, on_termination, start_logging
+from loopwright.service.worker import new_worker_id, on_termination, run_for_server, start_logging
+from loopwright.system.process_main import finish_call
+from loopwright.system.processes import CallError, ChildProcess
 
 SHUTDOWN_SECONDS = 15  # for requests in progress, and then for the workers
 RESTART_SECONDS = 1.0
@@ -94,24 +93,24 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _keep_worker(service: Service) -> None:
     """Run one worker, and another whenever it dies."""
-    while not service.stopping.is_set():
-        name = new_worker_id()
-        command = [sys.executable, "-P", "-m", "loopwright.service.worker", name]
-        # Its own session keeps Ctrl-C from it: it stops when its input closes, even by kill -9.
-        process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, start_new_session=True, bufsize=0
-        )
-        assert process.stdin is not None
-        with contextlib.suppress(BrokenPipeError), process.stdin:
-            process.stdin.write(service.database.url.encode() + b"\n")
-            while process.poll() is None and not service.stopping.wait(RESTART_SECONDS):
-                pass
+    stopping = service.stopping
+    while not stopping.is_set():
+        name, child = new_worker_id(), ChildProcess(cleanup=finish_call)
         try:
-            status = process.wait(SHUTDOWN_SECONDS)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            status = process.wait()
-        if status:
-            log.warning("the worker %s %s", name, describe_exit(status))
+            with contextlib.closing(child):
+                child.call(
+                    run_for_server,
+                    (service.database.url, name),
+                    should_stop=stopping.is_set,
+                    grace_seconds=SHUTDOWN_SECONDS,
+                    poll_seconds=RESTART_SECONDS,
+                )
+        except CallError as error:
+            log.error("the worker %s failed:\n%s%s", name, "".join(error.frames), error)
             with contextlib.suppress(*OUTAGES):
-                service.fleet.leave(name, describe_exit(status))
+                service.fleet.leave(name, f"failed with {error.name}")
+        except ResourceError as error:
+            log.warning("the worker %s %s", name, error)
+            with contextlib.suppress(*OUTAGES):
+                service.fleet.leave(name, str(error))
+        stopping.wait(RESTART_SECONDS)

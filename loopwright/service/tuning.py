@@ -13,8 +13,8 @@ from loopwright.records.database import reporting
 from loopwright.scheduler.task import Task, TuneResult
 from loopwright.scheduler.tuner import Tuner
 from loopwright.service.handlers import store_at
-from loopwright.service.sandbox_child import STOP, note
 from loopwright.service.tables import jobs, kernels, plans
+from loopwright.system.process_main import STOP, note
 from loopwright.system.timing_lock import machine_lock
 from loopwright.target import resolve_target
 

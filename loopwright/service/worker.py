@@ -9,7 +9,6 @@ import logging
 import os
 import platform
 import signal
-import sys
 import threading
 import time
 import uuid
@@ -27,8 +26,10 @@ from loopwright.service.database import OUTAGES, Database, log
 from loopwright.service.fleet import Fleet
 from loopwright.service.queue import WORKFLOW
 from loopwright.service.rounds import Idle, Round, Rounds
-from loopwright.service.sandbox import Sandbox, SandboxDiedError, SandboxTimeoutError
+from loopwright.service.sandbox import Sandbox
 from loopwright.service.settings import Limits
+from loopwright.system.process_main import STOP
+from loopwright.system.processes import ChildDiedError, ChildTimeoutError
 from loopwright.target import Target, host_target, resolve_target, resolve_threads, threads_for
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class Worker:
         self._limits = Limits.from_environment()
         self._rounds = Rounds(database, self._limits)
         self._fleet = Fleet(database, self._limits)
-        self._tuner = Sandbox(tuning, retire_above=self._limits.memory_bytes)
+        self._tuner = Sandbox(tuning, max_bytes=self._limits.memory_bytes)
         self._in_step = threading.Lock()
         self._wants_peak = target == host_target()  # only its own can be measured
         self.stopping = threading.Event()
@@ -120,8 +121,8 @@ class Worker:
                 self._tune(leased)
                 return True
             if leased is Idle.LEAVE:
-                with contextlib.suppress(SandboxDiedError, SandboxTimeoutError):
-                    self._tuner.call("release", {}, seconds=self._limits.parse_seconds)
+                with contextlib.suppress(ChildDiedError, ChildTimeoutError):
+                    self._tuner.run("release", {}, seconds=self._limits.parse_seconds)
                 return False
             self.stopping.wait(RETRY_SECONDS)
         raise _Leaving
@@ -140,7 +141,7 @@ class Worker:
             self._measure_peak(leased)
             progress = self._call("run_round", arguments, leased)
             outcome = partial(self._rounds.report, leased, progress, is_last=True)
-        except (SandboxDiedError, SandboxTimeoutError, MemoryError) as error:
+        except (ChildDiedError, ChildTimeoutError, MemoryError) as error:
             if self._should_stop(leased):
                 return self._persist(partial(self._rounds.give_back, leased))
             cause = "ran out of memory" if isinstance(error, MemoryError) else error
@@ -170,7 +171,7 @@ class Worker:
             with contextlib.suppress(*OUTAGES):  # the next note repeats it
                 self._rounds.report(leased, progress, is_last=False)
 
-        return self._tuner.call(
+        return self._tuner.run(
             function,
             arguments,
             seconds=leased.seconds + self._limits.compile_seconds,
@@ -234,20 +235,11 @@ def run_worker(
             worker.run()
 
 
-def _run_for_server(name: str) -> None:
-    """The server sends the database's URL, with its password, down a pipe, and holds it open."""
+def run_for_server(url: str, name: str) -> None:
+    """One of the server's own workers. This runs in a `ChildProcess`, and stops when that does."""
     start_logging()
-    with Database(sys.stdin.readline().strip()) as database:
+    with Database(url) as database:
         worker = Worker(database, host_target(), resolve_threads(None), name)
-
-        def follow_server() -> None:
-            os.read(0, 1)
-            worker.stopping.set()
-
-        threading.Thread(target=follow_server, daemon=True).start()
-        with on_termination(worker.stopping.set):
+        worker.stopping = STOP
+        with on_termination(STOP.set):
             worker.run()
-
-
-if __name__ == "__main__":
-    _run_for_server(sys.argv[1])

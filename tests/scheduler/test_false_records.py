@@ -9,8 +9,8 @@ import pytest
 import loopwright as lw
 from loopwright.records import Record, open_records
 from loopwright.scheduler.dispatch import ScheduleChooser
+from loopwright.scheduler.measure.measurer import Failure
 from loopwright.scheduler.rules.space import Space
-from loopwright.system.processes import Failure
 from tests.support.records import file_of
 from tests.support.simulation import TARGET, Simulation, scattered, tuner_for
 from tests.support.workloads import dense

@@ -12,8 +12,8 @@ from loopwright.errors import InternalError
 from loopwright.records import Record, open_records
 from loopwright.scheduler.cost_model import features
 from loopwright.scheduler.dispatch import ScheduleChooser
+from loopwright.scheduler.measure.measurer import Failure
 from loopwright.scheduler.rules.space import Space
-from loopwright.system.processes import Failure
 from loopwright.system.timing_lock import machine_lock
 from tests.support.simulation import TARGET, Simulation, borrowed_from, scattered, tuner_for
 from tests.support.workloads import convolution, dense, elementwise

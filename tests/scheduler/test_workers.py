@@ -9,20 +9,17 @@ from collections import Counter
 import pytest
 
 import loopwright as lw
-from loopwright.system.processes import MAX_CALLS, Failure, Worker, next_result
+from loopwright.scheduler.measure.measurer import Failure, Measurer
+from loopwright.system.processes import MAX_COMPILES
 from loopwright.system.timing_lock import machine_lock
+from loopwright.target import host_target
 
 
 @pytest.fixture(scope="module")
 def call():
-    worker = Worker()
-
-    def run(function, *args, limit=60):
-        worker.submit(function, args, limit)
-        return next_result([worker], lambda: None)[1]
-
-    yield run
-    worker.stop()
+    measurer = Measurer(host_target(), 1)
+    yield lambda function, *args, limit=60: measurer._run(function, args, limit, measurer._timer)
+    measurer.close()
 
 
 def test_errors_keep_their_cause_and_their_kind(call):
@@ -42,8 +39,8 @@ def test_a_crash_or_a_hang_costs_one_call(call):
 
 
 def test_a_process_is_replaced_before_its_leaks_add_up(call):
-    served = Counter(call(os.getpid) for _ in range(2 * MAX_CALLS))
-    assert max(served.values()) == MAX_CALLS
+    served = Counter(call(os.getpid) for _ in range(2 * MAX_COMPILES))
+    assert max(served.values()) == MAX_COMPILES
 
 
 class GaveUp(Exception):

@@ -7,8 +7,9 @@ import pytest
 import loopwright as lw
 from loopwright.errors import InternalError
 from loopwright.service import context
-from loopwright.service.sandbox import Sandbox, SandboxDiedError
+from loopwright.service.sandbox import Sandbox
 from loopwright.service.settings import LimitError, Limits
+from loopwright.system.processes import ChildDiedError
 from tests.support.service.harness import ROOT
 
 HANDLERS = """
@@ -20,6 +21,8 @@ def hang(**_): time.sleep(600)
 def hoard(**_): return len(bytearray(1 << 30))
 def crash(**_): os.abort()
 def refuse(**_): raise ShapeError("3 is not 4")
+def read(**_): open("/no/such/folder/secret")
+def grow(**_): grow.kept = b"x" * (200 << 20)
 def bug(**_): return 1 / 0
 """
 
@@ -35,16 +38,29 @@ def test_errors_keep_their_kind_and_a_crash_costs_one_call(monkeypatch):
     monkeypatch.setenv("LOOPWRIGHT_TOKEN", "secret")
     sandbox = Sandbox("made_up")
     try:
-        first = sandbox.call("pid", {})
-        assert sandbox.call("token", {}) is None
+        first = sandbox.run("pid", {})
+        assert sandbox.run("token", {}) is None
         with pytest.raises(lw.ShapeError, match="3 is not 4"):
-            sandbox.call("refuse", {})
+            sandbox.run("refuse", {})
         with pytest.raises(InternalError, match="ZeroDivisionError"):
-            sandbox.call("bug", {})
-        assert sandbox.call("pid", {}) == first != os.getpid()
-        with pytest.raises(SandboxDiedError, match="signal 6"):
-            sandbox.call("crash", {})
-        assert sandbox.call("pid", {}) != first
+            sandbox.run("bug", {})
+        with pytest.raises(lw.ResourceError, match=r"now: No such file or directory$"):
+            sandbox.run("read", {})
+        assert sandbox.run("pid", {}) == first != os.getpid()
+        with pytest.raises(ChildDiedError, match="signal 6"):
+            sandbox.run("crash", {})
+        assert sandbox.run("pid", {}) != first
+    finally:
+        sandbox.close()
+
+
+def test_a_child_that_grew_is_replaced():
+    sandbox = Sandbox("made_up", max_bytes=150 << 20)
+    try:
+        first = sandbox.run("pid", {})
+        assert sandbox.run("pid", {}) == first
+        sandbox.run("grow", {})
+        assert sandbox.run("pid", {}) != first
     finally:
         sandbox.close()
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from statistics import median
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, InternalError, ResourceError, ScheduleError
@@ -15,7 +18,15 @@ from loopwright.scheduler.measure import bench
 from loopwright.scheduler.measure.bench import Problem
 from loopwright.scheduler.measure.binary import Binary, build
 from loopwright.scheduler.measure.timing import TimingLimits, Timings
-from loopwright.system.processes import Failure, Worker, next_result
+from loopwright.system.processes import (
+    CallError,
+    ChildDiedError,
+    ChildKilledError,
+    ChildProcess,
+    ChildTimeoutError,
+    compiler_process,
+    first_done,
+)
 from loopwright.target import CudaTarget, Target, default_threads
 
 if TYPE_CHECKING:
@@ -26,14 +37,35 @@ RUN_SECONDS = 5.0  # on top of what a run is expected to take
 _MAX_COMPILERS = 8  # each takes about 120 MB, and more than this outrun the search
 
 
+_Kind = Literal["illegal", "input", "resources", "timeout", "bug"]
+_KINDS: dict[str, _Kind] = {  # by the name of the exception's class
+    "ScheduleError": "illegal",
+    "WatchdogError": "timeout",
+    "ResourceError": "resources",
+    "MemoryError": "resources",
+    "LoopwrightError": "input",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why a measurement gave no result. Only a "bug" is Loopwright's fault."""
+
+    kind: _Kind
+    message: str
+
+
 class Measurer:
-    """`while_waiting` is called every few hundredths of a second, and may raise to give up."""
+    """Compiles, checks and times schedules in worker processes.
+
+    `while_waiting` is called every few hundredths of a second, and may raise to give up.
+    """
 
     def __init__(self, target: Target, threads: int) -> None:
         self._target = target
         cores = min(max(threads, default_threads()), _MAX_COMPILERS)
-        self._compilers = [Worker() for _ in range(cores)]
-        self._timer = Worker()
+        self._compilers = [compiler_process(_prepare_worker) for _ in range(cores)]
+        self._timer = compiler_process(_prepare_worker)
         self._compile_seconds: dict[str, deque[float]] = {}
         self.while_waiting: Callable[[], None] = lambda: None
 
@@ -47,7 +79,7 @@ class Measurer:
 
     def close(self) -> None:
         for worker in (self._timer, *self._compilers):
-            worker.stop()
+            worker.close()
 
     def __enter__(self) -> Self:
         self.start()
@@ -61,7 +93,7 @@ class Measurer:
     ) -> list[Binary | Failure]:
         """If `impatient`, one that takes far longer than its DAG's others is given up."""
         waiting = deque(enumerate(schedules))
-        running: dict[Worker, int] = {}
+        running: dict[ChildProcess, int] = {}
         results: dict[int, Binary | Failure] = {}
         try:
             while waiting or running:
@@ -69,14 +101,15 @@ class Measurer:
                     if waiting and worker not in running:
                         running[worker], schedule = waiting.popleft()
                         job = dag_json(schedule.dag), schedule.to_json(), self._target
-                        worker.submit(build, job, self._compile_limit(schedule, impatient))
-                worker, result = next_result(list(running), self.while_waiting)
-                results[place := running.pop(worker)] = result
+                        limit = self._compile_limit(schedule, impatient)
+                        worker.submit(build, job, seconds=limit)
+                worker = first_done(list(running), self.while_waiting)
+                results[place := running.pop(worker)] = _outcome(worker)
                 key = schedules[place].dag.workload_key
                 self._compile_seconds.setdefault(key, deque(maxlen=15)).append(worker.seconds)
         finally:
             for worker in running:  # or it would disturb whatever is timed next
-                worker.stop()
+                worker.close()
         return [results[place] for place in range(len(schedules))]
 
     def _compile_limit(self, schedule: Schedule, impatient: bool) -> float:
@@ -110,19 +143,47 @@ class Measurer:
         return result
 
     def _run(
-        self, function: Callable[..., Any], args: Sequence[Any], limit: float, worker: Worker
+        self, function: Callable[..., Any], args: Sequence[Any], limit: float, worker: ChildProcess
     ) -> Any:
-        worker.submit(function, args, limit)
+        worker.submit(function, args, seconds=limit)
         try:
-            _, result = next_result([worker], self.while_waiting)
+            result = _outcome(first_done([worker], self.while_waiting))
         finally:
-            if worker.busy:
-                worker.stop()
+            if worker.is_busy:
+                worker.close()
         # A wrong kernel may have written anywhere, and many errors spoil a GPU's context for good.
         on_gpu = worker is self._timer and isinstance(self._target, CudaTarget)
         if isinstance(result, Failure) and (result.kind == "bug" or on_gpu):
-            worker.stop()
+            worker.close()
         return result
+
+
+def _prepare_worker() -> None:
+    # XGBoost imports scikit-learn if it can, for wrappers that are not used here. That would take
+    # three times as long as the rest of XGBoost.
+    sys.modules["sklearn"] = None  # type: ignore[assignment]
+    gc.freeze()
+    gc.set_threshold(50_000)  # compiling makes many small objects, and few cycles
+
+
+def _outcome(worker: ChildProcess) -> Any:
+    """The result of the call that has just ended, or a Failure."""
+    try:
+        return worker.result()
+    except CallError as error:
+        if kind := next((_KINDS[name] for name in error.kinds if name in _KINDS), None):
+            return Failure(kind, error.message or "out of memory")
+        return Failure("bug", f"{error}\n{''.join(error.frames[-3:])}")
+    except ChildKilledError as error:
+        return Failure("resources", f"its process {error}")
+    except ChildTimeoutError as error:
+        if not worker.is_ready:
+            raise ResourceError(f"a measuring process {error}") from None
+        return Failure("timeout", f"it {error}")
+    except ChildDiedError as error:
+        if not worker.is_ready:  # no candidate is to blame
+            raise InternalError(f"a measuring process could not start: it {error}") from None
+        return Failure("bug", f"its process {error}")
 
 
 @lru_cache(maxsize=512)

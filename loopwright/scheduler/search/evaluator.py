@@ -10,11 +10,10 @@ from loopwright.loop_state import Schedule
 from loopwright.records import Record, Status, Store
 from loopwright.records.record import MAX_REFUTED
 from loopwright.scheduler.measure.binary import Binary
-from loopwright.scheduler.measure.measurer import Measurer, unhurried_seconds
+from loopwright.scheduler.measure.measurer import Failure, Measurer, unhurried_seconds
 from loopwright.scheduler.measure.timing import TimingLimits
 from loopwright.scheduler.search.task_state import SizeState, TaskState, Trial
 from loopwright.scheduler.search.variant_selection import Entry, select_variants
-from loopwright.system.processes import Failure
 
 log = logging.getLogger("loopwright")
 

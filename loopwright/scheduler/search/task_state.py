@@ -23,10 +23,9 @@ from loopwright.scheduler.cost_model.model import CostModel
 from loopwright.scheduler.dispatch import first_usable
 from loopwright.scheduler.measure.bench import Problem
 from loopwright.scheduler.measure.binary import Binary
-from loopwright.scheduler.measure.measurer import dag_json, unhurried_seconds
+from loopwright.scheduler.measure.measurer import Failure, dag_json, unhurried_seconds
 from loopwright.scheduler.rules.space import Space, Value
 from loopwright.scheduler.task import KernelResult, Task
-from loopwright.system.processes import Failure
 from loopwright.target import Target
 
 ELITE = 24  # trials kept whole for each size; the others leave a hash and a row of features

@@ -1,23 +1,21 @@
-"""An engine in a process of its own, which is stopped whenever it is not being asked something.
+"""An engine in a process of its own, which is suspended whenever it is not being asked something.
 
 Idle thread pools spin, so a peer that was merely waiting would slow the one being timed.
 """
 
-import contextlib
-import json
 import os
-import signal
-import subprocess
+import runpy
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from loopwright import errors
 from loopwright.errors import InternalError, UnsupportedError
+from loopwright.system.processes import CallError, ChildDiedError, ChildProcess
 from loopwright.tools.bench import engines
 
 Feeds = Mapping[str, np.ndarray]
@@ -37,14 +35,11 @@ class EngineProcess:
     ) -> None:
         self.engine = engine
         self._folder = tempfile.TemporaryDirectory(prefix="loopwright-bench-")
-        self._process = subprocess.Popen(
-            [python, "-P", engines.__file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"},
-            # The kernel hangs up a stopped group whose parent dies, so none is left behind.
-            process_group=0,
+        self._child = ChildProcess(
+            setup=partial(runpy.run_path, engines.__file__),
+            environment={"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"},
+            python=python,
+            suspend_idle=True,
         )
         try:
             self.load_seconds = float(self._ask("open", engine, os.fspath(path), threads, options))
@@ -81,30 +76,18 @@ class EngineProcess:
         return int(self._ask("peak_bytes"))
 
     def _ask(self, request: str, *arguments: Any) -> Any:
-        process = self._process
-        assert process.stdin and process.stdout
-        process.send_signal(signal.SIGCONT)
-        with contextlib.suppress(BrokenPipeError):  # then there is no answer either
-            print(json.dumps([request, arguments]), file=process.stdin, flush=True)
-        if not (line := process.stdout.readline()):
-            raise self._failure(f"its process ended with status {process.wait()}", [])
-        process.send_signal(signal.SIGSTOP)
-        answer = json.loads(line)
-        if "error" in answer:
-            raise self._failure(f"{answer['kinds'][0]}: {answer['error']}", answer["kinds"])
-        return answer["value"]
-
-    def _failure(self, cause: str, kinds: list[str]) -> Exception:
+        try:
+            return self._child.call("answer", (request, *arguments))
+        except CallError as error:
+            kind, cause = error.nearest(), str(error)
+        except ChildDiedError as error:
+            kind, cause = InternalError, f"its process {error}"
         if self.engine != "loopwright":
-            return UnsupportedError(f"{self.engine} cannot run the model: {cause}")
-        known = [getattr(errors, kind) for kind in kinds if hasattr(errors, kind)]
-        failure: Exception = (known[0] if known else InternalError)(cause)
-        return failure
+            raise UnsupportedError(f"{self.engine} cannot run the model: {cause}")
+        raise kind(cause)
 
     def close(self) -> None:
-        self._process.kill()
-        with contextlib.suppress(BrokenPipeError), self._process:  # waits, and closes the pipes
-            pass
+        self._child.close()
         self._folder.cleanup()
 
     def __enter__(self) -> Self:

@@ -1,14 +1,11 @@
-"""One engine's process: it opens a model with one engine, and times it when asked.
+"""The child's side of an `EngineProcess`: it opens a model, and times it when asked.
 
-This file runs as a script and needs only NumPy, so that a peer may live in another environment.
-Requests and answers are lines of JSON.
+This file is loaded by its path and needs only NumPy, so a peer may live in another environment.
 """
 
 import contextlib
 import gc
 import importlib
-import json
-import os
 import resource
 import runpy
 import sys
@@ -122,18 +119,8 @@ class Session:
         return times
 
 
-def serve() -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # libraries print
-    session = Session()
-    for line in sys.stdin:
-        name, arguments = json.loads(line)
-        try:
-            answer = {"value": getattr(session, name)(*arguments)}
-        except Exception as error:
-            answer = {"error": str(error), "kinds": [k.__name__ for k in type(error).__mro__]}
-        print(json.dumps(answer), file=answers, flush=True)
+_session = Session()
 
 
-if __name__ == "__main__":
-    serve()
+def answer(request: str, *arguments: Any) -> Any:
+    return getattr(_session, request)(*arguments)

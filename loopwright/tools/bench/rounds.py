@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from loopwright.system.timing_lock import machine_lock
 from loopwright.tools.bench.engine_process import EngineProcess
 
 
@@ -45,8 +46,6 @@ def interleave(
     engines: Mapping[str, EngineProcess], case: int = 0, *, rounds: int = 9, seconds: float = 0.2
 ) -> Timings:
     """Each engine's median call in each round, in which it gets about `seconds`."""
-    from loopwright.system.timing_lock import machine_lock
-
     found: dict[str, list[float]] = {name: [] for name in engines}
     with machine_lock():
         for engine in engines.values():  # some compile on their first call at a shape
@@ -60,8 +59,6 @@ def replay_traffic(
     engines: Mapping[str, EngineProcess], cases: Sequence[int], *, per_turn: int = 4
 ) -> dict[str, list[float]]:
     """The time of every request in a stream that each engine serves once, a few at a time."""
-    from loopwright.system.timing_lock import machine_lock
-
     found: dict[str, list[float]] = {name: [] for name in engines}
     with machine_lock():
         for number, name in _turns(engines, math.ceil(len(cases) / per_turn)):

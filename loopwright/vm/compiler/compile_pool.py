@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
-from loopwright.errors import InternalError, ResourceError
+from loopwright.errors import ResourceError
 from loopwright.target import resolve_threads
 from loopwright.vm.compiler.kernel_code import Built, Job
 from loopwright.vm.compiler.object_cache import compiler_digest
@@ -42,11 +43,14 @@ def build_all(jobs: Sequence[Job]) -> list[Built]:
     return [pool.built.get(job) or job.build() for job in jobs]
 
 
-class _Dismissed(Exception):
-    """The helper has failed, or is no longer needed."""
+def _prepare_helper() -> None:
+    gc.freeze()
+    gc.set_threshold(50_000)  # compiling makes many small objects, and few cycles
 
 
 class _Pool:
+    """A queue of jobs, which the main thread and a thread for each helper process empty."""
+
     def __init__(self, jobs: Sequence[Job]) -> None:
         # The longest schedules first, so that nobody is left with one of them at the end.
         self._waiting = deque(sorted(jobs, key=lambda job: -len(job.notes["variants"])))
@@ -66,28 +70,14 @@ class _Pool:
         while self._seconds_left() < WORTH_SECONDS * (1 + number / 2):
             if self.drained.wait(_LOOK_SECONDS):
                 return
-        from loopwright.system.processes import Failure, Worker, next_result
+        from loopwright.system.processes import CallError, compiler_process
 
-        def call(unwanted: Callable[[], bool], function: Callable[..., Any], *args: Any) -> Any:
-            def check() -> None:
-                if unwanted():
-                    raise _Dismissed
-
-            check()
-            worker.submit(function, args, _JOB_SECONDS)
-            if isinstance(result := next_result([worker], check)[1], Failure):
-                raise _Dismissed
-            return result
-
-        worker = Worker()
-        try:
+        helper = compiler_process(_prepare_helper)
+        call = partial(helper.call, seconds=_JOB_SECONDS, should_stop=lambda: self.abandoned)
+        with contextlib.suppress(CallError, ResourceError, OSError), contextlib.closing(helper):
             # It takes no job until it is up, and none if the package was replaced meanwhile.
-            if call(self.drained.is_set, compiler_digest) == compiler_digest():
-                self.work(lambda job: call(lambda: self.abandoned, Job.build, job))
-        except (_Dismissed, InternalError, ResourceError, OSError):
-            return
-        finally:
-            worker.stop()
+            if call(compiler_digest, should_stop=self.drained.is_set) == compiler_digest():
+                self.work(lambda job: call(Job.build, (job,)))
 
     def _seconds_left(self) -> float:
         return (time.monotonic() - self._started) / (len(self.built) + 1) * len(self._waiting)

@@ -15,8 +15,8 @@ from loopwright.records import Record
 from loopwright.records.database import reporting
 from loopwright.scheduler.task import Task
 from loopwright.service.handlers import store_at
-from loopwright.service.sandbox_child import STOP, note
 from loopwright.service.tables import plans
+from loopwright.system.process_main import STOP, note
 from loopwright.target import host_target
 
 TRIAL_SECONDS = 0.05

@@ -10,7 +10,7 @@ from loopwright.compute_dag.expr.rewrite import substitute, substitute_extent
 from loopwright.errors import InputError
 from loopwright.graph import ir
 from loopwright.graph.fusion.extraction import Subgraph, extract
-from loopwright.graph.fusion.groups import Group, Plan
+from loopwright.graph.fusion.groups import FusionPlan, Group
 from loopwright.graph.ir import Block, Node
 from loopwright.graph.ir.traversal import functions_of, nodes_in
 from loopwright.graph.ir.types import TupleType
@@ -56,7 +56,7 @@ class _KernelMaker(Rewriter):
 
     def copy_nodes(self, block: Block) -> Node:
         scope = self.scopes[block.home] = builder.current()
-        plan = Plan(block, self.users, self.fuse)
+        plan = FusionPlan(block, self.users, self.fuse)
         groups = {unit.group for unit in plan.units.values() if unit.group is not None}
         ends = {max((u.node for u in g.members), key=plan.places.__getitem__): g for g in groups}
         for old in block.nodes:
@@ -81,7 +81,7 @@ class _KernelMaker(Rewriter):
                 self.made[old] = scope.emit(call)
         return self.new(block.result)
 
-    def _call_kernel(self, group: Group, plan: Plan) -> None:
+    def _call_kernel(self, group: Group, plan: FusionPlan) -> None:
         scope, subgraph = builder.current(), Subgraph(group, plan)
         if not subgraph.outputs:
             return

@@ -29,7 +29,7 @@ class NeedsUnrolling(InputError):
 
 @dataclass
 class Hints:
-    """What earlier attempts found out, by place in the script."""
+    """What earlier attempts to compile the script found out, by position in the script."""
 
     dtypes: dict[Hashable, str] = field(default_factory=dict)
     unrolled: set[Hashable] = field(default_factory=set)
@@ -46,7 +46,7 @@ class Variable:
 
 @dataclass(eq=False)
 class Scope:
-    """A loop of the IR. A jump to an outer one sets a flag, and leaves them one at a time."""
+    """A loop of the IR. A jump out of several loops sets a flag, and leaves them one at a time."""
 
     parallel: bool = False
     jumped_to: bool = False
@@ -100,7 +100,7 @@ class Builder:
         self.emit(ir.Store(buffer, indices, scalar.cast(as_scalar(value), buffer.dtype)))
 
     def hold(self, value: Any, name: str = "t") -> Any:
-        """The value as it is now, whatever is stored later."""
+        """A snapshot of the value, which later stores do not change."""
         if type(value) is tuple:
             return tuple(self.hold(item, name) for item in value)
         if isinstance(value, Array) and self._may_change(value.offset):

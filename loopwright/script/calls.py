@@ -104,7 +104,7 @@ def _is_script(fn: Any) -> bool:
 
 
 def _require_traceable(fn: Any, arguments: list[Any]) -> None:
-    """For one of Python's functions that is about to get run-time values."""
+    """Refuses a call of one of Python's functions that would mishandle run-time values."""
     name = getattr(fn, "__name__", repr(fn))
     if fn in _COMPARING:
         raise NeedsUnrolling(f"{name}() needs values that are known when compiling")

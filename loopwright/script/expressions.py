@@ -116,7 +116,7 @@ class Evaluator(ABC):
         return settle(scalar.cast(value, "bool")) if isinstance(value, Expr) else bool(value)
 
     def in_order(self, nodes: list[ast.expr]) -> list[Any]:
-        """The values; each is held if a later one calls something, which could change it."""
+        """Evaluates left to right, with a snapshot of each value that a later call could change."""
         found: list[Any] = []
         for node in nodes:
             if any(isinstance(inner, ast.Call) for inner in ast.walk(node)):
@@ -320,7 +320,7 @@ def positions_of(value: Array | Range) -> range:
 
 
 def _require_plain(op: ast.AST, a: Any, b: Any) -> None:
-    """Refuses what Python would do to a sequence with another meaning than the script's."""
+    """Refuses an operation on sequences that Python would get wrong for run-time elements."""
     if isinstance(a, Slice) or isinstance(b, Slice):
         raise InputError("a slice of an array has no arithmetic; loop over it, or use list()")
     if isinstance(op, ast.cmpop) and isinstance(a, tuple | list) and is_dynamic((a, b)):

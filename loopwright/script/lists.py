@@ -85,7 +85,7 @@ def contents_in(lists: Snapshot, value: Any) -> Any:
 
 
 def bounded(items: Iterable[Any], sequence: Any) -> Iterator[Any]:
-    """A list may grow while it is looped over, and the compile must end all the same."""
+    """Limits an unrolled loop, which would never end if it kept appending to its list."""
     most = len(sequence) + MAX_UNROLL if isinstance(sequence, list) else None
     for place, item in enumerate(items):
         if place == most:

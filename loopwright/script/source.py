@@ -19,7 +19,7 @@ _TESTS_EQUALITY = {("COMPARE_OP", "=="), ("COMPARE_OP", "!=")}
 
 
 def definition_of(fn: FunctionType) -> Definition | None:
-    """None where the source is gone, as for a function made by `exec`."""
+    """The function's syntax tree; None if it has no source, as when `exec` made it."""
     code = fn.__code__
     linecache.lazycache(code.co_filename, fn.__globals__)  # a module may come from a zip file
     return _definition(code, code.co_filename)
@@ -41,7 +41,7 @@ def require_straight(fn: FunctionType) -> None:
 
 @lru_cache(maxsize=1024)
 def _definition(code: CodeType, file: str) -> Definition | None:
-    """Kept by its code, since the file may be edited, and its module perhaps reloaded."""
+    """Cached by code object, since the file may be edited and its module reloaded."""
     linecache.checkcache(file)
     text = "".join(linecache.getlines(file))
     found = _definitions(text).get((code.co_name, code.co_firstlineno), [])

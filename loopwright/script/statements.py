@@ -1,4 +1,4 @@
-"""Runs a script's statements, leaving behind those that must wait for run time."""
+"""Partially evaluates a script's statements, and emits loop IR for what must wait for run time."""
 
 from __future__ import annotations
 
@@ -258,7 +258,7 @@ class Interpreter(Assigner):
             kept[:] = merged
 
     def _merge(self, a: _Branch, b: _Branch, left: Any, right: Any) -> Any:
-        """What is `left` after branch a and `right` after branch b."""
+        """The value that is `left` after branch a and `right` after branch b, as a phi node is."""
         if left is right or isinstance(left, Unavailable):
             return left
         if isinstance(right, Unavailable):
@@ -281,7 +281,7 @@ class Interpreter(Assigner):
 
     @contextmanager
     def _repeating(self, node: ast.For | ast.While) -> Iterator[None]:
-        """Around a loop whose iterations are decided at run time: what it assigns must vary."""
+        """Encloses a run-time loop, and turns the names that it assigns into run-time variables."""
         frame, made = self.frame, {}
         lost = Unavailable("changes in a loop, so must be a number that is assigned before it")
         counters = source.assigned_names(node.target) if isinstance(node, ast.For) else []

@@ -84,7 +84,7 @@ def ties_sizes(shapes: Iterable[Sequence[Declared] | None]) -> bool:
 def unequal_names(
     shapes: Iterable[tuple[Sequence[Declared] | None, Sequence[int]]],
 ) -> frozenset[str]:
-    """Of declared and actual shapes: the names with two sizes, and the expressions that are off."""
+    """The declared names that the actual shapes contradict: with two sizes, or a wrong value."""
     first: dict[str, int] = {}
     unequal = set()
     for declared, actual in shapes:

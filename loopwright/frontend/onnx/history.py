@@ -1,6 +1,6 @@
 """The values that a loop gives at each step, kept in a linked list and stacked when it ends.
 
-Appending to a tensor would copy it at every step. The list is joined by halves instead, so each
+Appending to a tensor would copy it at every step. The list is joined pairwise instead, so each
 element is copied about log2(steps) times.
 """
 

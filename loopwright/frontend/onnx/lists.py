@@ -126,7 +126,7 @@ def element_types(sequence: ir.Node) -> list[TensorType]:
 
 
 def covering(types: Sequence[TensorType], shape_env: ShapeEnv) -> TensorType:
-    """The type of all these elements, in which only extents that are equal and `known` stay."""
+    """The type of all these elements, which keeps only the extents that are equal and bound."""
     if len(dtypes := sorted({type_.dtype for type_ in types})) > 1:
         raise InputError(f"a sequence cannot hold both {dtypes[0]} and {dtypes[1]}")
     if len(ranks := sorted({type_.ndim for type_ in types})) > 1:
@@ -170,7 +170,7 @@ class Lists:
         return self._list(length - 1, kind.shifted(tree, position + 1, length, -1), element)
 
     def join(self, sequence: ir.Node, axis: int, new_axis: bool) -> ir.Node:
-        """Joined by halves, so that each element is copied about log2(length) times."""
+        """Concatenates pairwise, so that each element is copied about log2(length) times."""
         (element,), length = element_types(sequence), length_of(sequence)
         require(length >= 1, "there must be at least one tensor to join")
         shape = list(element.shape)

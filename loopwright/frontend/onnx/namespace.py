@@ -47,6 +47,8 @@ class Model:
 
 @dataclass(frozen=True)
 class Namespace:
+    """The values that one graph or function body can name, and the conversion of its nodes."""
+
     model: Model
     opsets: Mapping[str, int]
     names: ChainMap[str, Binding] = field(default_factory=ChainMap)

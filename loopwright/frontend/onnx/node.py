@@ -28,14 +28,14 @@ from loopwright.graph.tracing.values import view
 if TYPE_CHECKING:
     from loopwright.frontend.onnx.namespace import Namespace
 
-#: These take a 4-bit integer as its value in 8 bits. Others would wrap or saturate wrongly.
+#: These operators accept a 4-bit tensor widened to 8 bits. Others would wrap or saturate wrongly.
 _TAKE_FOUR_BITS = {(MICROSOFT, "GatherBlockQuantized")} | {
     (domain, name) for domain in ("", MICROSOFT) for name in ("QuantizeLinear", "DequantizeLinear")
 }
 
 
 class OnnxNode:
-    """`node[i]` is the graph value of input i."""
+    """An ONNX node with its inputs and attributes resolved. `node[i]` is the value of input i."""
 
     def __init__(self, proto: onnx.NodeProto, namespace: Namespace) -> None:
         self.proto, self.namespace = proto, namespace
@@ -76,7 +76,7 @@ class OnnxNode:
         return [self[place] for place in range(start, len(self.inputs))]
 
     def wants(self, place: int) -> bool:
-        """Whether the node has that output."""
+        """Whether the model names this output of the node."""
         return place < len(self.outputs) and bool(self.outputs[place])
 
     @property

@@ -128,7 +128,7 @@ class Schema:
         return body
 
     def objection(self, node: onnx.NodeProto, types: Sequence[Type | None]) -> str | None:
-        """Why the standard's own shape inference rejects the node, if it does."""
+        """The error that ONNX's own shape inference gives for the node, if any."""
         known = dict(zip(node.input, map(type_proto, types), strict=False))
         try:
             onnx.shape_inference.infer_node_outputs(self.native, node, known)

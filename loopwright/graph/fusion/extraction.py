@@ -13,7 +13,7 @@ from loopwright.compute_dag.expr.prover import Facts, facts_of, proves, running
 from loopwright.compute_dag.expr.rewrite import substitute, transform
 from loopwright.graph import ir
 from loopwright.graph.fusion import mutable_stages
-from loopwright.graph.fusion.groups import Group, Plan, Unit, is_literal
+from loopwright.graph.fusion.groups import FusionPlan, Group, Unit, is_literal
 from loopwright.graph.fusion.mutable_stages import MutableStage
 from loopwright.graph.fusion.normalize import normalize
 from loopwright.graph.fusion.offsets import Offsets
@@ -33,7 +33,7 @@ class Extracted:
 class Subgraph:
     """What a group computes, apart from where its inputs come from."""
 
-    def __init__(self, group: Group, plan: Plan) -> None:
+    def __init__(self, group: Group, plan: FusionPlan) -> None:
         self.inputs: list[tuple[Node, Shape]] = []  # an input may be seen in several shapes
         self.units: list[Unit] = []
         self.refs: dict[Node, tuple[str, int] | Const] = {}
@@ -42,14 +42,14 @@ class Subgraph:
         self.outputs = sorted(group.outputs, key=lambda unit: plan.places[unit.node])
         self.offsets = plan.offsets[group]
 
-    def _add(self, unit: Unit, plan: Plan) -> None:
+    def _add(self, unit: Unit, plan: FusionPlan) -> None:
         for operand in unit.operands:
             if operand not in self.refs:
                 self._add_operand(operand, plan)
         self.refs[unit.node] = ("unit", len(self.units))
         self.units.append(unit)
 
-    def _add_operand(self, node: Node, plan: Plan) -> None:
+    def _add_operand(self, node: Node, plan: FusionPlan) -> None:
         passed, root = plan.chain(node)
         inside = any(unit.node is root for unit in self.units)
         if root is None or inside or any(step.pattern is not Pattern.VIEW for step in passed):
@@ -73,7 +73,7 @@ class Subgraph:
 
 
 def extract(subgraph: Subgraph, shape_env: ShapeEnv) -> Extracted:
-    """`known` is what the guards before the kernel say about sizes."""
+    """The group's DAG. `shape_env` holds what the guards before the kernel say about sizes."""
     offsets = Offsets(subgraph.offsets, shape_env)
     built = _StageBuilder(subgraph, offsets)
     outputs = [built.made[subgraph.refs[unit.node]] for unit in subgraph.outputs]
@@ -90,7 +90,7 @@ def extract(subgraph: Subgraph, shape_env: ShapeEnv) -> Extracted:
 
 
 class _StageBuilder:
-    """The group's stages, with moves already read through."""
+    """Builds a group's stages, with its views, transposes and slices inlined into their readers."""
 
     def __init__(self, subgraph: Subgraph, offsets: Offsets) -> None:
         self.shape_env = offsets.shape_env
@@ -136,9 +136,7 @@ class _StageBuilder:
         def rule(node: Expr) -> Expr:
             if not isinstance(node, Load):
                 return axes[node] if node in axes else self.shape_env.simplify_node(node)
-            if isinstance(
-                node.source, MutableStage
-            ):  # what is left of a choice that has been settled
+            if isinstance(node.source, MutableStage):  # already rewritten
                 return node
             source = sources[node.source]
             if isinstance(source, MutableStage):
@@ -162,7 +160,7 @@ class _StageBuilder:
 
 
 def _unproved(stages: Sequence[MutableStage], facts: Facts) -> Counter[tuple[int, int, int]]:
-    """The indices, data aside, that would be checked at run time: by reader, source and axis."""
+    """Counts, by reader, source and axis, the indices that cannot be proved to be in range."""
     found: Counter[tuple[int, int, int]] = Counter()
     for reader, stage in enumerate(stages):
         always = running(stage.axes + stage.over) + facts
@@ -187,7 +185,7 @@ def _families(extents: Sequence[Expr]) -> list[list[Expr]]:
 def _with_own_dims(
     stages: list[MutableStage], shape_env: ShapeEnv
 ) -> tuple[list[MutableStage], dict[Expr, Expr], Facts]:
-    """The stages over Dims of their own, what those stand for, and the facts that reads need."""
+    """The stages with Dims renamed d0, d1, ..., each Dim's value, and the DAG's preconditions."""
     extents = [axis.extent for stage in stages for axis in stage.axes + stage.over]
     terms = [stage.term for stage in stages if stage.term is not None]
     if not (dims := dims_in([*extents, *terms])):

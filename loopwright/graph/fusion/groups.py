@@ -22,8 +22,8 @@ from loopwright.graph.ir import Block, Node
 from loopwright.graph.tracing.operator import Pattern
 
 MAX_GROUP = 32  # operators; larger bodies spill registers and compile slowly
-_MAX_OPERANDS = 160  # of all its members together; only joins of many parts come near it
-_MAX_CHAIN = 8  # moves read through at once
+_MAX_OPERANDS = 160  # of a whole group; only long concatenations come near it
+_MAX_CHAIN = 8  # views, transposes and slices in a row that one consumer inlines
 
 
 @dataclass(eq=False)
@@ -46,7 +46,7 @@ class Unit:
 
     @cached_property
     def operands(self) -> list[Node]:
-        """Those whose data this tensor needs."""
+        """The operands whose data this tensor needs."""
         computation = self.apply.computation
         read = {self.tensor}
         for stage in reversed(computation.stages):
@@ -72,6 +72,8 @@ class Unit:
 
 @dataclass(eq=False)
 class Group:
+    """The units that will be one kernel. Consumers may join it while it is `open`."""
+
     members: list[Unit]
     pattern: Pattern
     open: bool = True
@@ -87,8 +89,8 @@ def is_literal(node: Node) -> bool:
     return isinstance(node, ir.Constant) and node.array.size == 1
 
 
-class Plan:
-    """The groups of one block. A view that is not lazy belongs to none: it is an alias."""
+class FusionPlan:
+    """The fusion groups of one block. A view that is not lazy is an alias, and in no group."""
 
     def __init__(
         self, block: Block, users: Mapping[Node, Sequence[Node | Block]], fuse: bool
@@ -134,7 +136,9 @@ class Plan:
             unit.lazy = self.fuse and repeatable and depths[node] <= _MAX_CHAIN
             unit.lazy &= node not in self.escaping
             if unit.pattern is Pattern.VIEW and unit.size != _size(unit.apply.args[0]):
-                unit.lazy = False  # only a guard says that the sizes agree, so reads have no proof
+                unit.lazy = (
+                    False  # the sizes agree only by a guard, so the reads cannot be proved safe
+                )
             if not unit.lazy:
                 depths[node] = 0
         for user, operands in reversed(list(self._needs())):
@@ -200,7 +204,7 @@ class Plan:
                 if unit.pattern > Pattern.INJECTIVE and (sibling := siblings.get(unit.apply)):
                     group = _merge(sibling, group)
                 elif self.fuse:
-                    for other in self._partners(unit, sources):
+                    for other in self._fusable_groups(unit, sources):
                         group = _merge(other, group)
                 siblings[unit.apply] = group
                 group.open &= unit.node not in self.escaping
@@ -211,7 +215,7 @@ class Plan:
                 else:
                     source.group.open = False
 
-    def _partners(self, unit: Unit, sources: list[tuple[Unit, bool]]) -> list[Group]:
+    def _fusable_groups(self, unit: Unit, sources: list[tuple[Unit, bool]]) -> list[Group]:
         """The groups of its producers that a unit joins."""
         if unit.pattern > Pattern.REDUCTION:
             return []

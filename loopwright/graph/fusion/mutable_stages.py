@@ -14,7 +14,7 @@ from loopwright.graph.tracing.overflow import wrapping
 
 @dataclass(eq=False)
 class MutableStage:
-    """An input if it has no `term`; otherwise `term`, or its `reduction` over `over`."""
+    """A stage being edited. It computes `term`, reduced along `over`; an input has no term."""
 
     name: str
     dtype: str
@@ -37,7 +37,7 @@ class MutableStage:
             self.term = rule(self.term)
 
     def element(self, at: Sequence[Expr]) -> Expr:
-        """The term in place of a read. An index that is data keeps its check."""
+        """The expression that inlines a load of the stage. An index from data is still checked."""
         assert self.term is not None
         value = substitute(self.term, _changes(self.axes, at))
         for position, axis in zip(at, self.axes, strict=True):
@@ -63,7 +63,7 @@ def replace_loads(e: Expr, rule: Callable[[Load], Expr]) -> Expr:
 def reachable(
     outputs: Sequence[MutableStage], stages: Sequence[MutableStage]
 ) -> list[MutableStage]:
-    """Those of the stages, which are in order, that the outputs need."""
+    """The stages that the outputs need. Producers come before consumers in `stages`."""
     needed = set(outputs)
     for stage in reversed(stages):
         if stage in needed:
@@ -102,7 +102,7 @@ def inline_pointwise(
 
 
 def with_sizes(stages: Sequence[MutableStage], sizes: Mapping[Expr, Expr]) -> list[MutableStage]:
-    """Copies, with each size that is a key replaced wherever it stands whole."""
+    """Copies of the stages, in which each key of `sizes` is replaced by its value."""
     made: dict[MutableStage, MutableStage] = {}
     for old in stages:
         axes: dict[Expr, Axis] = {

@@ -1,7 +1,7 @@
-"""One form for kernels that do the same work, so that they share a key and a good schedule.
+"""Puts a kernel in canonical form, so that equal work shares one key and one schedule.
 
 Reshapes dissolve here: axes of extent 1 go, an axis that is read as `f // n, f % n` is split, and
-neighbours that always travel together are merged. The order of elements in memory never changes.
+neighbours that are always indexed together are merged. The order in memory never changes.
 """
 
 from __future__ import annotations
@@ -15,7 +15,9 @@ from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.compute_dag.expr.rewrite import substitute
 from loopwright.graph.fusion.mutable_stages import MutableStage, replace_loads
 
-Gap = tuple[MutableStage, Axis, Axis]  # between two neighbouring axes
+Gap = tuple[
+    MutableStage, Axis, Axis
+]  # the boundary of two neighbouring axes; closing it merges them
 
 
 def normalize(stages: Sequence[MutableStage]) -> None:
@@ -63,7 +65,7 @@ def _find_split(stage: MutableStage) -> tuple[Axis, Expr, Expr] | None:
     """An axis that a read divides, with the two extents that it is the product of."""
     for load in stage.loads:
         if stage.over and load.source.term is None:
-            continue  # an anchor's own way of reading an input is its author's choice
+            continue  # a reduction reads its inputs as its operator was written to
         for node in (part for position in load.args for part in position.walk()):
             if is_op(node, "floordiv", "mod") and isinstance(axis := node.args[0], Axis):
                 inner = node.args[1]
@@ -100,7 +102,7 @@ def _split(
 
 
 def _free_serial(stage: MutableStage) -> int:
-    """Unlike `Axis.fresh`, it is the same in every process."""
+    """An unused axis number. Unlike those of `Axis.fresh`, it is the same in every process."""
     return min(axis.serial for axis in stage.axes + stage.over) - 1
 
 
@@ -110,7 +112,7 @@ def _gaps(stage: MutableStage) -> list[Gap]:
 
 
 def _closable_gaps(stages: Sequence[MutableStage]) -> set[Gap]:
-    """A gap closes together with the gaps that it is read as, unless any of them must stay."""
+    """The axes that can merge. A producer's and its consumer's merge together, or not at all."""
     links: dict[Hashable, list[Gap]] = {}
     staying: list[Gap] = []
     for stage in stages:

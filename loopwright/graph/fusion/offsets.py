@@ -23,7 +23,7 @@ Place = tuple["Unit", int]  # a slice, and one of its axes
 
 
 def varying_offsets(kernels: Iterable[Sequence[Unit]]) -> list[list[Place]]:
-    """For each kernel, given by its units: the offsets in which it differs from many like it."""
+    """For each kernel, the slice offsets that vary among many otherwise equal kernels."""
     found: list[list[Place]] = []
     families: defaultdict[Hashable, list[tuple[list[Place], list[Place]]]] = defaultdict(list)
     for units in kernels:

@@ -31,7 +31,7 @@ class Node(Sugar):
     type: Type = NOTHING
     args: tuple[Node, ...] = ()
     name: str = ""  # the user's or the exporter's, for messages and printing
-    home: object = None  # stands for the block that the node is in
+    home: object = None  # identifies the node's block; None for constants and functions
 
     @property
     def tensor_type(self) -> TensorType:
@@ -53,7 +53,7 @@ class Node(Sugar):
 
     @property
     def blocks(self) -> tuple[Block, ...]:
-        """The branches, of which one runs."""
+        """The node's branches, of which one runs."""
         return ()
 
     @property
@@ -79,7 +79,7 @@ class Block:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Parameter(Node):
-    """Whoever passes it has checked rank, dtype and fixed extents; the block does the rest."""
+    """The caller checks its rank, dtype and fixed extents, and the block its symbolic extents."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -94,7 +94,7 @@ class Apply(Node):
     op: BaseOperator
     attrs: Mapping[str, Any]
     computation: Computation
-    elements: np.ndarray | None = None  # of a small result that sizes determine: an Expr each
+    elements: np.ndarray | None = None  # an Expr each, for a small tensor of sizes
 
     @property
     def exprs(self) -> tuple[Extent, ...]:

@@ -1,4 +1,4 @@
-"""Device placement: values that meet must share a device, and the marks say which it is.
+"""Device placement: an operator's operands share a device, and `on_device` says which.
 
 Placement never moves data between devices by itself, with three exceptions: a model's inputs and
 outputs, which callers hold on the host; constants; and the data that decides a size or a branch.
@@ -46,7 +46,7 @@ class _Signature:
 
 @dataclass
 class Placement:
-    """Devices are places in `devices`. Whatever is not listed lives on the host, place 0."""
+    """The device of each value, as an index into `devices`. The default is 0, the host."""
 
     devices: list[str] = field(default_factory=lambda: [HOST_NAME])
     values: dict[Node, Any] = field(default_factory=dict)  # a pytree of devices

@@ -1,6 +1,6 @@
-"""The memory plan: tensors whose lives do not overlap take turns in the slots of an arena.
+"""The memory plan: tensors whose lifetimes do not overlap share the slots of an arena.
 
-A slot is as large as its largest tenant, and offsets are computed from the sizes at run time, so
+A slot is as large as its largest tensor, and offsets are computed from the sizes at run time, so
 one plan is right for every size. Which tensors share a slot is decided at typical sizes.
 """
 
@@ -44,7 +44,7 @@ class Arena:
 def plan_block(
     found: Lifetimes, block: Block, typical: Callable[[Extent], int], names: Iterator[Dim]
 ) -> list[Arena]:
-    """Gives an offset to each tensor that the block makes and does not hand on.
+    """Gives an offset to each tensor that the block makes and that does not escape it.
 
     A size that comes from data is not known when the block starts, so it begins a new arena.
     """

@@ -135,7 +135,7 @@ class _Analysis:
 
 
 def update_of(node: Node) -> loop_ir.Function | None:
-    """For a routine that starts by copying its first operand to its only result: all the rest."""
+    """A routine without its opening copy of operand 0 to its result; None if it has none."""
     if not isinstance(node, ir.RoutineCall) or not isinstance(node.type, TensorType):
         return None
     routine = node.routine

@@ -67,4 +67,6 @@ def size_list(value: Any, what: str) -> tuple[Extent, ...]:
         return sizes
     for size in sizes:
         require(size >= 0, "{} cannot be negative, but got {}", what, sizes)
-    return integer_list(value, what, signed=False)  # data then gives plain Dims
+    return integer_list(
+        value, what, signed=False
+    )  # sizes that are read from data are then plain Dims

@@ -152,7 +152,7 @@ def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
         if approximate:
             share = functions.sigmoid(math.sqrt(8 / math.pi) * v * (1 + 0.044715 * v * v))
         elif dtype == "float64":
-            share = (1 + functions.erf(v * math.sqrt(0.5))) / 2  # it has digits to spare
+            share = (1 + functions.erf(v * math.sqrt(0.5))) / 2  # float64 has digits to spare
         else:
             distance = functions.abs(v)
             exponent = distance * _NORMAL_TAIL[0]
@@ -182,7 +182,7 @@ def cast(x: Any, dtype: Any) -> Node:
     return node if node.dtype == name else as_node(_cast(node, dtype=name))
 
 
-# Folding would store weights at twice their size, before the rewrites know what reads them.
+# Not folded: that would double the weights' size before the passes know what reads them.
 @operator(Pattern.ELEMENTWISE, name="widen_constant", fold=False)
 def _widen(x: Tensor) -> Tensor:
     return compute(x.shape, lambda *at: scalar.cast(x[at], "float32"), "widen_constant")

@@ -24,7 +24,7 @@ from loopwright.graph.tracing.values import as_node, sizes_of, view
 def _position(element: Expr, size: Extent) -> Expr:
     if element.dtype not in INTEGERS:
         raise InputError(f"indices must be integers, not {element.dtype}")
-    if element.dtype == "uint64":  # a huge one must not pass for a negative one
+    if element.dtype == "uint64":  # a huge unsigned index must not wrap to a negative one
         return scalar.cast(minimum(element, 2**62), INDEX)
     position = scalar.cast(element, INDEX)
     return scalar.where(position < 0, position + size, position)

@@ -117,7 +117,7 @@ def normalize(
 def group_statistics(
     means: Tensor, variances: Tensor, *, groups: int, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    """From those of each [batch, channel]: its group's mean, and 1 / sqrt(variance + epsilon)."""
+    """Each group's mean and 1 / sqrt(variance + epsilon), from the moments of its channels."""
     batch, channels = means.shape
     size = index.as_extent(channels // groups)
 

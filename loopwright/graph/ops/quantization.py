@@ -37,7 +37,7 @@ def quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     return elementwise(element, x, scale, zero, name="quantize")
 
 
-# Folding would store the weights at four times their size.
+# Not folded: that would store the weights at four times their size.
 @operator(Pattern.BROADCAST, fold=False)
 def dequantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """(x - zero) * scale, in the dtype of `scale`."""

@@ -106,7 +106,7 @@ def recur(
 def _loop(
     advance: Callable[[Extent, State], tuple[Node, State]], total: Extent, initial: State
 ) -> tuple[Node, State]:
-    """The outputs so far count the steps, so that the loops' conditions never read data."""
+    """The loop counts steps by the length of its outputs, so its condition never reads data."""
     shape = shape_now(initial[0])
 
     def nothing() -> Node:

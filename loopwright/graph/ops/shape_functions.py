@@ -60,7 +60,7 @@ class ShapeFunction:
         shapes = [None if w else builder.shape_now(a) for a, w in zip(args, wanted, strict=True)]
         given = {k: v for k, v in attrs.items() if not (op.priority and k == "shape")}
         returned: list[Any] = []
-        # No memo may answer for this call, since compiling is what fills `returned`.
+        # A new _Call defeats memoisation: `returned` is filled only when the script is compiled.
         call = _Call(op, layout, given, returned)
         sizes: Node = self._routine.apply([list(read)], {"shapes": shapes, "call": call})
         builder.require(builder.read(sizes, 0, 1) == 1, "the shape function gave no result")

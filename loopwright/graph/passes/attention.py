@@ -17,8 +17,8 @@ from loopwright.graph.tracing.builder import holds, shape_now
 from loopwright.graph.tracing.values import view
 
 _MAX_STEPS = 8
-_MAX_SCALE = 2.0**16  # applied after the product, a scale further from 1 could overflow it
-_SINGLE_OR_HALF = ("float32", "float16")  # attention works in float32 on both
+_MAX_SCALE = 2.0**16  # a scale further from 1 could overflow the unscaled product
+_SINGLE_OR_HALF = ("float32", "float16")  # attention computes in float32 for both of these
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ class FuseAttention(Matcher):
         value = self.new(old.args[1])
         value = swapped(value) if old.attrs["transpose_b"] else value
         key, value, group = _shared_heads(key, value)
-        if shape_now(scores)[-1] != shape_now(softmax)[-1]:  # a mask may stretch a single key
+        if shape_now(scores)[-1] != shape_now(softmax)[-1]:  # a mask may broadcast a single key
             key = _stretched(key, shape_now(softmax)[-1])
         result: Node = attention(
             query,
@@ -70,7 +70,7 @@ class FuseAttention(Matcher):
         return result
 
     def _softmax_behind(self, weights: Node) -> tuple[ir.Apply, bool, list[Node]] | None:
-        """The softmax behind the weights, whether its NaNs are zeroed, and any mask of rows."""
+        """The softmax that gives the weights, whether its NaNs are zeroed, and any row mask."""
         nan_to_zero = False
         blanks: list[Node] = []
         while self.sole_user(weights) is not None:
@@ -143,7 +143,7 @@ def _steps_to(node: ir.Apply) -> Iterator[tuple[Node, _Step]]:
 def _keeps_shape(scores: Node, after: Node) -> bool:
     """Whether a step leaves the scores as large as they were, by the guards up to the last matmul.
 
-    A mask may still stretch the scores of a single key, since the key can be stretched instead.
+    A mask may still broadcast the scores of a single key, since the key can be repeated instead.
     """
     before, now = shape_now(scores), shape_now(after)
     return before == now or (before[:-1] == now[:-1] and not isinstance(before[-1], int))

@@ -89,7 +89,7 @@ class RecognizeIdioms(Matcher):
         return None
 
     def _smooth_division(self, old: ir.Apply) -> Node | None:
-        """GELU's x / sqrt(2) and its kin become products; the last bit can tip nothing there."""
+        """x / c becomes x * (1 / c) before a smooth function such as erf, where it is harmless."""
         smooth = is_apply(self.sole_user(old), "erf", "tanh", "sigmoid", "exp", "softmax")
         if smooth and is_apply(old, "divide") and old.dtype != "float16" and (found := scaled(old)):
             x, factor = found

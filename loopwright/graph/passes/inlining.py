@@ -50,7 +50,7 @@ class _Inliner(Rewriter):
         super().__init__(module)
         self.chosen = chosen
         self.depth = 0
-        self.replaced: set[Node] = set()  # by values whose sizes need no measuring
+        self.replaced: set[Node] = set()  # calls and parameters whose sizes are now known
         self.owners = {b.home: f for f in functions_of(module) for b in blocks_in(f.body)}
 
     def visit(self, node: Node) -> Node | None:

@@ -76,7 +76,7 @@ class ChooseLayouts(Matcher):
 
 
 def _suits_any_layout(conv: ir.Apply) -> bool:
-    """Whether whole rows of pixels fill a vector as well as channels do, with no transposing."""
+    """Whether a convolution vectorises as well along rows of pixels as along channels."""
     _, depth, *taps = conv.args[1].shape
     dense = math.prod(conv.attrs["strides"]) == 1 and is_apply(conv, "conv")
     return dense and (is_one(depth) or all(map(is_one, taps)))
@@ -123,7 +123,7 @@ def _through_all(old: ir.Apply, args: Sequence[Node]) -> Node | None:
     if not votes:
         return None
     order, count = votes.most_common(1)[0]
-    # A tie leaves a concatenation alone: it may extend a cache, whose layout is the caller's.
+    # On a tie, a concatenation keeps its layout: it may extend a cache that the caller owns.
     if order is None or count < plain + joins:
         return None
 
@@ -182,7 +182,7 @@ def _through_view(transposed: Node, order: Order, shape: Sequence[Extent]) -> No
 
 
 def _equal_runs(old: Sequence[Extent], new: Sequence[Extent]) -> tuple[int, int] | None:
-    """How many leading axes of each shape hold the same elements; ones that follow are included."""
+    """How many leading axes of each shape have the same product, with any 1s that follow."""
     for taken in range(1, len(old) + 1):
         size = index.product(old[:taken])
         for made in range(len(new), 0, -1):

@@ -1,4 +1,4 @@
-"""Questions that patterns ask about nodes."""
+"""Helpers for matching patterns of nodes, and the base class of the passes that do so."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def applied(node: Node | None, *names: str) -> ir.Apply | None:
 
 
 def is_pointwise(node: object) -> bool:
-    """Whether a node is built in, and maps broadcast operands with no regard to position."""
+    """Whether a node applies a built-in element-wise operator, perhaps with broadcasting."""
     if not isinstance(node, ir.Apply) or node.op.priority:
         return False
     light = node.op.pattern in (Pattern.ELEMENTWISE, Pattern.BROADCAST)
@@ -60,7 +60,7 @@ def reapply(old: ir.Apply, args: Sequence[Node], **changes: Any) -> Node:
 
 
 class Matcher(Rewriter):
-    """A rewriter that replaces tensors, and drops a replacement that is not typed alike."""
+    """A pass that replaces single operators. A replacement of another type is discarded."""
 
     def replace(self, old: ir.Apply) -> Node | None:
         raise NotImplementedError

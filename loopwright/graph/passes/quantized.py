@@ -57,7 +57,7 @@ class UseIntegerProducts(Matcher):
         return sums.astype(old.dtype) * (a_scale * b_scale)
 
     def _folded(self, old: ir.Apply) -> Node | None:
-        """Constants that stay in floating point are dequantised once; a table, as it is read."""
+        """Dequantises a constant now, unless it is a table, whose rows are dequantised on use."""
         x, scale, zero = (_spread_array(self.new(arg)) for arg in old.args)
         if x is None or scale is None or zero is None:
             return None

@@ -19,7 +19,7 @@ from loopwright.graph.passes.matching import Matcher, either_way, is_pointwise, 
 from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.builder import array_of, constant
 
-_MAX_DEPTH = 4  # of the arithmetic behind an operand of a follower
+_MAX_DEPTH = 4  # of the expression that computes an operand of an epilogue
 _MAX_ELEMENTS = 1 << 26  # of the merged weights, which are a copy
 
 
@@ -54,9 +54,9 @@ class MergeSiblings(Matcher):
         # Whisper's key, for one, lacks the bias that its siblings have.
         uneven = len({bias is None for bias in biases}) > 1
         levels: list[Sequence[ir.Apply]] = [biased if uneven else products]
-        while followers := self._followers(levels[-1]):
-            levels.append(followers)
-        # A follower that only some of them have would lose its place in the product's kernel.
+        while epilogues := self._epilogues(levels[-1]):
+            levels.append(epilogues)
+        # An epilogue that only some of the products have could no longer fuse with its product.
         if any(is_pointwise(user) for end in levels[-1] for user in self.users[end]):
             return
         weights = [_matrix(product) for product in products]
@@ -65,7 +65,7 @@ class MergeSiblings(Matcher):
         widths = [weight.shape[1] for weight in weights]
         merged = matmul(self.new(products[0].args[0]), _joined(weights, widths))
         if uneven:
-            nothing = np.array(-0.0).astype(merged.dtype)  # adding it changes not even a sign
+            nothing = np.array(-0.0).astype(merged.dtype)  # x + -0.0 is x, even for x = -0.0
             merged = merged + _joined([nothing if b is None else b for b in biases], widths)
         for before, level in itertools.pairwise(levels):
             columns = zip(*(node.args for node in level), strict=True)
@@ -84,8 +84,8 @@ class MergeSiblings(Matcher):
                 return (user, bias) if user.type == product.type else (product, None)
         return product, None
 
-    def _followers(self, ends: Sequence[ir.Apply]) -> list[ir.Apply]:
-        """The next operator of each branch, if they can be one."""
+    def _epilogues(self, ends: Sequence[ir.Apply]) -> list[ir.Apply]:
+        """The next element-wise operator after each product, if those can be merged into one."""
         users = [user for end in ends if (user := self.sole_user(end)) is not None]
         if len(set(users)) < len(ends) or not _same_operator(users):
             return []
@@ -97,7 +97,7 @@ class MergeSiblings(Matcher):
         return users
 
     def _can_join(self, operands: Sequence[Node], depth: int) -> bool:
-        """Whether one operand of each branch can be laid side by side, from what is known now."""
+        """Whether these operands, one from each branch, can be concatenated at this point."""
         first = operands[0]
         if all(isinstance(operand, ir.Constant) for operand in operands):
             return len({(operand.shape[:-1], operand.dtype) for operand in operands}) == 1

@@ -13,9 +13,9 @@ from loopwright.graph.passes.matching import Matcher, applied, either_way, numbe
 from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.builder import array_of, constant, holds
 
-_LARGEST_COPY = 1 << 24  # elements; such weights may be an embedding table too
-_LARGEST_SCALE = 2.0**16  # a larger one could overflow the terms of a sum that cancels
-_LARGEST_BIAS = 2.0**8  # where a larger one cancels the sum, folding would round away the rest
+_LARGEST_COPY = 1 << 24  # elements; larger weights may double as an embedding table
+_LARGEST_SCALE = 2.0**16  # a larger scale could overflow the terms of a sum that cancels
+_LARGEST_BIAS = 2.0**8  # a larger bias may cancel the sum, and folding would lose digits
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,7 +125,7 @@ class FoldIntoWeights(Matcher):
 
 
 def _loses_digits(weight: np.ndarray, scaled: np.ndarray, scale: np.ndarray) -> bool:
-    """Whether the scale, or a weight that was not so before, is subnormal or zero."""
+    """Whether the scale is subnormal or zero, or would make a normal weight so."""
     tiny = np.finfo(weight.dtype).smallest_normal
     shrunk = (np.abs(scaled) < tiny) & ((np.abs(weight) >= tiny) | ((scaled == 0) & (weight != 0)))
     return bool(shrunk.any() or (np.abs(scale) < tiny).any())

@@ -30,8 +30,8 @@ class Pattern(IntEnum):
     ELEMENTWISE = 1
     BROADCAST = 2
     INJECTIVE = 3  # any other operator without a reduction: transposes, slices, gathers
-    REDUCTION = 4  # sums, softmax, norms: takes light producers and followers
-    HEAVY = 5  # matmuls, convolutions, attention: takes followers, reads strided views in place
+    REDUCTION = 4  # sums, softmax, norms: fuses with light producers and an epilogue
+    HEAVY = 5  # matmuls, convolutions, attention: fuses an epilogue, reads strided views
     OPAQUE = 6  # always a kernel of its own
 
 

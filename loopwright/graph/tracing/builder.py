@@ -41,9 +41,11 @@ class Scope:
         self.home, self.parent = object(), parent
         self.visible: frozenset[object] = (parent.visible if parent else frozenset()) | {self.home}
         self.shape_env: ShapeEnv = ShapeEnv(parent.shape_env if parent else None)
-        #: Work that need not be done twice. Its guards have run, since they came earlier.
+        #: Earlier results, for common subexpression elimination. Their guards have already run.
         self.memo: ChainMap[Hashable, Any] = parent.memo.new_child() if parent else ChainMap()
-        self.rewriting: bool = parent.rewriting if parent else False  # or else tracing
+        self.rewriting: bool = (
+            parent.rewriting if parent else False
+        )  # True in a pass, False in a trace
         self.parameters: list[ir.Parameter] = []
         self.nodes: list[Node] = []
         self._tokens: list[Any] = []
@@ -215,7 +217,7 @@ def fields(node: Node) -> tuple[Node, ...]:
 
 
 def simplify(extent: Extent) -> Extent:
-    """The extent, spelled as the guards so far allow; equal extents then compare equal."""
+    """The extent in canonical form, so that extents which guards have equated compare equal."""
     return current().shape_env.simplify(extent)
 
 
@@ -270,7 +272,7 @@ def _pieces(message: str, values: tuple[Any, ...]) -> Iterator[Any]:
 
 
 def same(a: Extent, b: Extent, message: str, *values: Any) -> Extent:
-    """Requires two extents to be equal, and returns the better spelling of them."""
+    """Requires two extents to be equal, and returns the simpler one."""
     require(a == b, message, *values)
     return b if isinstance(b, int) else simplify(a)
 

@@ -55,7 +55,7 @@ class Traceable:
         self.names = list(_parameter_names(body, len(self.types)) if names is None else names)
         self.kind = "argument"
         self._function: ir.Function | None = None
-        self._module: object = None  # each one traces the function anew, with Dims of its own
+        self._module: object = None  # each module traces the function anew, with Dims of its own
 
     def __call__(self, *args: Any) -> Node:
         return call(self, *args)

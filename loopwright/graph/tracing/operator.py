@@ -1,4 +1,4 @@
-"""Operators. One function over symbolic tensors is type rule, shape function and computation.
+"""Defining operators. One function is the type rule, the shape function and the computation.
 
     @operator(Pattern.INJECTIVE, values=("count",))
     def head(x: Tensor, count: Extent, *, step: int = 1) -> Tensor:
@@ -36,7 +36,7 @@ class Operator(BaseOperator):
         update_wrapper(self, self.function, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if builder.current().rewriting:  # a pass means the operator that it names
+        if builder.current().rewriting:  # users' replacements do not apply inside a pass
             return self.apply(*self.bind(args, kwargs))
         if (chosen := OVERRIDES.get(self.name, self)).priority > self.priority:
             return chosen(*args, **kwargs)

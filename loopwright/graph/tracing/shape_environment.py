@@ -1,4 +1,4 @@
-"""What the guards so far say about sizes, at one point of a program."""
+"""The shape environment: what the guards so far say about sizes, at one point of a program."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MAX_NODES = 24
 
 
 class ShapeEnv:
-    """Grows as a block is built. A nested block starts from its parent's and adds to its own."""
+    """The bound Dims and facts about them. A nested block's environment extends its parent's."""
 
     def __init__(self, parent: ShapeEnv | None = None) -> None:
         self.ages: ChainMap[Var, int] = parent.ages.new_child() if parent else ChainMap()
@@ -44,10 +44,10 @@ class ShapeEnv:
                 continue
             facts = facts_of(part)
             if is_op(part, "eq") and part.args[0].dtype == INDEX:
-                kept, replaced = sorted(part.args, key=self._awkwardness)
+                kept, replaced = sorted(part.args, key=self._preference)
                 if not any(node is replaced for node in kept.walk()):
                     self._equal[replaced] = kept
-                    if isinstance(replaced, Var):  # it is never seen again, so its facts move
+                    if isinstance(replaced, Var):  # its facts now apply to `kept`
                         old = self._facts.get(replaced, ())
                         facts = tuple(substitute(fact, {replaced: kept}) for fact in old)
             self._equal[part] = scalar.TRUE
@@ -64,8 +64,8 @@ class ShapeEnv:
         self._simplified.clear()
         self.version += 1
 
-    def _awkwardness(self, e: Expr) -> tuple[int, int]:
-        """Of two equal sizes, the one that was known first stays, or else the shorter one."""
+    def _preference(self, e: Expr) -> tuple[int, int]:
+        """Orders equal sizes: the one that was bound first is kept, or else the shorter one."""
         return max((self.ages.get(v, 0) for v in e.vars), default=-1), len(list(e.walk()))
 
     def facts_about(self, variables: Iterable[Var]) -> Facts:

@@ -1,4 +1,4 @@
-"""Declared types against the values that reach them."""
+"""Checks values against their declared types, and binds the Dims in those types."""
 
 from __future__ import annotations
 

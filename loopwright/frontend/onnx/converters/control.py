@@ -57,7 +57,7 @@ def branch(node: OnnxNode) -> Values:
             raise demand from None
         if not misfits:
             raise
-        # So it is with a loop's first shapes, which a branch may see only after they have grown.
+        # A branch may also fail on a loop's initial shapes, and run only after they have grown.
         test = as_condition(node[0])
         if holds(test if misfits[0] else negation(test)):
             raise

@@ -102,7 +102,7 @@ def window(node: OnnxNode) -> ir.Node:
     period = _real(sizes[0] if node.attr("periodic") else sizes[0] - 1)
     angle = ops.arange(sizes[0]).astype("float64") * math.tau / period
     peak, (first, second) = 1.0, _WINDOWS[node.op_type]
-    if node.attr("alpha") is not None:  # a Hamming window has them from opset 29
+    if node.attr("alpha") is not None:  # a Hamming window has these attributes from opset 29
         peak, first = node.attr("alpha") + node.attr("beta"), node.attr("beta")
     # Measured from the peak, which is then exact, as an integer output needs.
     y = peak - first * (1 + ops.cos(angle)) - second * (1 - ops.cos(2 * angle))

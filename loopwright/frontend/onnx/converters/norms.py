@@ -28,7 +28,7 @@ def softmax(node: OnnxNode) -> ir.Node:
     if x.ndim == 2 and axis == 1 and is_apply(x, "view") and shape_now(x.args[0])[-1:] == shape[1:]:
         # ONNX's version converter flattens the scores of attention, which would hide the pattern.
         return view(function(x.args[0], axis=x.args[0].ndim - 1), shape)
-    if node.opset < 13:  # then, every axis from `axis` on was part of the row
+    if node.opset < 13:  # in those opsets, the row is every axis from `axis` on
         x = view(x, (*shape[:axis], index.product(shape[axis:])))
     return view(function(x, axis=axis), shape)
 
@@ -78,7 +78,7 @@ def group_normalization(node: OnnxNode) -> ir.Node:
     groups = node.attr("num_groups")
     y = group_norm(_stashed(node), groups, node.attr("epsilon")).astype(node.dtype(0))
     scale, bias = node[1], node[2]
-    if node.opset < 21:  # then, each group had one of each
+    if node.opset < 21:  # in those opsets, each group has one scale and one bias
         each = (groups, y.shape[1] // groups)
         scale, bias = (ops.broadcast_to(view(v, (groups, 1)), each) for v in (scale, bias))
     return y * along(scale, y) + along(bias, y)

@@ -196,13 +196,13 @@ def qgemm(node: OnnxNode) -> ir.Node:
 
 
 def _parameters(node: OnnxNode, place: int, dtype: str) -> tuple[ir.Node, ir.Node]:
-    """The one scale that is this input, and the zero point that may follow it."""
+    """The scale at this input, and the optional zero point at the next."""
     zero = node.optional(place + 1)
     return view(node[place], ()), constant(0, dtype) if zero is None else view(zero, ())
 
 
 def _real(node: OnnxNode, place: int) -> ir.Node:
-    """An input, dequantised by the two that follow it."""
+    """An input, dequantised by the scale and zero point that follow it."""
     x: ir.Node = quantization.dequantize(
         node[place], *_parameters(node, place + 1, node.dtype(place))
     )
@@ -210,7 +210,7 @@ def _real(node: OnnxNode, place: int) -> ir.Node:
 
 
 def _rounded(node: OnnxNode, x: ir.Node, place: int) -> ir.Node:
-    """The result, quantised by the input at `place` and the one that follows it."""
+    """The result, quantised by the scale at `place` and the zero point that follows it."""
     y: ir.Node = quantization.quantize(x, *_parameters(node, place, node.dtype(0)))
     return y
 
@@ -269,7 +269,7 @@ def _channels_last(x: ir.Node, wanted: bool) -> ir.Node:
 def qlinear_softmax(node: OnnxNode) -> ir.Node:
     """onnxruntime gives a probability of 1 a whole number of steps, which it rounds down."""
     x, shape, axis = _real(node, 0), node.shape(0), node.axis(node.attr("axis"), node.rank(0))
-    if node.attr("opset") < 13:  # then, every axis from `axis` on was part of the row
+    if node.attr("opset") < 13:  # in those opsets, the row is every axis from `axis` on
         x = view(x, (*shape[:axis], index.product(shape[axis:])))
     scale, zero = _parameters(node, 3, node.dtype(0))
     steps = view(ops.softmax(x, axis=axis), shape) * ops.floor(1 / scale)

@@ -164,7 +164,7 @@ def split(node: OnnxNode) -> ir.Node:
 
 
 def _split_by_sizes(node: OnnxNode, axis: int) -> ir.Node:
-    """Into parts whose very number is known only at run time."""
+    """Splits into a number of parts that is known only at run time."""
     require(node.rank(1) == 1, "the sizes must be a vector, but have the shape {}", node.shape(1))
     total, (count,) = node.shape(0)[axis], node.shape(1)
 

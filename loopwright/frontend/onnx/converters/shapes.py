@@ -93,7 +93,7 @@ def flatten(node: OnnxNode) -> ir.Node:
 
 
 def _sliced_again(x: ir.Node) -> ir.Node:
-    """A slice anew, now that guards have fixed its length; only then can its reader fuse it."""
+    """Rebuilds a slice whose length guards have since fixed, so that its consumer can fuse it."""
     if isinstance(x, ir.Apply) and is_apply(x, "slice") and x.shape != shape_now(x):
         return as_node(x.op.apply(x.args, x.attrs))
     return x

@@ -1,4 +1,4 @@
-"""From a script to what an operator returns."""
+"""Helpers that turn a script, which is a loop in plain Python, into an operator's routine."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def routine(
     results: Sequence[tuple[str, Sequence[Extent]]],
     **attributes: Any,
 ) -> ir.Function:
-    """`fn(*operands, *results, **attributes)`. Its indices are not checked: it must see to them."""
+    """`fn(*operands, *results, **attributes)`. `fn` must keep its own indices in range."""
     buffers = [ir.Buffer(tensor.name, tensor.dtype, tensor.shape) for tensor in operands]
     for place, (dtype, shape) in enumerate(results):
         buffers.append(ir.Buffer(f"result{place}", dtype, tuple(shape)))

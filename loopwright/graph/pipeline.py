@@ -87,10 +87,10 @@ class _KernelMaker(Rewriter):
             return
         if (key := ("kernel", subgraph.key)) not in scope.memo:
             made = extract(subgraph, scope.shape_env)
-            kernel = self.kernels.setdefault(
-                made.dag.workload_key, ir.Kernel(subgraph.name, made.dag)
-            )
-            scope.memo[key] = kernel, made
+            if (workload := made.dag.workload_key) not in self.kernels:
+                self.kernels[workload] = ir.Kernel(subgraph.name, made.dag)
+                dump.write("dag", subgraph.name, made.dag.__str__)
+            scope.memo[key] = self.kernels[workload], made
         kernel, made = scope.memo[key]
         types = tuple(self.type_of(unit.node.type) for unit in subgraph.outputs)
         anchor = max(group.members, key=lambda unit: unit.pattern)

@@ -22,11 +22,11 @@ import loopwright as lw
 from loopwright import graph as g
 from loopwright.api.tuning import tasks_of
 from loopwright.cuda.timing import GpuBench
-from loopwright.runtime.library import why_unrunnable
 from loopwright.scheduler.measure import binary
 from loopwright.scheduler.measure.bench import Problem
 from loopwright.scheduler.measure.timing import TimingLimits
 from loopwright.target import resolve_target
+from loopwright.target.backend import backend_of
 
 SIDE, ROWS, WIDTH = 4096, 8192, 1024
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -169,7 +169,7 @@ def main() -> None:
     parser.add_argument("--turn", type=float, default=0.2, help="seconds in a turn")
     args = parser.parse_args()
     cases = reporting.choose(parser, args.cases, ["matmul", "softmax", "layer_norm", "minilm"])
-    if reason := why_unrunnable(resolve_target("cuda")):
+    if reason := backend_of(resolve_target("cuda")).why_unrunnable():
         sys.exit(reason)
     import torch
 

@@ -42,9 +42,3 @@ def suggest(name: object, known: Iterable[str]) -> str:
     if not names:
         return "there are none"
     return "the choices are " + ", ".join(map(repr, names[:12])) + (", ..." * (len(names) > 12))
-
-
-def require_flag(name: str, value: object) -> None:
-    """Refuses text where a switch is expected, since even "no" is true to Python."""
-    if type(value).__name__ not in ("bool", "bool_"):  # NumPy's too, which is not imported for it
-        raise InputError(f"{name} must be True or False, not {value!r:.80}")

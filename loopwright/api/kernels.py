@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from loopwright.compute_dag import ComputeDAG
-from loopwright.errors import InputError, ScheduleError, require_flag
+from loopwright.errors import InputError, ScheduleError
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.choice import Choice, Variant
+from loopwright.options import Options
 from loopwright.runtime.kernel import Kernel, constant_arrays
 from loopwright.scheduler.sizes import Dims, expand_dims
 from loopwright.system.forking import postponing_fork
 from loopwright.target import Target, resolve_target, resolve_threads
-from loopwright.target.cuda import CudaTarget
+from loopwright.target.backend import backend_of
 
 
 @postponing_fork
@@ -35,23 +36,21 @@ def build(
     """
     if not isinstance(dag, ComputeDAG):
         raise InputError(f"build takes a lw.ComputeDAG, not {type(dag).__name__}")
-    require_flag("winograd", winograd)
+    options = Options(winograd=winograd)
     machine, count = resolve_target(target), resolve_threads(threads)
     if schedule is None:
-        from loopwright.scheduler.dispatch import open_chooser
+        from loopwright.records import open_records
+        from loopwright.scheduler.dispatch import Dispatcher
         from loopwright.scheduler.rules.winograd_safety import may_use_winograd
 
-        winograd = winograd and may_use_winograd(dag, constant_arrays(dag, constants))
-        with open_chooser(records, machine, count, dims=dims, winograd=winograd) as choose:
-            choice = choose(dag)
+        safe = options.winograd and may_use_winograd(dag, constant_arrays(dag, constants))
+        options = options.for_kernel(winograd_safe=safe)
+        with open_records(records) as store:
+            choice = Dispatcher(store, machine, count, dims).choose(dag, options=options)
     else:
-        expand_dims(dims, [dim.name for dim in dag.dims])  # unused, but a misspelt name is told
+        expand_dims(dims, [dim.name for dim in dag.dims])  # only to refuse a misspelt name
         choice = Choice((Variant(_fitted(schedule, dag)),), "given")
-    if isinstance(machine, CudaTarget):
-        from loopwright.cuda.runtime.kernel import GpuKernel
-
-        return GpuKernel(dag, choice, machine, count, constants)
-    return Kernel(dag, choice, machine, count, constants)
+    return backend_of(machine).kernel_class()(dag, choice, machine, count, constants)
 
 
 def _fitted(schedule: Schedule, dag: ComputeDAG) -> Schedule:

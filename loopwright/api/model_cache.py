@@ -16,30 +16,29 @@ from dataclasses import replace
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from loopwright.api.origin import Origin
+from loopwright.api.request import Request
 from loopwright.errors import InputError, LoopwrightError
 from loopwright.graph.tracing.operator import OVERRIDES, SHAPE_FUNCTIONS
 from loopwright.records import Record, Store, open_records
 from loopwright.scheduler.rules.space import has_user_rules
 from loopwright.target import host_target
-from loopwright.target.cuda import CudaTarget
+from loopwright.target.backend import backend_of
 from loopwright.vm.compiler.object_cache import ObjectCache, source_digest
 from loopwright.vm.executable import file as executable
 from loopwright.vm.executable.file import Executable
 from loopwright.vm.program import Program
-
-if TYPE_CHECKING:
-    from loopwright.api.compiling import Options
 
 MAX_BYTES = 1 << 30
 
 _CHUNK_BYTES = 256 << 10
 
 
-class Evidence:
+class Dependencies:
     """What one compile read from outside, apart from the model's own file."""
 
     def __init__(self) -> None:
@@ -53,87 +52,98 @@ class Evidence:
 
 
 class WatchedStore:
-    """Notes the answers of `bests`. Any other question, such as the one that follows a record
-    which does not replay, keeps the model out of the cache."""
+    """A store that adds each answer of `bests` to the dependencies. Any other query, such as the
+    search for a replacement when a record does not replay, keeps the model out of the cache."""
 
-    def __init__(self, store: Store, evidence: Evidence) -> None:
-        self._store, self._evidence = store, evidence
+    def __init__(self, store: Store, dependencies: Dependencies) -> None:
+        self._store, self._dependencies = store, dependencies
 
     def bests(self, keys: Iterable[str] | None = None, **filters: Any) -> list[Record]:
         listed = None if keys is None else list(keys)
         found = self._store.bests(listed, **filters)
-        self._evidence.queries.append((listed, filters, [record.id for record in found]))
+        self._dependencies.queries.append((listed, filters, [record.id for record in found]))
         return found
 
     def __getattr__(self, name: str) -> Any:
-        self._evidence.complete = False
+        self._dependencies.complete = False
         return getattr(self._store, name)
+
+
+class Hit(NamedTuple):
+    variants: list[Executable]
+    origin: Origin
 
 
 class ModelEntry:
     """The cache's place for one file and one set of options."""
 
-    def __init__(self, path: Path, options: Options, shelf: ObjectCache) -> None:
-        self._path, self._records, self._shelf = path, options.records, shelf
+    def __init__(self, path: Path, request: Request, files: ObjectCache) -> None:
+        self._path, self._records, self._cache = path, request.records, files
         self._digest = _digest_of(path)
-        settings = replace(options, records=options.records is False, memory_limit=None)
-        self._key = shelf.key(
+        options = replace(request.options, memory_limit=None)
+        settings = replace(request, records=request.records is False, options=options)
+        self._key = files.key(
             source_digest("."),
             [metadata.version(package) for package in ("numpy", "onnx")],
             [str(path.parent.resolve()), str(path.resolve()), repr(host_target()), repr(settings)],
         )
 
     @staticmethod
-    def of(model: Any, options: Options) -> ModelEntry | None:
+    def of(model: Any, request: Request) -> ModelEntry | None:
         """None where the result depends on something that cannot be compared later."""
-        shelf = ObjectCache.from_environment("models", MAX_BYTES)
+        files = ObjectCache.from_environment("models", MAX_BYTES)
         extended = OVERRIDES or SHAPE_FUNCTIONS or has_user_rules()
-        on_gpu = any(isinstance(target, CudaTarget) for target in options.targets)
-        if shelf.folder is None or extended or on_gpu or options.executor != "vm":
+        on_gpu = not all(backend_of(target).is_host for target in request.targets)
+        if files.folder is None or extended or on_gpu or request.options.executor != "vm":
             return None
-        if isinstance(options.records, Store):  # the service: no copy may outlive a deleted upload
+        if isinstance(request.records, Store):  # the service: no copy may outlive a deleted upload
             return None
         try:
-            json.dumps(options.dims)  # only plain values print in full
-            return ModelEntry(Path(model), options, shelf) if Path(model).is_file() else None
+            json.dumps(request.dims)  # only plain values print in full
+            return ModelEntry(Path(model), request, files) if Path(model).is_file() else None
         except (TypeError, ValueError, OSError, metadata.PackageNotFoundError):
             return None
 
-    def get(self, recompile: Callable[[], Sequence[Program]]) -> list[Executable] | None:
+    def get(self, recompile: Callable[[], Sequence[Program]]) -> Hit | None:
         """`recompile` is called only if the C export asks for LLVM text, which is not stored."""
-        if (found := self._shelf.get(self._key)) is None:
+        if (found := self._cache.get(self._key)) is None:
             return None
         facts, (header,) = found
         try:
-            if not self._holds(**facts):
+            if not self._is_current(**facts):
                 return None
-            variants = executable.read(self._shelf.file(self._name(facts)), header)
+            variants = executable.read(self._cache.file(self._name(facts)), header)
         except (OSError, RuntimeError, LoopwrightError):  # compiling names it, if it is the user's
             return None
         recompile = cache(recompile)
-        return [Executable(_revived(v.program, recompile), v.host_code) for v in variants]
+        variants = [Executable(_with_llvm(v.program, recompile), v.host_code) for v in variants]
+        return Hit(variants, Origin.of_file(self._path, self._digest, facts["reads"]))
 
-    def put(self, variants: Sequence[Executable], evidence: Evidence) -> None:
+    def put(self, variants: Sequence[Executable], dependencies: Dependencies) -> None:
         size = sum(array.nbytes for variant in variants for array in variant.program.constants)
-        if not evidence.complete or size > self._shelf.max_bytes * 3 // 4:
+        if not dependencies.complete or size > self._cache.max_bytes * 3 // 4:
             return
-        facts = {"digest": self._digest, "reads": evidence.reads, "queries": evidence.queries}
+        facts = {
+            "digest": self._digest,
+            "reads": dependencies.reads,
+            "queries": dependencies.queries,
+        }
         with contextlib.suppress(OSError):
             if _digest_of(self._path) != self._digest:  # it was written to meanwhile
                 return
-            if earlier := self._shelf.get(self._key):
-                self._shelf.file(self._name(earlier[0])).unlink(missing_ok=True)
+            if earlier := self._cache.get(self._key):
+                self._cache.file(self._name(earlier[0])).unlink(missing_ok=True)
             chunks = executable.encode(variants)
-            self._shelf.write(self._name(facts), chunks)
+            self._cache.write(self._name(facts), chunks)
             # The header holds the checksum, and so tells this executable from any other.
-            self._shelf.put(self._key, facts, chunks[:1])
-            self._shelf.prune()
+            self._cache.put(self._key, facts, chunks[:1])
+            self._cache.prune()
 
     def _name(self, facts: Any) -> str:
-        """Named by all that decides it, so that no race can pair it with another's facts."""
-        return f"{self._shelf.key(self._key, facts)}.lwx"
+        """The executable's file name hashes its dependencies, so no race can mismatch the two."""
+        return f"{self._cache.key(self._key, facts)}.lwx"
 
-    def _holds(self, digest: str, reads: list[Any], queries: list[Any]) -> bool:
+    def _is_current(self, digest: str, reads: list[Any], queries: list[Any]) -> bool:
         if digest != self._digest:
             return False
         for named, found, offset, length, expected in reads:
@@ -158,16 +168,15 @@ def _digest_of(path: Path, offset: int = 0, length: int | None = None) -> str:
     return digest.hexdigest()
 
 
-def _revived(program: Program, recompile: Callable[[], Sequence[Program]]) -> Program:
-    """As compiling leaves it: each kernel can give its LLVM text."""
+def _with_llvm(program: Program, recompile: Callable[[], Sequence[Program]]) -> Program:
+    """The program with kernels that can give their LLVM text, as freshly compiled ones can."""
     kernels = [replace(k, llvm=partial(_llvm, k.native.symbol, recompile)) for k in program.kernels]
     return replace(program, kernels=tuple(kernels))
 
 
 def _llvm(symbol: str, recompile: Callable[[], Sequence[Program]]) -> str:
     for kernel in (kernel for program in recompile() for kernel in program.kernels):
-        if (
-            kernel.native.symbol == symbol and kernel.llvm
-        ):  # a symbol is a hash of its code's source
+        # A symbol is a hash of all that decides its code.
+        if kernel.native.symbol == symbol and kernel.llvm:
             return kernel.llvm()
     raise InputError("the model's file or its records have changed since; compile it again")

@@ -7,15 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from loopwright.api.compiling import Options, count_calls, program_for, require_onnx, weight_bytes
-from loopwright.api.model_sizes import scenarios
-from loopwright.api.winograd_kernels import winograd_kernels
+from loopwright.api.compiling import count_calls, program_for, require_onnx, weight_bytes
+from loopwright.api.request import Request
 from loopwright.errors import InputError
 from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates, named_dims
 from loopwright.graph.pipeline import kernels_of, prepare
+from loopwright.scheduler.model_sizes import scenarios
 from loopwright.scheduler.sizes import Dims, default_size
 from loopwright.scheduler.task import Task, Use
+from loopwright.scheduler.winograd_kernels import winograd_kernels
 from loopwright.target import host_target, resolve_threads
 from loopwright.vm.boundary import checked_inputs
 from loopwright.vm.interpreter.executor import DebugExecutor
@@ -77,7 +78,7 @@ def _observe(
     prepared: ir.Module, samples: Sequence[Mapping[str, Any]], threads: int
 ) -> tuple[list[dict[str, int]], list[Calls]]:
     host, names = host_target(), named_dims(prepared)
-    program = program_for(prepared, [{}], host, Options(False, (host,), threads))
+    program = program_for(prepared, [{}], host, Request(False, (host,), threads))
     executor = DebugExecutor(program, threads)
     combinations, runs = [], []
     for sample in samples:

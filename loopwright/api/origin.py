@@ -28,7 +28,7 @@ class Origin:
 
     @staticmethod
     def of_file(path: Any, digest: str, reads: Iterable[Sequence[Any]]) -> Origin:
-        """`reads` are those of the cache's `Evidence`."""
+        """`reads` are those of the cache's `Dependencies`."""
         parts = frozenset((named, *rest) for named, _, *rest in reads)
         return Origin(Path(path).absolute(), digest, parts)
 

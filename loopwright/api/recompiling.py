@@ -7,7 +7,7 @@ another compile of the same file.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from loopwright.api.origin import Origin
@@ -15,28 +15,45 @@ from loopwright.errors import InputError, ShapeError
 from loopwright.graph import ir
 from loopwright.system.forking import Lock
 from loopwright.vm.boundary import checked_inputs
-from loopwright.vm.model import Model
-from loopwright.vm.program import Program
+from loopwright.vm.model import KernelTiming, Model
 
 if TYPE_CHECKING:
     from loopwright.api.specializing import SpecializingModel
 
 
-class Recompiler:
-    """A model's fallback. It neither reads the file nor imports onnx until a call is refused."""
+class RecompilingModel(Model):
+    """It neither reads the file again nor imports onnx until its own code refuses a call."""
 
     def __init__(
-        self, origin: Origin, program: Program, compile_module: Callable[[ir.Module], Model]
+        self, origin: Origin, compile_module: Callable[[ir.Module], Model], *arguments: Any
     ) -> None:
-        self._origin, self._program, self._compile = origin, program, compile_module
-        self._inputs = {port.name for port in program.inputs}
+        super().__init__(*arguments)
+        self._origin, self._compile = origin, compile_module
         self._defaults: set[str] | None = None  # not known until the file has been read
         self._versions: SpecializingModel | None = None
-        self._lock = Lock()
+        self._reading = Lock()
 
-    def model_for(self, feeds: Any, refusal: InputError) -> Model | None:
-        extra = set(feeds) - self._inputs if isinstance(feeds, Mapping) else set()
-        with self._lock:
+    def run(self, feeds: Mapping[str, Any] | Sequence[Any] = ()) -> list[Any]:
+        try:
+            return Model.run(self, feeds)
+        except InputError as refusal:
+            if (other := self._model_for(feeds, refusal)) is None:
+                raise
+        return other.run(feeds)
+
+    def profile(
+        self, feeds: Mapping[str, Any] | Sequence[Any], repeat: int = 10
+    ) -> list[KernelTiming]:
+        try:
+            return super().profile(feeds, repeat)
+        except InputError as refusal:
+            if (other := self._model_for(feeds, refusal)) is None:
+                raise
+        return other.profile(feeds, repeat)
+
+    def _model_for(self, feeds: Any, refusal: InputError) -> Model | None:
+        extra = set(feeds).difference(self._names) if isinstance(feeds, Mapping) else set()
+        with self._reading:
             if extra:
                 if self._defaults is not None and not extra & self._defaults:
                     return None
@@ -50,6 +67,7 @@ class Recompiler:
             return versions
 
     def reset(self) -> None:
+        super().reset()
         if self._versions is not None:
             self._versions.reset()
 
@@ -57,7 +75,7 @@ class Recompiler:
         from loopwright.frontend.onnx.dimensions import unequal_names
 
         try:
-            pairs = zip(self._program.inputs, checked_inputs(self._program, feeds), strict=True)
+            pairs = zip(self.program.inputs, checked_inputs(self.program, feeds), strict=True)
         except InputError:
             return False
         return bool(unequal_names([(port.shape, value.shape) for port, value in pairs]))

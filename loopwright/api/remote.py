@@ -15,11 +15,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from loopwright.api.model_sizes import scenarios
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import LoopwrightError, ResourceError, UnsupportedError
+from loopwright.options import DEFAULT_OPTIONS, Options
 from loopwright.records.client import ServiceClient
 from loopwright.records.remote import RemoteStore
+from loopwright.scheduler.model_sizes import scenarios
 from loopwright.scheduler.sizes import Dims
 from loopwright.scheduler.task import KernelResult, Progress, Stop, TuneResult
 
@@ -46,7 +47,7 @@ def tune_remotely(
     target: str | None = None,
     threads: int | None = None,
     seed: int = 0,
-    winograd: bool = True,
+    options: Options = DEFAULT_OPTIONS,
     progress: Progress | None = None,
 ) -> TuneResult:
     """Submit a job and follow it to its end. Ctrl-C cancels it; what it measured is kept."""
@@ -62,7 +63,7 @@ def tune_remotely(
             "target": target,
             "threads": threads,
             "seed": seed,
-            "winograd": winograd,
+            **options.to_job(),
         }
         headers = {"Idempotency-Key": uuid.uuid4().hex}
         (job_id,) = client.json("POST", "/v1/jobs", "id", json=request, headers=headers)

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopwright.compute_dag import ComputeDAG
-from loopwright.errors import InputError, ScheduleError, require_flag
+from loopwright.errors import InputError, ScheduleError, UnsupportedError
 from loopwright.loop_state import Schedule
+from loopwright.options import Options
 from loopwright.scheduler.search.budget import Budget
 from loopwright.scheduler.sizes import Dims, expand_dims
 from loopwright.scheduler.task import Task
-from loopwright.target import Target, resolve_target, resolve_threads
+from loopwright.target import Target, host_target, resolve_target, resolve_threads
+from loopwright.target.backend import backend_of
 
 if TYPE_CHECKING:
     from loopwright.scheduler.measure.binary import Binary
@@ -50,7 +52,7 @@ def sketches(
     winograd: bool = True,
 ) -> list[Schedule]:
     """The loop structures that the search fills in, each with its default tile sizes."""
-    space = _space(dag, dims, target, threads, winograd)
+    space = _space(dag, dims, target, threads, Options(winograd=winograd))
     return [candidate.schedule for candidate in space.sketches()]
 
 
@@ -67,7 +69,10 @@ def sample_schedules(
     """`count` random points of the search space. They repeat only where it is that small."""
     if not isinstance(count, int | np.integer) or isinstance(count, bool) or count < 0:
         raise InputError(f"count must be a whole number, not {count!r}")
-    space, rng = _space(dag, dims, target, threads, winograd), random.Random(as_seed(seed))
+    space, rng = (
+        _space(dag, dims, target, threads, Options(winograd=winograd)),
+        random.Random(as_seed(seed)),
+    )
     found: dict[Schedule, None] = {}
     misses = 0
     while len(found) < count and misses < _ATTEMPTS:
@@ -96,7 +101,6 @@ def measure(
     There is one timing for each schedule, in order, repeated for each combination of `dims`.
     `seconds` is the time spent on one combination.
     """
-    from loopwright.api.tuning import require_hardware
     from loopwright.scheduler.measure.measurer import Measurer
     from loopwright.system.timing_lock import machine_lock
 
@@ -119,6 +123,19 @@ def measure(
                 listed, _time(measurer, task, use.sizes, threads, binaries, time), strict=True
             )
         ]
+
+
+def require_hardware(target: Target) -> None:
+    """A generic level such as x86-64-v3 may be timed on any machine that can run it."""
+    backend = backend_of(target)
+    if not (reason := backend.why_untimeable()):
+        return
+    if not backend.is_host:
+        raise UnsupportedError(f"kernels cannot be timed here: {reason}")
+    raise UnsupportedError(
+        f"tuning for {target} needs a machine that can run it, and this one is {host_target()}; "
+        "give records= the URL of a service that has such a worker"
+    )
 
 
 def _time(
@@ -181,11 +198,10 @@ def _as_dag(dag: ComputeDAG) -> ComputeDAG:
 
 
 def _space(
-    dag: ComputeDAG, dims: Dims, target: str | Target | None, threads: int | None, winograd: bool
+    dag: ComputeDAG, dims: Dims, target: str | Target | None, threads: int | None, options: Options
 ) -> Space:
     from loopwright.scheduler.rules.space import Space
 
     task = Task.of(_as_dag(dag), expand_dims(dims, [dim.name for dim in _as_dag(dag).dims]))
     sizes = task.named(task.points[-1])
-    require_flag("winograd", winograd)
-    return Space(dag, resolve_target(target), resolve_threads(threads), sizes, winograd=winograd)
+    return Space(dag, resolve_target(target), resolve_threads(threads), sizes, options)

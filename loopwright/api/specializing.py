@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 
-from loopwright.api.model_cache import Evidence
+from loopwright.api.model_cache import Dependencies
 from loopwright.api.origin import Origin
 from loopwright.errors import (
     InputError,
@@ -52,11 +52,11 @@ class Form(NamedTuple):
 class OnnxSource:
     """A parsed model, and the inputs that it has so far turned out to be specialised on."""
 
-    def __init__(self, model: Any, evidence: Evidence | None = None) -> None:
-        """`evidence` is told of the external data that is read."""
-        self._given, self._evidence, self._digest = model, evidence or Evidence(), ""
+    def __init__(self, model: Any, dependencies: Dependencies | None = None) -> None:
+        """`dependencies` is told of the external data that is read."""
+        self._given, self._dependencies, self._digest = model, dependencies or Dependencies(), ""
         self.proto, self._folder = read_model(model, self._saw_file), folder_of(model)
-        self._watch: Callable[..., None] = self._evidence.saw_data
+        self._watch: Callable[..., None] = self._dependencies.saw_data
         self._values: defaultdict[Form, list[str]] = defaultdict(list)
         self._shapes: defaultdict[Form, list[str]] = defaultdict(list)
         self._inputs, self._outputs = signature(self.proto)
@@ -88,7 +88,7 @@ class OnnxSource:
         """What a later compile needs in order to see this very model."""
         if self._folder is not None:
             self._read_the_rest(self._folder)
-            return Origin.of_file(self._given, self._digest, self._evidence.reads)
+            return Origin.of_file(self._given, self._digest, self._dependencies.reads)
         if isinstance(self._given, bytes):
             return Origin.of_bytes(self._given)
         try:
@@ -106,7 +106,7 @@ class OnnxSource:
 
     def _read_the_rest(self, folder: Folder) -> None:
         """Another form of the model may need external data that no import has read so far."""
-        seen = {(named, str(offset)) for named, _, offset, *_ in self._evidence.reads}
+        seen = {(named, str(offset)) for named, _, offset, *_ in self._dependencies.reads}
         for tensor in external_tensors(self.proto):
             entries = {entry.key: entry.value for entry in tensor.external_data}
             named = folder.path / entries.get("location", "")
@@ -220,7 +220,7 @@ class SpecializingModel(Model):
                 model.reset()
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("program", "threads", "memory_limit", "_variants", "_executor", "_turn"):
+        if name not in ("program", "threads", "memory_limit", "variants", "_executor", "_turn"):
             raise AttributeError(name)
         if not self._versions:
             raise UnsupportedError(f"{self._reason}, so it has no code before its first call")

@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from loopwright.api.schedules import as_schedules, as_seed
+from loopwright.api.schedules import as_schedules, as_seed, require_hardware
 from loopwright.api.tasks import Work, work_of
 from loopwright.compute_dag import ComputeDAG
-from loopwright.errors import InputError, UnsupportedError, require_flag
+from loopwright.errors import InputError, UnsupportedError
+from loopwright.options import Options
 from loopwright.records import Records, open_records, service_url
-from loopwright.runtime.library import why_untimeable
 from loopwright.scheduler.search.budget import Budget
 from loopwright.scheduler.sizes import Dims
 from loopwright.scheduler.task import Progress, Task, TuneResult
 from loopwright.target import Target, host_target, resolve_target, resolve_threads
-from loopwright.target.cuda import CudaTarget
+from loopwright.target.backend import backend_of
 
 if TYPE_CHECKING:
     from loopwright.loop_state import Schedule
@@ -49,7 +49,7 @@ def tune(
     if seconds is None and trials is None:
         seconds = DAG_SECONDS if isinstance(what, ComputeDAG) else MODEL_SECONDS
     budget = Budget(seconds, trials)
-    require_flag("winograd", winograd)
+    options = Options(winograd=winograd)
     machine, starts, seed = resolve_target(target), as_schedules(initial, "initial"), as_seed(seed)
     if progress is not None and not callable(progress):
         raise InputError(f"progress takes a function of the result so far, not {progress!r}")
@@ -66,7 +66,7 @@ def tune(
             target=machine.name,
             threads=threads,
             seed=seed,
-            winograd=winograd,
+            options=options,
             progress=progress,
         )
     require_hardware(machine)
@@ -86,7 +86,7 @@ def tune(
                 threads,
                 seed=seed,
                 initial=starts,
-                winograd=winograd,
+                options=options,
                 measurer=measurer,
             )
             report = progress and (lambda result: progress(_with_sizes(result, work)))
@@ -102,28 +102,13 @@ def tasks_of(
 
 
 def on_target(tasks: list[Task], target: Target) -> list[Task]:
-    """A kernel that has no GPU code runs on the host, and is tuned as the host's."""
-    if not isinstance(target, CudaTarget):
-        return tasks
-    from loopwright.cuda.lowering.math import why_not_on_gpu
-
-    kept = [task for task in tasks if not why_not_on_gpu(task.dag)]
+    """The tasks that have code for the target. A model runs its other kernels on the host."""
+    why_unsupported = backend_of(target).why_unsupported
+    kept = [task for task in tasks if not why_unsupported(task.dag)]
     if tasks and not kept:
-        raise UnsupportedError(f"nothing here runs on {target}: {why_not_on_gpu(tasks[0].dag)}")
+        raise UnsupportedError(f"nothing here runs on {target}: {why_unsupported(tasks[0].dag)}")
     return kept
 
 
 def _with_sizes(result: TuneResult, work: Work) -> TuneResult:
     return replace(result, dims=tuple(work.dims), defaulted_dims=work.defaulted)
-
-
-def require_hardware(target: Target) -> None:
-    """A generic level such as x86-64-v3 may be tuned on any machine that can run it."""
-    if not (reason := why_untimeable(target)):
-        return
-    if isinstance(target, CudaTarget):
-        raise UnsupportedError(f"kernels cannot be timed here: {reason}")
-    raise UnsupportedError(
-        f"tuning for {target} needs a machine that can run it, and this one is {host_target()}; "
-        "give records= the URL of a service that has such a worker"
-    )

@@ -66,7 +66,7 @@ def compile(
         dims=options.dims_from(dim),
         target=targets if len(targets) > 1 else next(iter(targets), None),
         threads=threads,
-        require=require and require.value,
+        require="tuned" if require else None,
         winograd=winograd,
     )
     if emit is Emit.c:

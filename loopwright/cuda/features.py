@@ -61,7 +61,7 @@ class _Launch:
         self.resident = min(
             target.resident_threads // plan.threads,
             cuda.PROCESSOR_REGISTERS // (plan.registers * plan.threads),
-            target.l1_bytes // max(plan.shared_bytes, 1),
+            target.shared_bytes // max(plan.shared_bytes, 1),
             _RESIDENT_BLOCKS,
         )
         self.rounds = -(-self.blocks // target.multiprocessors)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from loopwright.compute_dag import ComputeDAG, Expr
+from loopwright.compute_dag import Expr
 from loopwright.compute_dag.expr.scalar import TRUE
 
 if TYPE_CHECKING:
@@ -27,6 +26,3 @@ class Choice:
 
     variants: tuple[Variant, ...]
     source: Source
-
-
-Chooser: TypeAlias = Callable[[ComputeDAG], Choice]

@@ -23,7 +23,8 @@ from loopwright.lowering.ir import (
 )
 from loopwright.lowering.stages import SPOILED, NestBuilder
 from loopwright.lowering.winograd_fallback import direct_schedule
-from loopwright.target import CudaTarget, Target
+from loopwright.system import dump
+from loopwright.target import Target
 
 # Lowering nests an allocation for each stage that is live. Fusion stays far below this number, so
 # only a user's operator or DAG can reach Python's limit that way.
@@ -54,35 +55,35 @@ def refusing_depth(dag: ComputeDAG) -> Iterator[None]:
         ) from None
 
 
-def lower(what: Schedule | Choice, target: Target) -> Lowered:
+def lower(
+    what: Schedule | Choice, target: Target, nests: type[NestBuilder] = NestBuilder
+) -> Lowered:
+    """`nests` turns stages into loops: by default for a CPU. Other backends pass their own."""
     variants = what.variants if isinstance(what, Choice) else (Variant(what),)
     dag = variants[0].schedule.dag
     if any(v.schedule.dag is not dag for v in variants):
         raise InputError("the variants of one kernel must be schedules of one ComputeDAG")
+    if nests is NestBuilder and any(variant.schedule._for_gpu for variant in variants):
+        raise ScheduleError(f"the schedule has steps for a GPU, so it cannot be built for {target}")
+    name = dag.outputs[-1].name
+    for variant in variants:
+        dump.write("schedule", name, variant.schedule.__str__)
     given = {dag.names[t]: Buffer(dag.names[t], t.dtype, t.shape) for t in dag.inputs + dag.outputs}
     constants = _Constants()
     body: Block = ()
     watches = False
     for place, variant in enumerate(reversed(variants)):
-        builder = _builder(variant.schedule, target, given)
+        builder = nests(variant.schedule, target, given)
         block = builder.compute(constants.take_from(builder), (), ())
         body = guarded(variant.when if place else scalar.TRUE, block, body)
         watches |= builder.watches
     if watches:
-        builder = _builder(direct_schedule(dag), target, given)
+        builder = nests(direct_schedule(dag), target, given)
         again = If(SPOILED[()] != 0, builder.compute(constants.take_from(builder), (), ()))
         body = (Allocate(SPOILED, (Store(SPOILED, (), Const(0, SPOILED.dtype)), *body, again)),)
-    return _assemble(dag, given, constants, body)
-
-
-def _builder(schedule: Schedule, target: Target, given: dict[str, Buffer]) -> NestBuilder:
-    if isinstance(target, CudaTarget):
-        from loopwright.cuda.lowering.stages import GpuNestBuilder
-
-        return GpuNestBuilder(schedule, target, given)
-    if schedule._for_gpu:
-        raise ScheduleError(f"the schedule has steps for a GPU, so it cannot be built for {target}")
-    return NestBuilder(schedule, target, given)
+    lowered = _assemble(dag, given, constants, body)
+    dump.write("loops", name, lowered.main.__str__)
+    return lowered
 
 
 class _Constants:

@@ -18,7 +18,7 @@ from loopwright.compute_dag.expr.scalar import bitcast
 from loopwright.compute_dag.functions import clip, isfinite, maximum, minimum, rint
 from loopwright.loop_state.algorithms.dot_product import DOTS
 from loopwright.lowering.ir import Function, map_exprs, rewrite_statements
-from loopwright.target import CudaTarget, Target
+from loopwright.target import Target
 
 # Coefficients, lowest power first.
 _EXP = (1, 1, 0.499999931, 0.166665148, 0.041668456, 0.00836941294, 0.00138131693)  # |x| <= 0.35
@@ -66,12 +66,10 @@ def _expand(node: Expr, target: Target) -> Expr:
 
 
 def has_dot_product(op: str, target: Target) -> bool:
-    if isinstance(target, CudaTarget):
-        return False
     if target.architecture == "aarch64":
         return op in ("dot_i8_i8", "dot_u8_u8") and "dotprod" in target.features
     vnni = "avx512vnni" in target.features or "avxvnni" in target.features
-    return op == "dot_i16" or (op == "dot_u8_i8" and vnni)
+    return target.architecture == "x86_64" and (op == "dot_i16" or (op == "dot_u8_i8" and vnni))
 
 
 def _dot(op: str, a: Expr, b: Expr, total: Expr) -> Expr:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from loopwright.compute_dag import Dim, Extent
 from loopwright.lowering.code_size import CodeTooLargeError, rolled
 from loopwright.lowering.ir import Function
-from loopwright.lowering.llvm import backend
+from loopwright.lowering.llvm import codegen
 from loopwright.lowering.llvm.functions import emit_function
 from loopwright.lowering.llvm.text import ModuleText
 from loopwright.lowering.passes import finish
+from loopwright.system import dump
 from loopwright.target import Target
 
 
@@ -31,7 +32,8 @@ def llvm_text(function: Function, target: Target, symbol: str = "kernel") -> str
 
 def compile_function(function: Function, target: Target, symbol: str = "kernel") -> NativeFunction:
     done, text = _emit(function, target, symbol)
-    code = backend.object_code(text, target)
+    dump.write("llvm", symbol, lambda: text)
+    code = codegen.object_code(text, target)
     return NativeFunction(symbol, code, done.dims, done.shared_workspace, done.thread_workspace)
 
 

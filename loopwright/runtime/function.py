@@ -12,7 +12,7 @@ import numpy as np
 
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import InternalError
-from loopwright.lowering.llvm import backend
+from loopwright.lowering.llvm import codegen
 from loopwright.lowering.llvm.text import ModuleText
 from loopwright.lowering.native import NativeFunction
 from loopwright.runtime import buffers
@@ -159,6 +159,6 @@ def _repeater() -> Any:
     with code.each(begin, end) as turn:
         code.return_if(as_int(code.call(entry, table.at(turn % rows * columns), context)), 1)
     code.ret()
-    library = Library([backend.object_code(module.render(), module.target)], ["lw_repeat"])
+    library = Library([codegen.object_code(module.render(), module.target)], ["lw_repeat"])
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 7)
     return signature(library.keep_forever()["lw_repeat"])

@@ -14,13 +14,13 @@ from loopwright.compute_dag import ComputeDAG, Dim, Tensor
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import InputError, ShapeError, UnsupportedError, suggest
 from loopwright.lowering import ir
-from loopwright.lowering.llvm import backend
-from loopwright.lowering.native import NativeFunction, compile_function, llvm_text
+from loopwright.lowering.native import NativeFunction, compile_function
 from loopwright.runtime import buffers
 from loopwright.runtime.arrays import as_array
 from loopwright.runtime.function import LoadedFunction
-from loopwright.runtime.library import require_runnable, why_unrunnable
-from loopwright.target import CudaTarget, Target, host_target
+from loopwright.runtime.library import why_unrunnable
+from loopwright.target import Target, host_target
+from loopwright.target.backend import backend_of
 
 if TYPE_CHECKING:
     from loopwright.loop_state import Schedule
@@ -49,7 +49,7 @@ class Kernel:
         self.dag, self.choice, self.target, self.threads = dag, choice, target, threads
         given = constant_arrays(dag, constants)
         with lowering.refusing_depth(dag):
-            self._lowered = lowered = lowering.lower(choice, target)
+            self._lowered = lowered = backend_of(target).lower(choice)
             self._dims = self._compile()
         self._constant_shapes = {tensor: array.shape for tensor, array in given.items()}
         self._parameters = [
@@ -90,7 +90,7 @@ class Kernel:
         `dims` gives the sizes that no input's shape determines.
         """
         if self._function is None:
-            require_runnable(self.target)
+            self._require_runnable()
         assert self._function is not None
         if len(inputs) != len(self._parameters):
             raise InputError(self._wrong_count(len(inputs)))
@@ -105,6 +105,10 @@ class Kernel:
         outputs = [buffers.empty(shape, tensor.dtype) for shape, tensor in pairs]
         self._function([*arrays, *outputs], plan.sizes)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _require_runnable(self) -> None:
+        if reason := backend_of(self.target).why_unrunnable():
+            raise UnsupportedError(f"{reason}. Build for this machine by leaving out target=.")
 
     def _wrong_count(self, count: int) -> str:
         wanted = ", ".join(repr(t) for t in self.dag.inputs if not t.constant)
@@ -142,14 +146,8 @@ def code_text(function: ir.Function, target: Target, level: str) -> str:
         raise InputError(f"unknown level {level!r}; {suggest(level, _LEVELS)}")
     if level == "loops":
         return str(function)
-    if isinstance(target, CudaTarget):
-        from loopwright.cuda.lowering.ptx import compile_gpu, gpu_llvm_text
-
-        if level == "llvm":
-            return gpu_llvm_text(function, target)
-        return compile_gpu(function, target).ptx
-    text = llvm_text(function, target)
-    return text if level == "llvm" else backend.assembly(text, target)
+    backend = backend_of(target)
+    return backend.llvm_text(function) if level == "llvm" else backend.assembly(function)
 
 
 def prepare_constants(

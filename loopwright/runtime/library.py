@@ -11,13 +11,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from loopwright.compute_dag.expr import nodes as expr
 from loopwright.errors import InternalError, ResourceError, UnsupportedError
-from loopwright.lowering.llvm import backend
+from loopwright.lowering.llvm import codegen
 from loopwright.lowering.llvm.text import ModuleText
-from loopwright.system import forking
 from loopwright.target import Target, host_features
-from loopwright.target.cuda import CudaTarget
 from loopwright.target.description import architecture_of
 from loopwright.target.host import host_triple
 
@@ -28,10 +25,6 @@ _SPARE_MAPPINGS = 16
 
 _protect = ctypes.CDLL(None, use_errno=True).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
-# All that generates or links code imports this file. The owners of these locks cannot import
-# `forking` themselves: one is llvmlite, and the others lie in lower layers.
-forking.wait_for(llvm.ffi.lib._lock._lock, backend._lock, expr._intern_lock)
 
 
 class Library:
@@ -55,7 +48,7 @@ class Library:
     def of_glue(module: ModuleText, symbols: Iterable[str]) -> Library:
         """Compiles a small module of the runtime's own, unoptimised, and keeps it for ever."""
         _require_room([])
-        code = backend.object_code(module.render(), module.target, optimize=False)
+        code = codegen.object_code(module.render(), module.target, optimize=False)
         return Library([code], symbols).keep_forever()
 
     def __getitem__(self, symbol: str) -> int:
@@ -76,7 +69,7 @@ def _linker(generation: int) -> Any:
     JITLink gives each object one block of memory, and reaches other objects through stubs. LLVM's
     older linker maps each section by itself, and aborts when two land more than 2 GiB apart.
     """
-    backend.initialize()
+    codegen.initialize()
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
@@ -108,30 +101,12 @@ def _require_room(objects: Sequence[bytes]) -> None:
 
 
 def why_unrunnable(target: Target) -> str | None:
-    """What keeps this machine from running code built for the target, if anything does."""
-    if isinstance(target, CudaTarget):
-        from loopwright.cuda.runtime import device
-
-        return device.why_unrunnable(target)
+    """What keeps this machine from running code built for a CPU target, if anything does."""
     if _platform(target.triple) != _platform(host_triple()):
         return f"{target} code is for {target.triple}, but this machine is {host_triple()}"
     if missing := [feature for feature in target.features if feature not in host_features()]:
         return f"{target} code needs CPU features that this machine lacks: {', '.join(missing)}"
     return None
-
-
-def why_untimeable(target: Target) -> str | None:
-    """The same for a measuring process. It leaves the GPU alone, which may admit only one."""
-    if isinstance(target, CudaTarget):
-        from loopwright.cuda.runtime import device
-
-        return device.why_unfit(target)
-    return why_unrunnable(target)
-
-
-def require_runnable(target: Target) -> None:
-    if reason := why_unrunnable(target):
-        raise UnsupportedError(f"{reason}. Build for this machine by leaving out target=.")
 
 
 def _platform(triple: str) -> tuple[str, str]:

@@ -1,12 +1,11 @@
-"""The schedules that a kernel is compiled with: tuned, else borrowed, else the default."""
+"""The schedules that a kernel is compiled with: tuned, else transferred, else the default."""
 
 from __future__ import annotations
 
 import itertools
 import logging
 import math
-from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,7 +14,9 @@ from loopwright.compute_dag.evaluate import size_of
 from loopwright.compute_dag.expr import index, scalar
 from loopwright.errors import LoopwrightError
 from loopwright.loop_state.choice import Choice, Variant
-from loopwright.records import Record, Records, Store, open_records, ranked
+from loopwright.options import DEFAULT_OPTIONS, Options
+from loopwright.records import Record, Store, ranked
+from loopwright.scheduler.rules.space import Space
 from loopwright.scheduler.rules.winograd_safety import may_use_winograd
 from loopwright.scheduler.sizes import DEFAULT_SIZE, Dims, Sizes, expand_dims
 from loopwright.scheduler.transfer import adapt, nearest_records
@@ -23,7 +24,6 @@ from loopwright.target import Target, threads_for
 
 if TYPE_CHECKING:
     from loopwright.loop_state import Schedule
-    from loopwright.scheduler.rules.space import Space
 
 log = logging.getLogger("loopwright")
 
@@ -40,29 +40,12 @@ class Anchor(NamedTuple):
     schedule: Schedule
 
 
-@contextmanager
-def open_chooser(
-    records: Records, target: Target, threads: int, dims: Dims = None, *, winograd: bool = True
-) -> Iterator[ScheduleChooser]:
-    with open_records(records) as store:
-        yield ScheduleChooser(store, target, threads, dims, winograd=winograd)
+class Dispatcher:
+    """Chooses each kernel's schedules from a store. Without `dims`, all recorded sizes count."""
 
-
-class ScheduleChooser:
-    """A `Chooser` that reads a store. Without `dims`, it serves every size that was recorded."""
-
-    def __init__(
-        self,
-        store: Store,
-        target: Target,
-        threads: int,
-        dims: Dims = None,
-        *,
-        winograd: bool | Container[str] = True,
-    ) -> None:
-        """`winograd` may list the workload keys that are allowed it."""
+    def __init__(self, store: Store, target: Target, threads: int, dims: Dims = None) -> None:
         self._store, self._target, self._threads = store, target, threads_for(target, threads)
-        self._dims, self._winograd = dims, winograd
+        self._dims = dims
         self._bests: dict[str, list[Record]] = {}
 
     def prefetch(self, dags: Iterable[ComputeDAG]) -> None:
@@ -71,46 +54,45 @@ class ScheduleChooser:
             found = self._store.bests(sorted(keys), target=self._target.name, threads=self._threads)
             self._bests.update({key: [r for r in found if r.workload_key == key] for key in keys})
 
-    def __call__(self, dag: ComputeDAG, sizes: Sequence[Sizes] | None = None) -> Choice:
+    def choose(
+        self,
+        dag: ComputeDAG,
+        sizes: Sequence[Sizes] | None = None,
+        options: Options = DEFAULT_OPTIONS,
+    ) -> Choice:
         """`sizes` are those of a model's kernel, whose dimensions are not the ones in `dims`."""
         wanted = sizes or expand_dims(None if sizes is not None else self._dims, _names(dag))
         largest = max(wanted, key=lambda sizes: _work(dag, sizes))
-        if anchors := self._tuned(dag):
+        if anchors := self._tuned(dag, options):
             if self._dims:
-                anchors = self._serving(dag, anchors, wanted, largest)
+                anchors = self._serving(dag, anchors, wanted, largest, options)
             return Choice(variants_for(dag, anchors), "tuned")
-        largest = largest if self._dims else _roomy(dag, largest)
-        space = self._space(dag, largest)
+        largest = largest if self._dims else _enlarged(dag, largest)
+        space = self._space(dag, largest, options)
         near = nearest_records(
             dag, largest, self._target, self._threads, self._all_bests, count=1, close_only=True
         )
-        if borrowed := next(adapt(space, near), None):
-            return Choice((Variant(borrowed.schedule),), "borrowed")
+        if transferred := next(adapt(space, near), None):
+            return Choice((Variant(transferred.schedule),), "borrowed")
         return Choice((Variant(space.realize({}).schedule),), "default")
 
     @cached_property
     def _all_bests(self) -> list[Record]:
         return self._store.bests()
 
-    def _space(self, dag: ComputeDAG, sizes: Sizes) -> Space:
-        from loopwright.scheduler.rules.space import Space
+    def _space(self, dag: ComputeDAG, sizes: Sizes, options: Options) -> Space:
+        return Space(dag, self._target, self._threads, sizes, options)
 
-        return Space(dag, self._target, self._threads, sizes, winograd=self._allows(dag))
-
-    def _allows(self, dag: ComputeDAG) -> bool:
-        allowed = self._winograd
-        return allowed if isinstance(allowed, bool) else dag.workload_key in allowed
-
-    def _tuned(self, dag: ComputeDAG) -> list[Anchor]:
+    def _tuned(self, dag: ComputeDAG, options: Options) -> list[Anchor]:
         self.prefetch([dag])
         anchors = []
         for best in self._bests[dag.workload_key]:
-            if found := first_usable(dag, self._by_rank(best), winograd=self._allows(dag)):
+            if found := first_usable(dag, self._by_rank(best), options):
                 anchors.append(Anchor(best.dims_for(dag), found[1]))
         return anchors
 
     def _by_rank(self, best: Record) -> Iterator[Record]:
-        """The trusted records of a slot. The history is read only if the best is passed over."""
+        """The best, then the other trusted records at its sizes, which are read on demand."""
         yield best
         history = self._store.find(
             best.workload_key, target=best.target, threads=best.threads, sizes=best.sizes
@@ -118,19 +100,24 @@ class ScheduleChooser:
         yield from (record for record in ranked(history) if record != best)
 
     def _serving(
-        self, dag: ComputeDAG, anchors: list[Anchor], wanted: Sequence[Sizes], largest: Sizes
+        self,
+        dag: ComputeDAG,
+        anchors: list[Anchor],
+        wanted: Sequence[Sizes],
+        largest: Sizes,
+        options: Options,
     ) -> list[Anchor]:
         """The anchors that the wanted sizes would run."""
         kept = [_select(dag, anchors, sizes) for sizes in wanted]
         if _work(dag, largest) > _MAX_STRETCH * max(_work(dag, anchor.sizes) for anchor in kept):
-            kept.append(Anchor(largest, self._space(dag, largest).realize({}).schedule))
+            kept.append(Anchor(largest, self._space(dag, largest, options).realize({}).schedule))
         return kept
 
 
 def first_usable(
-    dag: ComputeDAG, records: Iterable[Record], *, winograd: bool
+    dag: ComputeDAG, records: Iterable[Record], options: Options
 ) -> tuple[Record, Schedule] | None:
-    """The first record that replays and is allowed. One that does not replay is named."""
+    """The first record that replays and is allowed. One that does not replay is logged."""
     for record in records:
         try:
             if len(record.sizes) != len(dag.dims):
@@ -139,7 +126,7 @@ def first_usable(
         except LoopwrightError as error:
             log.warning("skipping record %s, which cannot be replayed: %s", record.id, error)
             continue
-        if not schedule.uses_winograd or (winograd and may_use_winograd(dag)):
+        if not schedule.uses_winograd or (options.winograd and may_use_winograd(dag)):
             return record, schedule
     return None
 
@@ -202,16 +189,19 @@ def _work(dag: ComputeDAG, sizes: Sizes) -> int:
     return size_of(_work_expr(dag), sizes)
 
 
-def _roomy(dag: ComputeDAG, sizes: Sizes) -> Sizes:
-    """Default sizes, raised where strides leave next to nothing of one, as of a sound's length."""
+def _enlarged(dag: ComputeDAG, sizes: Sizes) -> Sizes:
+    """Default sizes, doubled where strides would leave a loop under 4 steps, as in audio models."""
     extents = {axis.extent for tensor in dag.computed for axis in tensor.axes}
-    roomy = dict(sizes)
+    enlarged = dict(sizes)
     for dim in dag.dims:
         own = [extent for extent in extents if extent.vars == {dim} and extent.hi == math.inf]
         if own and sizes[dim.name] >= DEFAULT_SIZE and min(size_of(e, sizes) for e in own) < 4:
-            while roomy[dim.name] < 1 << 20 and min(size_of(e, roomy) for e in own) < DEFAULT_SIZE:
-                roomy[dim.name] *= 2
-    return roomy
+            while (
+                enlarged[dim.name] < 1 << 20
+                and min(size_of(e, enlarged) for e in own) < DEFAULT_SIZE
+            ):
+                enlarged[dim.name] *= 2
+    return enlarged
 
 
 def _names(dag: ComputeDAG) -> list[str]:

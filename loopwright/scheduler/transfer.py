@@ -7,18 +7,15 @@ import logging
 import math
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from loopwright.compute_dag import ComputeDAG, Load, Op, Reduce
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import LoopwrightError, ScheduleError
 from loopwright.records import Record
 from loopwright.scheduler.rules.mutation import departures
+from loopwright.scheduler.rules.space import Candidate, Space
 from loopwright.scheduler.sizes import Sizes
 from loopwright.target import Target, resolve_target
-
-if TYPE_CHECKING:
-    from loopwright.scheduler.rules.space import Candidate, Space
 
 log = logging.getLogger("loopwright")
 
@@ -89,9 +86,7 @@ def nearest_records(
 
 
 def adapt(space: Space, records: Iterable[Record]) -> Iterator[Candidate]:
-    """What the search changed in each record's workload, changed in another one's space too."""
-    from loopwright.scheduler.rules.space import Space
-
+    """For each record, applies in `space` the decisions in which it departs from its default."""
     for record in records:
         try:
             values = record.replay().origin

@@ -13,6 +13,7 @@ from typing import Self
 
 from loopwright.errors import InputError
 from loopwright.loop_state import Schedule
+from loopwright.options import DEFAULT_OPTIONS, Options
 from loopwright.records import Store
 from loopwright.scheduler.cost_model.model import CostModel
 from loopwright.scheduler.measure.measurer import Failure, Measurer, as_error
@@ -24,7 +25,7 @@ from loopwright.scheduler.search.task_state import Setting, TaskState
 from loopwright.scheduler.task import Progress, Stop, Task, TuneResult
 from loopwright.system.timing_lock import machine_lock
 from loopwright.target import Target, threads_for
-from loopwright.target.cuda import CudaTarget
+from loopwright.target.backend import backend_of
 
 log = logging.getLogger("loopwright")
 
@@ -55,20 +56,20 @@ class Tuner:
         *,
         seed: int = 0,
         initial: Sequence[Schedule] = (),
-        winograd: bool = True,
+        options: Options = DEFAULT_OPTIONS,
         origin: str = "local",
         strategy: Strategy = "full",
         pretrained: bool = True,
         measurer: Measurer | None = None,
     ) -> None:
         threads = threads_for(target, threads)
-        if isinstance(target, CudaTarget):  # the shipped model knows only CPUs
+        if not backend_of(target).is_host:  # the shipped model knows only CPUs
             pretrained = False
-        self._store, self._setting = store, Setting(target, threads, winograd)
+        self._store, self._setting = store, Setting(target, threads, options)
         self._measurer = measurer or Measurer(target, threads)
         self._model = CostModel(seed, pretrained=pretrained, call=self._measurer.call)
         self._states = [TaskState(task, self._setting, self._model) for task in tasks]
-        starts = _starts_by_task(tasks, initial, winograd)
+        starts = _starts_by_task(tasks, initial, options)
         recorded = cache(store.bests)
         self._policies = {
             state: SearchPolicy(
@@ -319,14 +320,14 @@ _NO_SCHEDULE = Failure("input", "its schedules are all illegal, or are recorded 
 
 
 def _starts_by_task(
-    tasks: Sequence[Task], initial: Sequence[Schedule], winograd: bool
+    tasks: Sequence[Task], initial: Sequence[Schedule], options: Options
 ) -> list[list[Schedule]]:
     keys = [task.dag.workload_key for task in tasks]
     starts: list[list[Schedule]] = [[] for _ in tasks]
     for schedule in initial:
         if schedule.dag.workload_key not in keys:
             raise InputError(f"an initial schedule is for another computation: {schedule.dag!r}")
-        if schedule.uses_winograd and not winograd:
+        if schedule.uses_winograd and not options.winograd:
             raise InputError("an initial schedule uses Winograd, but winograd=False")
         place = keys.index(schedule.dag.workload_key)
         starts[place].append(Schedule.from_json(tasks[place].dag, schedule.to_json()))

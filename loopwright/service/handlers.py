@@ -22,6 +22,7 @@ from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import InputError, LoopwrightError
 from loopwright.loop_state import Schedule
+from loopwright.options import SEARCH_OPTIONS
 from loopwright.records.lines import MAX_LINE_BYTES
 from loopwright.records.sql import SqlStore
 from loopwright.scheduler.sizes import expand_dims
@@ -99,7 +100,7 @@ def plan_job(database: str, limits: Json, request: Json, model: Json | None, fol
     bounds.check("job_kernels", len(tasks), "the model has {} kernels")
     kernels = [_kernel(task, bounds) for task in tasks]
     store.add_workloads(task.dag for task in tasks)
-    tuning = {name: request[name] for name in ("initial", "seed", "winograd")}
+    tuning = {name: request[name] for name in ("initial", "seed", *SEARCH_OPTIONS)}
     return {
         "title": title,
         "target": target.name,

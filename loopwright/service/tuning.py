@@ -9,6 +9,7 @@ from sqlalchemy import select
 
 from loopwright.errors import UnsupportedError
 from loopwright.loop_state import Schedule
+from loopwright.options import Options
 from loopwright.records.database import reporting
 from loopwright.scheduler.task import Task, TuneResult
 from loopwright.scheduler.tuner import Tuner
@@ -45,7 +46,7 @@ class _Session:
                 threads,
                 seed=plan["seed"],
                 initial=[Schedule.from_json(self.tasks[0].dag, s) for s in plan["initial"]],
-                winograd=plan["winograd"],
+                options=Options.from_job(plan),
                 origin=f"job:{job}",
             )
         )

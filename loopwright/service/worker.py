@@ -225,7 +225,7 @@ def run_worker(
 ) -> None:
     machine, threads = resolve_target(target), resolve_threads(threads)
     if machine != host_target():
-        from loopwright.api.tuning import require_hardware
+        from loopwright.api.schedules import require_hardware
 
         require_hardware(machine)
     start_logging()

@@ -38,7 +38,7 @@ _MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
 
 @dataclass(frozen=True, slots=True)
 class CudaTarget(Target):
-    """`cpu` is "sm_NN", and `l1_bytes` the shared memory of one multiprocessor.
+    """An NVIDIA GPU. `cpu`, `triple` and `features` are LLVM's names for it, as for any target.
 
     Its code also runs on any later device, since the driver compiles PTX when it loads it.
     """
@@ -58,6 +58,11 @@ class CudaTarget(Target):
     def capability(self) -> int:
         """90 for compute capability 9.0."""
         return int(self.cpu.removeprefix("sm_"))
+
+    @property
+    def shared_bytes(self) -> int:
+        """The shared memory of one multiprocessor."""
+        return _DEVICES[self.capability][3] * KIB
 
 
 def threads_for(target: Target, threads: _Threads) -> _Threads | int:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.api.model_sizes import scenarios
 from loopwright.compute_dag import Dim, Expr, Extent
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import InputError, ResourceError, ShapeError
 from loopwright.frontend.onnx.dimensions import resolve
+from loopwright.scheduler.model_sizes import scenarios
 from loopwright.scheduler.sizes import Dims
 from loopwright.vm.program import Port
 

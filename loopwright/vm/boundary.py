@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 from loopwright.errors import InputError, ShapeError, suggest
 from loopwright.runtime.arrays import as_array
 from loopwright.runtime.values import DataValue
-from loopwright.target.cuda import CudaTarget
+from loopwright.target.backend import backend_of
 from loopwright.vm.program import DataSpec, Port, Program, Spec, TensorSpec
 
 _T = TypeVar("_T")
@@ -37,9 +37,7 @@ def unnest(call: Nested[_T]) -> _T:
 def checked_inputs(program: Program, feeds: Any) -> list[Any]:
     """The values in the order of the inputs, with every tensor a contiguous, aligned array."""
     pairs = zip(in_order(program.inputs, feeds), program.inputs, strict=True)
-    read: _Reader = as_array
-    if isinstance(program.target, CudaTarget):
-        from loopwright.cuda.runtime.arrays import as_operand as read
+    read = backend_of(program.target).as_operand
     return [unnest(_check(program, v, p.spec, f"input {p.name!r}", read)) for v, p in pairs]
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from loopwright.vm import bytecode as bc
-from loopwright.vm.program import Program, TensorSpec
+
+if TYPE_CHECKING:
+    from loopwright.vm.program import Program
 
 
 def show_program(program: Program) -> str:
@@ -16,7 +19,7 @@ def show_program(program: Program) -> str:
         cases = (f"{c.name}({', '.join(map(str, c.fields))})" for c in constructors)
         lines.append(f"data {name} = {' | '.join(cases)}")
     for place, array in enumerate(program.constants):
-        spec = TensorSpec(array.dtype.name, array.shape)
+        spec = f"{array.dtype.name}[{', '.join(map(str, array.shape))}]"
         shown = f" = {array.tolist()}" if 0 < array.size <= 4 else f"  ; {array.nbytes} bytes"
         lines.append(f"constant c{place}: {spec}{shown}")
     for state in program.states:

@@ -15,11 +15,10 @@ import numpy as np
 from loopwright.compute_dag.serialize import distinct
 from loopwright.errors import InputError, InternalError, ResourceError, UnsupportedError
 from loopwright.runtime import buffers
-from loopwright.runtime.library import why_unrunnable
 from loopwright.system.files import replacing, write_for_mapping
 from loopwright.system.forking import Lock
 from loopwright.target import Target, host_target, resolve_threads
-from loopwright.target.cuda import CudaTarget
+from loopwright.target.backend import backend_of
 from loopwright.vm.boundary import checked_inputs
 from loopwright.vm.executable import file as executable
 from loopwright.vm.executable.file import Executable
@@ -36,13 +35,6 @@ class Executor(Protocol):
     def run(self, values: list[Any]) -> list[Any]: ...
     def reset(self) -> None: ...
     def state(self) -> list[np.ndarray]: ...
-
-
-class Fallback(Protocol):
-    """Compiles other models, for calls that break what a model's own code assumes."""
-
-    def model_for(self, feeds: Any, refusal: InputError) -> Model | None: ...
-    def reset(self) -> None: ...
 
 
 class KernelTiming(NamedTuple):
@@ -68,13 +60,13 @@ class Model:
         executor: Callable[[Program, int, int | None], Executor] | None = None,
     ) -> None:
         self.threads, self.memory_limit = resolve_threads(threads), _as_limit(memory_limit)
-        self._variants = [
+        self.variants = [
             item if isinstance(item, Executable) else Executable(_with_own_constants(item))
             for item in programs
         ]
-        runnable = [v for v in self._variants if not _obstacle(v.program)]
+        runnable = [v for v in self.variants if not _obstacle(v.program)]
         self._executor: Executor | None = None
-        chosen = self._variants[0]
+        chosen = self.variants[0]
         if runnable:
             chosen, self._executor = self._start_best(runnable, executor)
         self.program = program = chosen.program
@@ -84,7 +76,6 @@ class Model:
         self._names = [port.name for port in program.inputs]
         self._lock = Lock()
         self._turn: AbstractContextManager[Any] = self._lock if program.states else nullcontext()
-        self._fallback: Fallback | None = None
         self._try_run: Callable[[list[Any]], list[Any] | None] | None = None
         native = self._executor
         if isinstance(native, NativeExecutor) and native.takes_plain_arrays and not program.states:
@@ -95,19 +86,16 @@ class Model:
         runnable: Sequence[Executable],
         executor: Callable[[Program, int, int | None], Executor] | None,
     ) -> tuple[Executable, Executor]:
-        """Only loading PTX shows whether the driver takes it. If not, the next best target runs."""
-        best, *others = sorted(runnable, key=_merit, reverse=True)
+        """A device's driver may refuse code when it is loaded. The next best target then runs."""
+        best, *others = sorted(runnable, key=_rank, reverse=True)
         program, settings = best.program, (self.threads, self.memory_limit)
-        if not isinstance(program.target, CudaTarget):
-            if executor:
-                return best, executor(program, *settings)
-            return best, NativeExecutor(program, best.host_code, *settings)
-        from loopwright.cuda.vm.executor import GpuExecutor
-
+        backend = backend_of(program.target)
+        if executor and backend.is_host:
+            return best, executor(program, *settings)
         try:
-            return best, GpuExecutor(program, *settings)
+            return best, backend.executor(best, *settings)
         except (UnsupportedError, ResourceError, InternalError) as error:
-            if not others:
+            if backend.is_host or not others:
                 raise
             log.warning("%s code does not load, so another target runs: %s", program.target, error)
         return self._start_best(others, executor)
@@ -119,23 +107,18 @@ class Model:
 
     @property
     def targets(self) -> list[Target]:
-        return [variant.program.target for variant in self._variants]
+        return [variant.program.target for variant in self.variants]
 
     def run(self, feeds: Mapping[str, Any] | Sequence[Any] = ()) -> list[Any]:
         """The outputs in order, as new arrays, from the inputs by name (or as a list in order)."""
-        try:
-            if self._try_run and type(feeds) is dict and len(feeds) == len(self._names):
-                # A missing name gives None, which is refused here and explained below.
-                outputs = self._try_run(list(map(feeds.get, self._names)))
-                if outputs is not None:
-                    return outputs
-            executor, values = self.require_runnable(), checked_inputs(self.program, feeds)
-            with self._turn:
-                return executor.run(values)
-        except InputError as refusal:
-            if (other := self._model_for(feeds, refusal)) is None:
-                raise
-        return other.run(feeds)
+        if self._try_run and type(feeds) is dict and len(feeds) == len(self._names):
+            # A missing name gives None, which the fast path refuses and the checks below explain.
+            outputs = self._try_run(list(map(feeds.get, self._names)))
+            if outputs is not None:
+                return outputs
+        executor, values = self.require_runnable(), checked_inputs(self.program, feeds)
+        with self._turn:
+            return executor.run(values)
 
     def profile(
         self, feeds: Mapping[str, Any] | Sequence[Any], repeat: int = 10
@@ -143,17 +126,6 @@ class Model:
         """Run `repeat` times; the mean calls and seconds of each kernel in `program.kernels`."""
         if not isinstance(repeat, int | np.integer) or repeat < 1:
             raise InputError(f"repeat must be a whole number, 1 or more, not {repeat!r}")
-        try:
-            return self._profile(feeds, repeat)
-        except InputError as refusal:
-            if (other := self._model_for(feeds, refusal)) is None:
-                raise
-        return other.profile(feeds, repeat)
-
-    def _model_for(self, feeds: Any, refusal: InputError) -> Model | None:
-        return self._fallback.model_for(feeds, refusal) if self._fallback else None
-
-    def _profile(self, feeds: Any, repeat: int) -> list[KernelTiming]:
         executor, values = self.require_runnable(), checked_inputs(self.program, feeds)
         with self._lock:
             executor.profile.timings = timings = [[0, 0.0] for _ in self.program.kernels]
@@ -179,22 +151,20 @@ class Model:
         """Give state its initial values again, and free the memory that is kept between calls."""
         with self._turn:
             self.require_runnable().reset()
-        if self._fallback:
-            self._fallback.reset()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write every target's code and weights, with state at its initial values."""
-        chunks = executable.encode(self._variants)
+        chunks = executable.encode(self.variants)
         with replacing(path) as file:
             write_for_mapping(file, chunks)
 
     def to_bytes(self) -> bytes:
         """What `save` writes."""
-        return b"".join(executable.encode(self._variants))
+        return b"".join(executable.encode(self.variants))
 
     def require_runnable(self) -> Executor:
         if self._executor is None:
-            reasons = "; ".join(str(_obstacle(variant.program)) for variant in self._variants)
+            reasons = "; ".join(str(_obstacle(variant.program)) for variant in self.variants)
             advice = f"Compile it with target={host_target().full_name!r}, or add that to the list."
             raise UnsupportedError(f"the model cannot run here: {reasons}. {advice}")
         return self._executor
@@ -224,15 +194,12 @@ def _from_bytes(data: bytes, threads: int, memory_limit: int | None) -> Model:
 
 
 def _obstacle(program: Program) -> str | None:
-    reason = why_unrunnable(program.target)
-    return reason if reason or program.host is None else why_unrunnable(program.host)
+    targets = filter(None, (program.target, program.host))
+    return next(filter(None, (backend_of(target).why_unrunnable() for target in targets)), None)
 
 
-def _merit(variant: Executable) -> tuple[int, bool, int, int]:
-    """The latest GPU first; then this very CPU, the widest vectors, and the most features."""
-    target = variant.program.target
-    gpu = target.capability if isinstance(target, CudaTarget) else 0
-    return gpu, target.cpu == host_target().cpu, target.vector_bytes, len(target.features)
+def _rank(variant: Executable) -> tuple[int, ...]:
+    return backend_of(variant.program.target).rank()
 
 
 def _with_own_constants(program: Program) -> Program:

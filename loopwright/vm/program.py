@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from loopwright.cuda.lowering.abi import GpuFunction
 from loopwright.lowering.native import NativeFunction
 from loopwright.target import Target
+from loopwright.target.backend import CompiledFunction
 from loopwright.vm.bytecode import HOST, Function
+from loopwright.vm.listing import show_program
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +87,7 @@ class KernelEntry:
     """One compiled function. A routine, written in the loop IR, has no key and no schedule."""
 
     name: str
-    native: NativeFunction | GpuFunction = field(repr=False)  # its symbol is unique in the program
+    native: CompiledFunction = field(repr=False)  # its symbol is unique in the program
     workload_key: str | None = None
     source: str = "routine"  # or where its schedule came from: "tuned", "borrowed", "default"
     device: int = HOST
@@ -125,6 +126,4 @@ class Program:
     host: Target | None = None
 
     def __str__(self) -> str:
-        from loopwright.vm.listing import show_program
-
         return show_program(self)

@@ -8,7 +8,8 @@ import pytest
 from loopwright.compute_dag import Axis, Const, Op
 from loopwright.errors import InternalError
 from loopwright.loop_state.loops import LoopKind
-from loopwright.lowering import ir, lower
+from loopwright.lowering import ir
+from loopwright.target.backend import backend_of
 from tests.support.gpu.emulator import Emulator
 from tests.support.gpu.execution import TARGET, default_schedule
 from tests.support.gpu.workloads import product
@@ -57,7 +58,7 @@ def test_a_mistake_is_reported(body, message):
 @pytest.mark.parametrize("double", [False, True])
 def test_every_barrier_of_a_tiled_product_is_needed(double):
     values = {"contraction0.double_buffer": double, "contraction0.slices": 1}
-    main = lower(default_schedule(product(32, 32, 64), **values), TARGET).main
+    main = backend_of(TARGET).lower(default_schedule(product(32, 32, 64), **values)).main
     barriers = [stmt for stmt in ir.walk(main.body) if isinstance(stmt, ir.Barrier)]
     assert len(barriers) == 2
     arrays = [np.ones(buffer.shape, np.float32) for buffer in main.buffers]

@@ -18,6 +18,7 @@ from loopwright.loop_state import Choice, Variant
 from loopwright.scheduler.cost_model import features
 from loopwright.scheduler.rules.space import Space
 from loopwright.target import resolve_target
+from loopwright.target.backend import backend_of
 from tests.graph.test_real_models import file_of
 from tests.support import networks
 from tests.support.gpu.emulator import Emulator
@@ -196,7 +197,7 @@ def test_a_row_is_loaded_once():
 
 def test_candidates_have_finite_features_that_tell_them_apart():
     space = Space(product(M, 512, 512), TARGET, 1, {"m": 100})
-    rows = [features.extract(c.schedule, {"m": 100}, TARGET, 1) for c in space.constructed()]
+    rows = [backend_of(TARGET).features(c.schedule, {"m": 100}, 1) for c in space.constructed()]
     assert np.isfinite(rows).all() and np.shape(rows)[1] == features.WIDTH
     assert len({row.tobytes() for row in rows}) == len(rows) > 5
 

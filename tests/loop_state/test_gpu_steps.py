@@ -6,6 +6,7 @@ import loopwright as lw
 from loopwright.cuda.launch_plan import plan_launches
 from loopwright.lowering import lower
 from loopwright.target import CudaTarget, host_target, resolve_target
+from loopwright.target.backend import backend_of
 from loopwright.target.cuda import target_for_capability
 
 
@@ -71,14 +72,14 @@ def test_an_illegal_step_says_why(steps, message):
 )
 def test_a_schedule_over_the_limits_is_refused_before_it_is_compiled(sizes, message):
     with pytest.raises(lw.ScheduleError, match=message):
-        lower(tiled(**sizes), resolve_target("cuda:sm_90"))
+        backend_of(resolve_target("cuda:sm_90")).lower(tiled(**sizes))
 
 
 def test_a_schedule_fits_one_kind_of_machine():
     with pytest.raises(lw.ScheduleError, match="steps for a GPU"):
         lower(tiled(), host_target())
     with pytest.raises(lw.ScheduleError, match="parallel loop"):
-        lower(layer().parallel("c", "i"), resolve_target("cuda:sm_90"))
+        backend_of(resolve_target("cuda:sm_90")).lower(layer().parallel("c", "i"))
 
 
 def test_targets_are_named_by_compute_capability():

@@ -10,7 +10,7 @@ import pytest
 import loopwright as lw
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.lowering import lower
-from loopwright.lowering.llvm import backend
+from loopwright.lowering.llvm import codegen
 from loopwright.lowering.native import compile_function, llvm_text
 from loopwright.runtime.kernel import prepare_constants
 from loopwright.scheduler.rules.space import Space
@@ -24,7 +24,7 @@ from tests.support.random_dags import Case
 def default_assembly(dag, name):
     target = resolve_target(name)
     schedule = Space(dag, target, 2, {}).realize({}).schedule
-    return backend.assembly(llvm_text(lower(schedule, target).main, target), target)
+    return codegen.assembly(llvm_text(lower(schedule, target).main, target), target)
 
 
 def test_avx512_uses_its_32_registers():

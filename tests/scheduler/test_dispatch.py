@@ -9,7 +9,7 @@ import pytest
 import loopwright as lw
 from loopwright.compute_dag.evaluate import evaluate_expr
 from loopwright.records import Record, open_records
-from loopwright.scheduler.dispatch import ScheduleChooser
+from loopwright.scheduler.dispatch import Dispatcher
 from loopwright.scheduler.rules.space import Space
 from loopwright.target import resolve_target
 from tests.support.simulation import TARGET, borrowed_from
@@ -32,7 +32,7 @@ def add(store, dag, seed=0, seconds=1e-3, target=TARGET, threads=2, **dims):
 
 
 def choose(store, dag, dims=None):
-    return ScheduleChooser(store, TARGET, 2, dims)(dag)
+    return Dispatcher(store, TARGET, 2, dims).choose(dag)
 
 
 def runs(choice, **sizes):
@@ -133,6 +133,6 @@ def test_a_default_is_not_aimed_at_the_one_row_that_strides_leave_of_a_default_s
     k = lw.reduce_axis(64)
     y = lw.compute((samples // 100, 64), lambda i, j: lw.sum(x[100 * i, k] * w[k, j], k))
     dag = lw.ComputeDAG([x, w, y])
-    (variant,) = ScheduleChooser(store, TARGET, 2)(dag).variants
+    (variant,) = Dispatcher(store, TARGET, 2).choose(dag).variants
     assert variant.schedule == Space(dag, TARGET, 2, {"samples": 1 << 14}).realize({}).schedule
     assert variant.schedule != Space(dag, TARGET, 2, {"samples": 128}).realize({}).schedule

@@ -8,7 +8,7 @@ import pytest
 
 import loopwright as lw
 from loopwright.records import Record, open_records
-from loopwright.scheduler.dispatch import ScheduleChooser
+from loopwright.scheduler.dispatch import Dispatcher
 from loopwright.scheduler.measure.measurer import Failure
 from loopwright.scheduler.rules.space import Space
 from tests.support.records import file_of
@@ -111,7 +111,7 @@ def test_a_best_that_gives_a_wrong_result_is_dropped_at_every_size(store):
     tuner_for([dag], store, machine, dims=dims).run(trials=2)
     assert len(store.bests()) == 2
     assert_honest(store.bests())
-    assert wrong not in [v.schedule for v in ScheduleChooser(store, TARGET, 2)(dag).variants]
+    assert wrong not in [v.schedule for v in Dispatcher(store, TARGET, 2).choose(dag).variants]
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ import pytest
 
 import loopwright as lw
 from loopwright.errors import InternalError
+from loopwright.options import Options
 from loopwright.records import Record, open_records
 from loopwright.scheduler.cost_model import features
-from loopwright.scheduler.dispatch import ScheduleChooser
+from loopwright.scheduler.dispatch import Dispatcher
 from loopwright.scheduler.measure.measurer import Failure
 from loopwright.scheduler.rules.space import Space
 from loopwright.system.timing_lock import machine_lock
@@ -132,7 +133,7 @@ def test_a_budget_below_the_number_of_tasks_goes_to_the_largest(store):
     dags = [dense(8, 8, 8), DAG, dense(16, 16, 16)]
     result = tuner_for(dags, store).run(trials=1)
     assert [kernel.trials for kernel in result.kernels] == [0, 1, 0]
-    choose = ScheduleChooser(store, TARGET, 2)
+    choose = Dispatcher(store, TARGET, 2).choose
     assert [choose(dag).source for dag in dags] == ["default", "tuned", "default"]
 
 
@@ -190,7 +191,7 @@ def test_one_run_serves_sizes_that_want_different_schedules(store):
     machine = Simulation()
     result = tuner_for([dag], store, machine, dims=[{"m": 1}, {"m": 128}]).run(trials=40)
     assert len(set(machine.compiled)) == 40
-    variants = ScheduleChooser(store, TARGET, 2)(dag).variants
+    variants = Dispatcher(store, TARGET, 2).choose(dag).variants
     assert [variant.schedule for variant in variants] == [k.schedule for k in result.kernels]
     for kernel in result.kernels:
         sizes = (kernel.dims["m"],)
@@ -210,10 +211,15 @@ def test_winograd_can_be_switched_off(store):
     machine = Simulation(lambda s, sizes: scattered(s) / (10 if s.uses_winograd else 1))
     assert tuner_for([dag], store, machine).run(trials=30).schedule.uses_winograd
     machine.compiled.clear()
-    result = tuner_for([dag], store, machine, winograd=False).run(trials=30)
+    result = tuner_for([dag], store, machine, options=Options(winograd=False)).run(trials=30)
     assert not any(schedule.uses_winograd for schedule in machine.compiled)
-    assert ScheduleChooser(store, TARGET, 2)(dag).variants[0].schedule.uses_winograd
-    chosen = ScheduleChooser(store, TARGET, 2, winograd=False)(dag).variants[0].schedule
+    assert Dispatcher(store, TARGET, 2).choose(dag).variants[0].schedule.uses_winograd
+    chosen = (
+        Dispatcher(store, TARGET, 2)
+        .choose(dag, options=Options(winograd=False))
+        .variants[0]
+        .schedule
+    )
     assert chosen == result.schedule
 
 

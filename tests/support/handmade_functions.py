@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from loopwright.compute_dag import dim
 from loopwright.lowering import abi
-from loopwright.lowering.llvm import backend
+from loopwright.lowering.llvm import codegen
 from loopwright.lowering.llvm.text import ModuleText
 from loopwright.lowering.native import NativeFunction
 from loopwright.runtime.ir_builder import Code, Word
@@ -30,7 +30,7 @@ def parallel_text(symbol: str, body: Callable[[Code, Word, Word, Word, Word], No
 
 
 def native(symbol: str, text: str, shared=0, per_thread=0) -> NativeFunction:
-    code = backend.object_code(text, host_target())
+    code = codegen.object_code(text, host_target())
     return NativeFunction(symbol, code, (N,), shared, per_thread)
 
 

@@ -15,7 +15,7 @@ import pytest
 import loopwright as lw
 from loopwright import graph as g
 from loopwright.compute_dag import dag as dag_module
-from loopwright.lowering.llvm import backend
+from loopwright.lowering.llvm import codegen
 from loopwright.system import forking
 from loopwright.target import host_target
 
@@ -114,7 +114,7 @@ def test_a_child_compiles_though_a_thread_was_inside_llvm():
         assert lw.build(dag, records=False)(np.float32([1, 2, 3])).tolist() == [2, 4, 6]
 
     check()
-    with repeating(lambda: backend.object_code(text, host_target())):
+    with repeating(lambda: codegen.object_code(text, host_target())):
         assert [in_child(check) for _ in range(3)] == [0] * 3
 
 

@@ -26,6 +26,7 @@ import numpy as np
 from loopwright.compute_dag.expr.dtypes import FLOATS, INDEX, INTEGER_RANGE, wrap
 from loopwright.compute_dag.expr.ranges import constant_bounds
 from loopwright.errors import InputError
+from loopwright.system import forking
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Expr | Number | np.generic"
@@ -40,6 +41,7 @@ _LIBRARIES = sys.stdlib_module_names | {"loopwright", "numpy"}
 _NO_VARS: frozenset[Var] = frozenset()
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 _intern_lock = threading.RLock()
+forking.wait_for(_intern_lock)
 _axis_serials = itertools.count(1)
 _Node = TypeVar("_Node", bound="Expr")
 

@@ -47,6 +47,11 @@ class GpuFunction:
     workspace: Extent  # in bytes, in terms of dims
     checks: bool  # whether it can set the status
 
+    @property
+    def code(self) -> bytes:
+        """All that decides what a call does."""
+        return (self.ptx + repr(self.launches)).encode()
+
     def plan(self, sizes: Sequence[int]) -> list[tuple[Launch, int]]:
         """The launches to make for these sizes of `dims`, each with its number of blocks."""
         named, values = self._named(sizes), dict(zip(self.dims, sizes, strict=True))

@@ -7,25 +7,28 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from loopwright.compute_dag import Axis, Expr
+from loopwright.compute_dag import Axis
 from loopwright.cuda.lowering import abi
 from loopwright.cuda.lowering.expressions import GLOBAL, SHARED, ThreadExpressions
 from loopwright.cuda.lowering.program import Entry, Program, static
 from loopwright.errors import InternalError
 from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering import ir
-from loopwright.lowering.llvm import backend
-from loopwright.lowering.llvm.functions import written_in
+from loopwright.lowering.llvm import codegen
+from loopwright.lowering.llvm.functions import StatementEmitter, written_in
 from loopwright.lowering.llvm.scopes import ScopedText
-from loopwright.lowering.llvm.text import ModuleText, Value, i32, i64
+from loopwright.lowering.llvm.text import ModuleText, Value, i32
 from loopwright.lowering.storage import flatten_buffers
+from loopwright.system import dump
 from loopwright.target import Target, cuda
 
 
 def compile_gpu(function: ir.Function, target: Target, symbol: str = "kernel") -> abi.GpuFunction:
     """`function` is the `main` that `lower` made for a CUDA target."""
     program = Program(function, target, symbol)
-    return program.compiled(_assemble(_emit(program, target), target))
+    text = _emit(program, target)
+    dump.write("llvm", symbol, lambda: text)
+    return program.compiled(_assemble(text, target))
 
 
 def gpu_llvm_text(function: ir.Function, target: Target, symbol: str = "kernel") -> str:
@@ -70,11 +73,13 @@ def _parameters(program: Program, entry: Entry) -> list[str]:
     return [*map(pointer, program.buffers), *sizes, pointer(*entry.workspace), GLOBAL]
 
 
-class _Kernel:
+class _Kernel(StatementEmitter):
+    exprs: ThreadExpressions
+
     def __init__(self, module: ModuleText, program: Program, entry: Entry) -> None:
         self.program, self.entry = program, entry
-        self.text = _KernelText(module, entry, _parameters(program, entry))
-        self.exprs = ThreadExpressions(self.text, self.text.parameters[-1])
+        text = _KernelText(module, entry, _parameters(program, entry))
+        super().__init__(text, ThreadExpressions(text, text.parameters[-1]))
 
     def emit(self) -> None:
         text, exprs, program, entry = self.text, self.exprs, self.program, self.entry
@@ -91,37 +96,23 @@ class _Kernel:
         self.block(flatten_buffers(function, text.module.target).body)
         text.ret()
 
-    def block(self, block: ir.Block) -> None:
-        text, exprs = self.text, self.exprs
-        for stmt in block:
-            match stmt:
-                case ir.Store(buffer, (offset,), value):
-                    exprs.write(buffer, offset, exprs.value(value))
-                case ir.For(Axis() as lane, _, (ir.Store() as store,), LoopKind.VECTOR) if (
-                    lane in store.indices[0].vars
-                ):
-                    self.vector(lane, store)
-                case ir.For(var, extent, body, LoopKind.SERIAL):
-                    with text.counted(i64(0), exprs.value(extent), written_in(body)) as loop:
-                        self.with_variable(var, loop.counter, body)
-                case ir.For(var, extent, body):
-                    for position in range(int(extent.hi)):
-                        self.with_variable(var, position, body)
-                case ir.If():
-                    self.conditional(stmt)
-                case ir.Let(var, value, body):
-                    self.with_variable(var, exprs.known(value), body)
-                case ir.Allocate():
-                    self.allocate(stmt)
-                case ir.Barrier():
-                    text.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", i32(0))
-                case _:
-                    raise InternalError(f"{type(stmt).__name__} cannot run on a GPU")
-
-    def with_variable(self, var: Expr, value: Value | int, body: ir.Block) -> None:
-        self.exprs.variables[var] = value
-        self.block(body)
-        del self.exprs.variables[var]
+    def statement(self, stmt: ir.Stmt) -> None:
+        match stmt:
+            case ir.Store(buffer, (offset,), value):
+                self.exprs.write(buffer, offset, self.exprs.value(value))
+            case ir.For(Axis() as lane, _, (ir.Store() as store,), LoopKind.VECTOR) if (
+                lane in store.indices[0].vars
+            ):
+                self.vector(lane, store)
+            case ir.For(var, extent, body, kind) if kind is not LoopKind.SERIAL:
+                for position in range(int(extent.hi)):
+                    self.with_variable(var, position, body)
+            case ir.Allocate():
+                self.allocate(stmt)
+            case ir.Barrier():
+                self.text.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", i32(0))
+            case _:
+                super().statement(stmt)
 
     def vector(self, lane: Axis, store: ir.Store) -> None:
         """All the loads come before all the stores, so that LLVM is free to join each kind."""
@@ -131,13 +122,6 @@ class _Kernel:
         for exprs.variables[lane], value in enumerate(values):
             exprs.write(store.buffer, store.indices[0], value)
         exprs.variables.pop(lane, None)
-
-    def conditional(self, stmt: ir.If) -> None:
-        text, condition = self.text, self.exprs.known(stmt.condition)
-        if isinstance(condition, int):
-            self.block(stmt.body if condition else stmt.otherwise)
-            return
-        text.either(condition, lambda: self.block(stmt.body), lambda: self.block(stmt.otherwise))
 
     def allocate(self, stmt: ir.Allocate) -> None:
         text, type_ = self.text, f"[{max(static(stmt.buffer.nbytes), abi.ALIGNMENT)} x i8]"
@@ -156,7 +140,7 @@ class _Kernel:
 
 @cache
 def _machine(target: Target) -> Any:
-    backend.initialize()
+    codegen.initialize()
     features = ",".join(f"+{feature}" for feature in target.features)
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=features, opt=3, codemodel="default"
@@ -165,7 +149,7 @@ def _machine(target: Target) -> Any:
 
 def _assemble(text: str, target: Target) -> str:
     machine = _machine(target)
-    with backend.parsed(text, machine) as module:
+    with codegen.parsed(text, machine) as module:
         ptx = str(machine.emit_assembly(module))
     if ".extern .func" in ptx:
         raise InternalError("the PTX calls a function that it does not define")

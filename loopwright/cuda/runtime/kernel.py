@@ -15,7 +15,6 @@ from loopwright.cuda.runtime.device import Block, Pointer, the_device
 from loopwright.cuda.runtime.function import LoadedGpuFunction
 from loopwright.errors import InputError
 from loopwright.runtime.kernel import Kernel, given_sizes
-from loopwright.runtime.library import require_runnable
 from loopwright.target.cuda import CudaTarget
 
 
@@ -30,7 +29,7 @@ class GpuKernel(Kernel):
         return self._code.dims
 
     def _load(self) -> tuple[LoadedGpuFunction, list[Block | None]]:
-        require_runnable(self.target)
+        self._require_runnable()
         with (device := the_device()).turn():
             fixed = [None if array is None else device.upload(array) for array in self._fixed]
             self._loaded = LoadedGpuFunction(device, self._code), fixed

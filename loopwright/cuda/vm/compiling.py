@@ -3,56 +3,51 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterable
 
 from loopwright import lowering
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.cuda.lowering import ptx
 from loopwright.cuda.lowering.math import why_not_on_gpu
+from loopwright.cuda.lowering.stages import GpuNestBuilder
 from loopwright.cuda.placement import place_on_gpu
 from loopwright.graph import ir
-from loopwright.loop_state.choice import Chooser
+from loopwright.graph.memory.placement import Placement
 from loopwright.lowering.native import compile_function
-from loopwright.target import host_target
-from loopwright.target.cuda import CudaTarget
+from loopwright.target import Target, host_target
 from loopwright.vm.bytecode import HOST
-from loopwright.vm.compiler.kernel_code import notes_of
-from loopwright.vm.compiler.kernel_table import Compiled, KernelTable
+from loopwright.vm.compiler.kernel_code import Job, notes_of
+from loopwright.vm.compiler.kernel_table import Choices, Compiled, KernelTable
 from loopwright.vm.compiler.object_cache import ObjectCache
 from loopwright.vm.program import KernelEntry
 
 log = logging.getLogger("loopwright")
 
 
-class GpuPlan:
-    """Where each part of a prepared module runs. Making it reports what is left on the host."""
-
-    def __init__(self, module: ir.Module, target: CudaTarget, choose_for_host: Chooser) -> None:
-        self.target, self.choose_for_host = target, choose_for_host
-        self.where = place_on_gpu(module, why_not_on_gpu)
-        #: The workload keys of the kernels on the GPU.
-        self.keys = {
-            call.kernel.dag.workload_key
-            for call, device in self.where.calls.items()
-            if isinstance(call, ir.KernelCall) and device != HOST
-        }
-        for name, why in dict.fromkeys((_name(c), why) for c, why in self.where.fallbacks.items()):
-            log.warning("%s runs on the host, not on %s: %s", name, target, why)
-
-    def table(self, choose: Chooser, threads: int, cache: ObjectCache) -> KernelTable:
-        return _GpuTable(self, choose, threads, cache)
+def place_and_report(module: ir.Module, target: Target) -> Placement:
+    """Places all that it can on the GPU, and logs a warning for each call left on the host."""
+    where = place_on_gpu(module, why_not_on_gpu)
+    for name, why in dict.fromkeys((_name(call), why) for call, why in where.fallbacks.items()):
+        log.warning("%s runs on the host, not on %s: %s", name, target, why)
+    return where
 
 
-class _GpuTable(KernelTable):
-    def __init__(self, plan: GpuPlan, choose: Chooser, threads: int, cache: ObjectCache) -> None:
-        super().__init__(host_target(), threads, plan.choose_for_host, cache)
-        self._gpu, self._choose_for_gpu = plan.target, choose
+class GpuKernelTable(KernelTable):
+    """The base class builds the host's kernels. PTX is made when it is called for, uncached."""
+
+    def __init__(self, target: Target, threads: int, choices: Choices, cache: ObjectCache) -> None:
+        super().__init__(host_target(), threads, choices, cache)
+        self._gpu = target
+
+    def uncached_jobs(self, calls: Iterable[tuple[ir.Kernel, int]]) -> list[Job]:
+        return super().uncached_jobs(call for call in calls if call[1] == HOST)
 
     def _add_kernel(self, kernel: ir.Kernel, device: int) -> Compiled:
         if device == HOST:
             return super()._add_kernel(kernel, device)
-        dag, choice = kernel.dag, self._choose_for_gpu(kernel.dag)
+        dag, choice = kernel.dag, self.choices[kernel.dag.workload_key, self._gpu]
         notes = notes_of(dag, choice)
-        lowered = lowering.lower(choice, self._gpu)
+        lowered = lowering.lower(choice, self._gpu, GpuNestBuilder)
         code = ptx.compile_gpu(lowered.main, self._gpu, f"lw_{len(self.entries)}")
         entry = KernelEntry(kernel.name, code, dag.workload_key, choice.source, device, notes)
         prepared = [(b.dtype, [size_of(e, {}) for e in b.shape]) for b in lowered.prepared]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from loopwright.compute_dag import Axis, Expr
 from loopwright.compute_dag.expr import index
 from loopwright.compute_dag.expr.nodes import is_op
+from loopwright.errors import InternalError
 from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering import abi, ir
 from loopwright.lowering.code_size import MAX_INSTRUCTIONS, CodeTooLargeError
@@ -47,39 +49,76 @@ def _decides_by(block: ir.Block, var: Expr) -> bool:
     return False
 
 
-class _Statements:
-    def __init__(self, text: ScopedText, context: Value, function: ir.Function) -> None:
-        self.text, self.context, self.function = text, context, function
-        self.exprs = Expressions(text, context)
-        self.workspace = NULL  # the shared part, or in a parallel task the thread's own
+class StatementEmitter:
+    """Emits the statements that every backend treats alike. A subclass adds the others."""
+
+    def __init__(self, text: ScopedText, exprs: Expressions) -> None:
+        self.text, self.exprs = text, exprs
         self.exits: list[dict[str, str]] = []  # where `break` and `continue` go
-        self.flat_depth = 0  # how many unrolled and vector loops are open
 
     def block(self, block: ir.Block) -> None:
         for stmt in block:
             self.statement(stmt)
 
     def statement(self, stmt: ir.Stmt) -> None:
+        match stmt:
+            case ir.For(kind=LoopKind.SERIAL):
+                self.serial(stmt, i64(0), self.exprs.value(stmt.extent))
+            case ir.If():
+                self.conditional(stmt, self.exprs.known(stmt.condition))
+            case ir.Let(var, value, body):
+                self.with_variable(var, self.exprs.known(value), body)
+            case _:
+                raise InternalError(
+                    f"{type(stmt).__name__} cannot run on {self.text.module.target}"
+                )
+
+    def with_variable(self, var: Expr, value: Value | int, body: ir.Block) -> None:
+        variables = self.exprs.variables
+        outer = variables.get(var)
+        variables[var] = value
+        self.block(body)
+        if outer is None:
+            del variables[var]
+        else:
+            variables[var] = outer
+
+    def serial(self, stmt: ir.For, begin: Value, end: Value) -> None:
+        with self.text.counted(begin, end, written_in(stmt.body)) as loop:
+            self.exits.append({"break": loop.after, "continue": loop.latch})
+            self.with_variable(stmt.var, loop.counter, stmt.body)
+            self.exits.pop()
+
+    def conditional(self, stmt: ir.If, condition: Value | int) -> None:
+        if isinstance(condition, int):
+            self.block(stmt.body if condition else stmt.otherwise)
+        else:
+            then, otherwise = (partial(self.block, side) for side in (stmt.body, stmt.otherwise))
+            self.text.either(condition, then, otherwise)
+
+
+class _Statements(StatementEmitter):
+    def __init__(self, text: ScopedText, context: Value, function: ir.Function) -> None:
+        super().__init__(text, Expressions(text, context))
+        self.context, self.function = context, function
+        self.workspace = NULL  # the shared part, or in a parallel task the thread's own
+        self.flat_depth = 0  # how many unrolled and vector loops are open
+
+    def statement(self, stmt: ir.Stmt) -> None:
         text, exprs = self.text, self.exprs
         match stmt:
             case ir.Store():
                 self.store(stmt)
-            case ir.For(kind=LoopKind.SERIAL):
-                self.serial(stmt, i64(0), exprs.value(stmt.extent))
             case ir.For(kind=LoopKind.UNROLLED):
                 with self.straight_line():
                     self.unrolled(stmt)
             case ir.For(kind=LoopKind.VECTOR):
                 with self.straight_line():
                     self.vector(stmt)
-            case ir.For():
+            case ir.For(kind=LoopKind.PARALLEL):
                 self.parallel(stmt)
-            case ir.If():
-                self.conditional(stmt)
             case ir.While():
                 self.repeat(stmt)
-            case ir.Let(var, value, body):
-                self.with_variable(var, exprs.known(value), body)
             case ir.Allocate():
                 self.allocate(stmt)
             case ir.Prefetch(buffer, (offset,), ahead):
@@ -94,6 +133,8 @@ class _Statements:
             case ir.Jump(jump):
                 text.jump(self.exits[-1][jump])
                 text.may_leave()
+            case _:
+                super().statement(stmt)
 
     def store(self, stmt: ir.Store) -> None:
         before, counts = self.text.size, self.text.module.flat_code
@@ -112,22 +153,6 @@ class _Statements:
         self.flat_depth -= 1
         if not self.flat_depth:
             self.exprs.watcher.report()
-
-    def with_variable(self, var: Expr, value: Value | int, body: ir.Block) -> None:
-        variables = self.exprs.variables
-        outer = variables.get(var)
-        variables[var] = value
-        self.block(body)
-        if outer is None:
-            del variables[var]
-        else:
-            variables[var] = outer
-
-    def serial(self, stmt: ir.For, begin: Value, end: Value) -> None:
-        with self.text.counted(begin, end, written_in(stmt.body)) as loop:
-            self.exits.append({"break": loop.after, "continue": loop.latch})
-            self.with_variable(stmt.var, loop.counter, stmt.body)
-            self.exits.pop()
 
     def unrolled(self, stmt: ir.For) -> None:
         extent = self.exprs.known(stmt.extent)
@@ -158,18 +183,13 @@ class _Statements:
         exprs.variables.pop(stmt.var, None)
         exprs.lane, exprs.lanes = None, 1
 
-    def conditional(self, stmt: ir.If) -> None:
-        text, exprs = self.text, self.exprs
-        condition = exprs.known(stmt.condition)
-        if isinstance(condition, int):
-            self.block(stmt.body if condition else stmt.otherwise)
-        elif condition.type != "i1":
-            with exprs.under(exprs.memory.restrict(exprs.predicate, condition)):
-                self.block(stmt.body)
-        else:
-            text.either(
-                condition, lambda: self.block(stmt.body), lambda: self.block(stmt.otherwise)
-            )
+    def conditional(self, stmt: ir.If, condition: Value | int) -> None:
+        """A condition that differs between the lanes of a vector masks the body."""
+        if isinstance(condition, int) or condition.type == "i1":
+            super().conditional(stmt, condition)
+            return
+        with self.exprs.under(self.exprs.memory.restrict(self.exprs.predicate, condition)):
+            self.block(stmt.body)
 
     def repeat(self, stmt: ir.While) -> None:
         text = self.text

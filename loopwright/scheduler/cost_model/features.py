@@ -11,11 +11,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from loopwright.cuda import features as gpu_features
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.loops import LoopKind
 from loopwright.loop_state.resolved import Access, NestLoop, NestStage, Tile, resolve
-from loopwright.target import CudaTarget, Target
+from loopwright.target import Target
 
 #: Stored with a trained model. Raise it whenever a feature changes its meaning or its place.
 VERSION = 2
@@ -29,9 +28,6 @@ WIDTH = _TOTALS + _DESCRIBED_STAGES * _PER_STAGE
 def extract(
     schedule: Schedule, sizes: Mapping[str, int], target: Target, threads: int
 ) -> np.ndarray:
-    if isinstance(target, CudaTarget):
-        row = gpu_features.describe(schedule, sizes, target)
-        return np.array(row + [0.0] * (WIDTH - len(row)), np.float32)
     nest = resolve(schedule, sizes)
     stages = [_Stage(s, nest, target, threads) for s in nest.values() if not s.precomputed]
     stages.sort(key=lambda stage: -stage.cycles)

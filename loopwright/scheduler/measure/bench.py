@@ -11,7 +11,6 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from loopwright import lowering
 from loopwright.compute_dag.expr.dtypes import FLOATS, ITEM_BYTES
 from loopwright.errors import InternalError, ResourceError, ShapeError
 from loopwright.loop_state import Schedule
@@ -31,6 +30,7 @@ from loopwright.scheduler.measure.inputs import (
 from loopwright.scheduler.measure.reference import Reference
 from loopwright.scheduler.measure.timing import Timed, TimingLimits, Timings, interleave
 from loopwright.scheduler.measure.weights import ColdCall, WeightRing
+from loopwright.target.backend import backend_of
 
 _KEPT_BYTES = 256 << 20  # of benches that are not in use
 _COLD_BYTES = 16 << 10  # a smaller constant is fetched in no time, wherever it is
@@ -54,6 +54,8 @@ def time_interleaved(problem: Problem, binaries: Sequence[Binary], limits: Timin
 
 
 class Bench:
+    """The inputs and reference results of one problem, on which binaries are checked and timed."""
+
     def __init__(self, problem: Problem) -> None:
         self._problem, self._dag = problem, decode_dag(problem.dag_json)
         self._sizes = {d.name: n for d, n in zip(self._dag.dims, problem.sizes, strict=True)}
@@ -144,7 +146,8 @@ class Bench:
     def _prepared(self, binary: Binary) -> list[np.ndarray]:
         if not binary.packing:
             return []
-        lowered = lowering.lower(Schedule.from_json(self._dag, binary.schedule_json), binary.target)
+        schedule = Schedule.from_json(self._dag, binary.schedule_json)
+        lowered = backend_of(binary.target).lower(schedule)
         pairs = zip(self._dag.inputs, self._inputs, strict=True)
         return prepare_constants(lowered, [held.array for t, held in pairs if t.constant])
 
@@ -200,13 +203,10 @@ _benches: OrderedDict[Problem, Bench] = OrderedDict()
 
 def _bench(problem: Problem, sample: Binary) -> Bench:
     """A worker serves one target, so a problem's bench suits all its binaries."""
-    kind: type[Bench] = Bench
-    if not isinstance(sample.main, NativeFunction):
-        from loopwright.cuda.timing import GpuBench as kind
     bench = _benches.pop(problem, None)
     while sum(other.nbytes for other in _benches.values()) > _KEPT_BYTES:
         _benches.popitem(last=False)
-    _benches[problem] = bench or kind(problem)
+    _benches[problem] = bench or backend_of(sample.target).bench_class()(problem)
     return _benches[problem]
 
 

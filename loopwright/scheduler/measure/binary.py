@@ -5,21 +5,18 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass, field
 
-from loopwright import lowering
 from loopwright.compute_dag.evaluate import size_of
-from loopwright.cuda.lowering.abi import GpuFunction
 from loopwright.loop_state import Schedule
-from loopwright.lowering.native import NativeFunction, compile_function
 from loopwright.records.record import decode_dag
 from loopwright.target import Target, host_target
-from loopwright.target.cuda import CudaTarget
+from loopwright.target.backend import CompiledFunction, backend_of
 
 Packing = tuple[tuple[str, tuple[int, ...]], ...]  # the dtype and shape of each prepared constant
 
 
 @dataclass(frozen=True, slots=True)
 class Binary:
-    main: NativeFunction | GpuFunction = field(compare=False)
+    main: CompiledFunction = field(compare=False)
     packing: Packing
     unused: frozenset[int]
     schedule_json: str = field(compare=False)
@@ -29,20 +26,9 @@ class Binary:
 
 def build(dag_json: str, schedule_json: str, target: Target) -> Binary:
     """The code that prepares the constants is left out: only a correctness check needs it."""
-    lowered = lowering.lower(Schedule.from_json(decode_dag(dag_json), schedule_json), target)
-    main, code = _compile(lowered, target)
+    backend = backend_of(target)
+    lowered = backend.lower(Schedule.from_json(decode_dag(dag_json), schedule_json))
+    main = backend.compile(lowered.main)
     packing = tuple((b.dtype, tuple(size_of(e, {}) for e in b.shape)) for b in lowered.prepared)
-    digest = hashlib.sha256(code + repr(packing).encode()).digest()[:16]
+    digest = hashlib.sha256(main.code + repr(packing).encode()).digest()[:16]
     return Binary(main, packing, lowered.unused, schedule_json, digest, target)
-
-
-def _compile(
-    lowered: lowering.Lowered, target: Target
-) -> tuple[NativeFunction | GpuFunction, bytes]:
-    if isinstance(target, CudaTarget):
-        from loopwright.cuda.lowering import ptx
-
-        function = ptx.compile_gpu(lowered.main, target)
-        return function, (function.ptx + repr(function.launches)).encode()
-    native = compile_function(lowered.main, target)
-    return native, native.code

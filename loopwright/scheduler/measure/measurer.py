@@ -27,7 +27,8 @@ from loopwright.system.processes import (
     compiler_process,
     first_done,
 )
-from loopwright.target import CudaTarget, Target, default_threads
+from loopwright.target import Target, default_threads
+from loopwright.target.backend import backend_of
 
 if TYPE_CHECKING:
     from loopwright.loop_state import Schedule
@@ -152,7 +153,7 @@ class Measurer:
             if worker.is_busy:
                 worker.close()
         # A wrong kernel may have written anywhere, and many errors spoil a GPU's context for good.
-        on_gpu = worker is self._timer and isinstance(self._target, CudaTarget)
+        on_gpu = worker is self._timer and not backend_of(self._target).is_host
         if isinstance(result, Failure) and (result.kind == "bug" or on_gpu):
             worker.close()
         return result

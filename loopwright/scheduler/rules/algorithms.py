@@ -20,7 +20,11 @@ def choose_algorithms(context: RuleContext) -> None:
         definition = context.definition(name)
         if definition.reduction is None or not context.is_free(name) or context.stage(name).layout:
             continue
-        if context.allows_winograd and name not in context.constants() and _winograd(context, name):
+        if (
+            context.options.winograd
+            and name not in context.constants()
+            and _winograd(context, name)
+        ):
             continue
         if narrow_operands(definition) is not None:
             _dot_product(context, name)

@@ -20,6 +20,7 @@ from loopwright.loop_state import Schedule
 from loopwright.loop_state.algorithms.dot_product import DOTS
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.stage import Stage
+from loopwright.options import Options
 from loopwright.scheduler.rules.decisions import Decide, Decider
 from loopwright.target import Target
 
@@ -37,7 +38,7 @@ class RuleContext:
     target: Target
     threads: int
     sizes: Mapping[str, int]
-    allows_winograd: bool
+    options: Options
     decider: Decider
     memo: dict[Any, Any]  # shared by all the contexts of a space
     chained: set[str] = field(default_factory=set)  # stages that run a few rows at a time

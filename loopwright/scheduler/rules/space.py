@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from loopwright.compute_dag import ComputeDAG
-from loopwright.cuda.rules import GPU_RULES
 from loopwright.errors import InputError, ScheduleError
 from loopwright.loop_state import Schedule
-from loopwright.scheduler.rules import RULES
+from loopwright.options import DEFAULT_OPTIONS, Options
 from loopwright.scheduler.rules.context import RuleContext
 from loopwright.scheduler.rules.decisions import Decider, Decision, Value
 from loopwright.scheduler.rules.winograd_safety import may_use_winograd
-from loopwright.target import CudaTarget, Target
+from loopwright.target import Target
+from loopwright.target.backend import backend_of
 
 __all__ = ["Candidate", "Decision", "Space", "Value", "register_rule"]
 
@@ -72,10 +72,10 @@ class Space:
         target: Target,
         threads: int,
         sizes: Mapping[str, int],
-        winograd: bool = True,
+        options: Options = DEFAULT_OPTIONS,
     ) -> None:
         self.dag, self.target, self.threads = dag, target, threads
-        self.winograd = winograd and may_use_winograd(dag)
+        self.options = options.for_kernel(winograd_safe=options.winograd and may_use_winograd(dag))
         self.sizes = dict(sizes)
         self._memo: dict[Any, Any] = {}
 
@@ -87,13 +87,13 @@ class Space:
             self.target,
             self.threads,
             self.sizes,
-            self.winograd,
+            self.options,
             decider,
             self._memo,
         )
         for name, user_rule in _user_rules.items():
             _offer(context, name, user_rule)
-        for rule in GPU_RULES if isinstance(self.target, CudaTarget) else RULES:
+        for rule in backend_of(self.target).sketch_rules():
             rule(context)
         origin = {name: decision.value for name, decision in decider.made.items()}
         return Candidate(context.schedule._with_origin(origin), decider.made)

@@ -15,6 +15,7 @@ import numpy as np
 from loopwright import __version__
 from loopwright.errors import ScheduleError
 from loopwright.loop_state import Schedule
+from loopwright.options import DEFAULT_OPTIONS, Options
 from loopwright.records import Record, Status, ranked
 from loopwright.records.ranking import refuted
 from loopwright.records.record import MAX_DRIFT
@@ -27,6 +28,7 @@ from loopwright.scheduler.measure.measurer import Failure, dag_json, unhurried_s
 from loopwright.scheduler.rules.space import Space, Value
 from loopwright.scheduler.task import KernelResult, Task
 from loopwright.target import Target
+from loopwright.target.backend import backend_of
 
 ELITE = 24  # trials kept whole for each size; the others leave a hash and a row of features
 _REPLAYED = 96  # of the history, for the elite and the cost model
@@ -38,7 +40,7 @@ _CREDIBLE = 0.5, 1000.0  # the range of a recorded time, as a multiple of the be
 class Setting:
     target: Target
     threads: int
-    winograd: bool = True
+    options: Options = DEFAULT_OPTIONS
 
 
 @dataclass(eq=False, slots=True)
@@ -83,9 +85,7 @@ class SizeState:
     @cached_property
     def space(self) -> Space:
         setting = self._setting
-        return Space(
-            self._dag, setting.target, setting.threads, self.dims, winograd=setting.winograd
-        )
+        return Space(self._dag, setting.target, setting.threads, self.dims, setting.options)
 
     @cached_property
     def default(self) -> Schedule:
@@ -146,7 +146,7 @@ class SizeState:
         return self._extract(self.default)
 
     def _extract(self, schedule: Schedule) -> np.ndarray:
-        return features.extract(schedule, self.dims, self._setting.target, self._setting.threads)
+        return backend_of(self._setting.target).features(schedule, self.dims, self._setting.threads)
 
     def record(
         self, schedule: Schedule, cost: float, status: Status, error: str | None = None
@@ -165,7 +165,7 @@ class SizeState:
 
 class TaskState:
     def __init__(self, task: Task, setting: Setting, model: CostModel) -> None:
-        setting = replace(setting, winograd=setting.winograd and task.winograd)
+        setting = replace(setting, options=setting.options.for_kernel(winograd_safe=task.winograd))
         self.task, self.setting, self._model = task, setting, model
         self.size_states = [SizeState(task, place, setting) for place in range(len(task.points))]
         self.elite: list[Trial] = []
@@ -279,7 +279,7 @@ class TaskState:
                 trial.costs[size.place] = record.cost
 
     def usable(self, record: Record) -> Schedule | None:
-        found = first_usable(self.task.dag, [record], winograd=self.setting.winograd)
+        found = first_usable(self.task.dag, [record], self.setting.options)
         return None if found is None else found[1]
 
     def claims_for(self, size: SizeState, schedule: Schedule) -> list[Record]:

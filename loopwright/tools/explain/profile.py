@@ -15,11 +15,11 @@ from loopwright.errors import InputError
 from loopwright.loop_state import Schedule
 from loopwright.lowering.native import NativeFunction
 from loopwright.records import Records, open_records
-from loopwright.runtime.library import why_unrunnable, why_untimeable
-from loopwright.scheduler.dispatch import ScheduleChooser
+from loopwright.scheduler.dispatch import Dispatcher
 from loopwright.scheduler.sizes import Dims, expand_dims
 from loopwright.system.timing_lock import machine_lock
-from loopwright.target import CudaTarget, Target, resolve_target, resolve_threads
+from loopwright.target import Target, resolve_target, resolve_threads
+from loopwright.target.backend import backend_of
 from loopwright.tools.explain.report import Code, Explanation, KernelReport
 from loopwright.tools.roofline import Roofline, Work, measure_roofline, work_of
 from loopwright.tools.samples import blaming, samples_for
@@ -39,7 +39,7 @@ def explain_model(
     if isinstance(model, SpecializingModel) and inputs is not None:
         model.run(inputs)  # it has no code until then
     seconds = roofline = None
-    if why_unrunnable(model.target):
+    if backend_of(model.target).why_unrunnable():
         kernels = [_report(entry, None, {}, model.program) for entry in model.kernels]
     else:
         with machine_lock(), blaming(sample):
@@ -102,10 +102,10 @@ def explain_dag(
         if not dims and (best := store.best(dag.workload_key, machine.name, count)):
             dims = best.dims_for(dag)
         sizes = _only(expand_dims(dims, [dim.name for dim in dag.dims]))
-        choice = ScheduleChooser(store, machine, count, sizes)(dag)
+        choice = Dispatcher(store, machine, count, sizes).choose(dag)
     schedule = _variant_at([(v.when, v.schedule) for v in choice.variants], sizes)
     seconds = roofline = None
-    if not why_untimeable(machine):
+    if not backend_of(machine).why_untimeable():
         (timing,) = measure(dag, [schedule], dims=sizes, target=machine, threads=count)
         seconds = timing.seconds
         with machine_lock():
@@ -119,7 +119,7 @@ def explain_dag(
 
 def _roofline(target: Target, threads: int) -> Roofline | None:
     """The limits that are measured are the CPU's, and say nothing about a GPU."""
-    return None if isinstance(target, CudaTarget) else measure_roofline(threads)
+    return measure_roofline(threads) if backend_of(target).is_host else None
 
 
 def _variant_at(variants: Sequence[tuple[Extent, T]], sizes: Mapping[str, int]) -> T:

@@ -9,6 +9,7 @@ from loopwright.compute_dag import ComputeDAG
 from loopwright.loop_state import Schedule
 from loopwright.runtime.kernel import code_text
 from loopwright.target import Target
+from loopwright.target.backend import backend_of
 from loopwright.tools.roofline import Roofline, Work
 from loopwright.tools.units import duration, gigaflops, percent
 
@@ -47,7 +48,7 @@ class Code:
 
     @cached_property
     def _lowered(self) -> lowering.Lowered:
-        return lowering.lower(self.schedule, self.target)
+        return backend_of(self.target).lower(self.schedule)
 
 
 def _access_text(dag: ComputeDAG) -> str:

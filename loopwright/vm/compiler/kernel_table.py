@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.expr.rewrite import substitute_extent
 from loopwright.compute_dag.serialize import encode_expr
 from loopwright.graph import ir
-from loopwright.loop_state.choice import Chooser
+from loopwright.loop_state.choice import Choice
 from loopwright.lowering import ir as loop_ir
 from loopwright.lowering.native import NativeFunction, compile_function, llvm_text
 from loopwright.runtime.function import LoadedFunction
@@ -31,7 +31,8 @@ from loopwright.vm.compiler.kernel_code import (
 from loopwright.vm.compiler.object_cache import ObjectCache
 from loopwright.vm.program import KernelEntry
 
-Builder = Callable[[Sequence[Job]], Sequence[Built]]
+#: The schedules of each kernel, by its workload key and the target that it runs on.
+Choices = Mapping[tuple[str, Target], Choice]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +46,11 @@ class Compiled:
 
 
 class KernelTable:
-    def __init__(self, target: Target, threads: int, choose: Chooser, cache: ObjectCache) -> None:
-        self.target, self.threads, self.choose, self.cache = target, threads, choose, cache
+    """Collects the kernels and constants that a program's bytecode calls for."""
+
+    def __init__(self, target: Target, threads: int, choices: Choices, cache: ObjectCache) -> None:
+        """`threads` is for packing constants now; the code runs on any number."""
+        self.target, self.threads, self.choices, self.cache = target, threads, choices, cache
         self.entries: list[KernelEntry] = []
         self.constants: list[np.ndarray] = []
         self._compiled: dict[Any, Compiled] = {}
@@ -55,15 +59,18 @@ class KernelTable:
         self._jobs: dict[tuple[str, int], Job] = {}
         self._built: dict[str, Built] = {}
 
-    def build_ahead(self, calls: Iterable[tuple[ir.Kernel, int]], build: Builder) -> None:
-        """Hands `build` all of these kernels, each with its device, that the cache lacks."""
+    def uncached_jobs(self, calls: Iterable[tuple[ir.Kernel, int]]) -> list[Job]:
+        """The builds that these kernels, each with its device, need and the cache lacks."""
         missing = []
         for job in dict.fromkeys(self._job(kernel.dag, device) for kernel, device in calls):
             if found := self.cache.get(job.key):
                 self._built[job.key] = found
             else:
                 missing.append(job)
-        for job, built in zip(missing, build(missing), strict=True):
+        return missing
+
+    def add_built(self, jobs: Sequence[Job], results: Sequence[Built]) -> None:
+        for job, built in zip(jobs, results, strict=True):
             self._built[job.key] = built
             self.cache.put(job.key, *built)
 
@@ -99,7 +106,7 @@ class KernelTable:
 
     def _job(self, dag: ComputeDAG, device: int) -> Job:
         if (identity := (dag.workload_key, device)) not in self._jobs:
-            choice = self.choose(dag)
+            choice = self.choices[dag.workload_key, self.target]
             notes = notes_of(dag, choice)
             # The workload key fixes the order of the size arguments; error messages show the names.
             key = self._key(device, dag.workload_key, notes)

@@ -22,6 +22,7 @@ import llvmlite
 import platformdirs
 
 from loopwright import _IMPORTED, __version__
+from loopwright.system import dump
 
 FORMAT = 1
 MAX_BYTES = 256 << 20
@@ -40,13 +41,13 @@ class ObjectCache:
         self._grew = False
 
     @staticmethod
-    def from_environment(shelf: str = "objects", max_bytes: int = MAX_BYTES) -> ObjectCache:
+    def from_environment(subfolder: str = "objects", max_bytes: int = MAX_BYTES) -> ObjectCache:
         """LOOPWRIGHT_CACHE names the folder, or is "off"; the default is the user's cache."""
         setting = os.environ.get("LOOPWRIGHT_CACHE", "").strip()
-        if setting == "off" or _was_replaced():
+        if setting == "off" or dump.enabled() or _was_replaced():
             return ObjectCache(None)
         home = Path(setting or platformdirs.user_cache_dir("loopwright"))
-        return ObjectCache(home / shelf, max_bytes)
+        return ObjectCache(home / subfolder, max_bytes)
 
     def key(self, *parts: Any) -> str:
         return hashlib.sha256(json.dumps([compiler_digest(), *parts]).encode()).hexdigest()[:32]

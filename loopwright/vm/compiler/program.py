@@ -1,60 +1,48 @@
-"""From a prepared graph to a program: placement, lifting, the memory plan, then bytecode."""
+"""From a prepared graph to a program: lambda lifting, the memory plan, then bytecode."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from loopwright.compute_dag import Extent
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.graph import ir
+from loopwright.graph.estimates import Estimates
 from loopwright.graph.ir.pytree import leaves
 from loopwright.graph.ir.traversal import captures, nodes_in
 from loopwright.graph.ir.types import DataType, TensorType, TupleType, Type
-from loopwright.graph.memory.placement import place
-from loopwright.loop_state.choice import Chooser
+from loopwright.graph.memory.placement import Placement
+from loopwright.system import dump
 from loopwright.target import Target
+from loopwright.target.backend import backend_of
 from loopwright.vm import program
 from loopwright.vm.bytecode import HOST
 from loopwright.vm.compiler.functions import FunctionCompiler
-from loopwright.vm.compiler.kernel_table import Builder, KernelTable
-from loopwright.vm.compiler.object_cache import ObjectCache
+from loopwright.vm.compiler.kernel_table import KernelTable
 from loopwright.vm.compiler.values import Unit
 from loopwright.vm.program import Port, Program, Spec
-
-if TYPE_CHECKING:
-    from loopwright.cuda.vm.compiling import GpuPlan
 
 
 def compile_program(
     module: ir.Module,
     target: Target,
-    choose: Chooser,
-    typical: Callable[[Extent], int],
-    threads: int = 1,
-    cache: ObjectCache | None = None,
-    gpu: GpuPlan | None = None,
-    build: Builder | None = None,
+    where: Placement,
+    table: KernelTable,
+    estimates: Sequence[Estimates],
 ) -> Program:
-    """`module` comes from `graph.pipeline.prepare`; `typical` estimates its sizes.
-
-    `threads` is for packing constants now; the code runs on any number. A CUDA target comes with
-    `gpu`, and `choose` is then only for the kernels on the GPU. `build` makes the code of many
-    kernels at once; without it, each is made when the bytecode first calls it.
-    """
+    """`module` comes from `graph.pipeline.prepare`. Memory is planned for the largest estimate."""
     inputs, outputs, datatypes = signature_of(module)
-    cache = cache or ObjectCache(None)
-    table = (
-        gpu.table(choose, threads, cache) if gpu else KernelTable(target, threads, choose, cache)
-    )
-    where = gpu.where if gpu else place(module)
-    unit = Unit(table, where, captures(module), typical, has_gpu=gpu is not None)
-    if build and not gpu:
-        table.build_ahead(_kernel_calls(unit), build)
+    gpu = not backend_of(target).is_host
+
+    def typical(extent: Extent) -> int:
+        return max(estimate(extent) for estimate in estimates)
+
+    unit = Unit(table, where, captures(module), typical, has_gpu=gpu)
     functions = [FunctionCompiler(unit, function).run() for function in unit.functions]
     states = tuple(_state(state, unit) for state in unit.states)
     table.cache.prune()
-    return Program(
+    compiled = Program(
         target,
         inputs,
         outputs,
@@ -67,6 +55,8 @@ def compile_program(
         tuple(map(where.of, module.inputs)) if gpu else (),
         table.target if gpu and any(entry.device == HOST for entry in table.entries) else None,
     )
+    dump.write("bytecode", str(target), compiled.__str__)
+    return compiled
 
 
 def _state(state: ir.State, unit: Unit) -> program.State:
@@ -74,11 +64,12 @@ def _state(state: ir.State, unit: Unit) -> program.State:
     return program.State(state.name, state.type.dtype, initial, device)
 
 
-def _kernel_calls(unit: Unit) -> Iterator[tuple[ir.Kernel, int]]:
-    for function in unit.functions:
+def kernel_calls(module: ir.Module, where: Placement) -> Iterator[tuple[ir.Kernel, int]]:
+    """Each call of a kernel, with the device that it runs on."""
+    for function in captures(module):
         for node in nodes_in(function.body):
             if isinstance(node, ir.KernelCall):
-                yield node.kernel, next(iter(leaves(unit.where.of(node))))
+                yield node.kernel, where.calls.get(node, next(iter(leaves(where.of(node)))))
 
 
 def signature_of(module: ir.Module) -> tuple[tuple[Port, ...], tuple[Port, ...], dict[str, Any]]:

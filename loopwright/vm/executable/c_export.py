@@ -17,11 +17,11 @@ import numpy as np
 
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.lowering import abi
-from loopwright.lowering.llvm import backend
+from loopwright.lowering.llvm import codegen
 from loopwright.lowering.llvm.text import ModuleText
 from loopwright.runtime import pool
 from loopwright.system.files import as_path, replacing, write_for_mapping
-from loopwright.target.cuda import CudaTarget
+from loopwright.target.backend import backend_of
 from loopwright.target.host import MAX_THREADS
 from loopwright.vm.executable.file import Sections
 from loopwright.vm.model import Model
@@ -50,7 +50,7 @@ def export_c(model: Model, path: str | os.PathLike[str]) -> list[Path]:
         digest.update(chunk)
     stamp = digest.hexdigest()  # it opens the weights, and the header accepts no others
     contents: dict[str, Iterable[Any]] = {
-        ".o": [backend.object_code(_linked_text(program, name), program.target)],
+        ".o": [codegen.object_code(_linked_text(program, name), program.target)],
         ".h": [_header(program, name, offsets, sections, stamp).encode()],
         ".weights": [stamp.encode(), *sections.chunks],
     }
@@ -65,7 +65,7 @@ def _require_exportable(model: Model, stem: Path) -> None:
     program = model.program
     if not stem.name:
         raise InputError(f"the C export needs a name for its files, not {str(stem)!r}")
-    if isinstance(program.target, CudaTarget):
+    if not backend_of(program.target).is_host:
         raise UnsupportedError(f"the C export is for CPU targets, not {program.target}")
     if len(model.targets) > 1:
         raise UnsupportedError("an object file holds code for one target; export each by itself")
@@ -85,7 +85,7 @@ def _linked_text(program: Program, name: str) -> str:
     texts = [support_text(program.target), threads.render()]
     kernels = {kernel.native.symbol: kernel.llvm for kernel in program.kernels}
     texts += [make() for make in kernels.values() if make]
-    backend.initialize()
+    codegen.initialize()
     with (
         llvm.create_context() as context,
         llvm.parse_assembly(program_text(program), context) as module,

@@ -11,17 +11,15 @@ import dataclasses
 import math
 import typing
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from loopwright.compute_dag import Const, Dim, Expr, Op, Sum, Var
 from loopwright.compute_dag.expr.dtypes import FLOATS, as_dtype
-from loopwright.cuda.lowering.abi import GpuFunction, Launch
 from loopwright.errors import InternalError
-from loopwright.lowering.native import NativeFunction
-from loopwright.target import Target
-from loopwright.target.cuda import CudaTarget
+from loopwright.target.backend import BACKENDS, backend_class
 from loopwright.vm import bytecode as bc
 from loopwright.vm import program as pg
 
@@ -32,13 +30,15 @@ _CLASSES: dict[str, Any] = {
         *typing.get_args(bc.Place),
         *typing.get_args(pg.Spec),
         *(bc.Function, pg.Constructor, pg.Port, pg.State, pg.KernelEntry, pg.Program),
-        *(NativeFunction, Target, GpuFunction, Launch, CudaTarget),
     )
 }
-_FIELDS = {
-    kind: [field.name for field in dataclasses.fields(kind) if field.name != "llvm"]
-    for kind in _CLASSES.values()
-}
+
+
+@cache
+def _class_named(name: str) -> Any:
+    """A backend's classes are looked at last, so that a file for a CPU imports no GPU code."""
+    stored = (kind for backend in BACKENDS for kind in backend_class(backend).stored_classes)
+    return _CLASSES.get(name) or next((kind for kind in stored if kind.__name__ == name), None)
 
 
 def encode(value: Any, store: Callable[[np.ndarray], int]) -> dict[str, Any]:
@@ -49,8 +49,6 @@ def encode(value: Any, store: Callable[[np.ndarray], int]) -> dict[str, Any]:
     def visit(item: Any) -> Any:
         if item is None or isinstance(item, bool | int | str):
             return item
-        if type(item) in _FIELDS:
-            return {type(item).__name__: [visit(getattr(item, n)) for n in _FIELDS[type(item)]]}
         if isinstance(item, tuple | list):
             return [visit(element) for element in item]
         if isinstance(item, Expr):
@@ -68,6 +66,9 @@ def encode(value: Any, store: Callable[[np.ndarray], int]) -> dict[str, Any]:
             return {"array": [offset, item.dtype.name, list(item.shape)]}
         if isinstance(item, np.integer):
             return int(item)
+        if _class_named(type(item).__name__) is type(item):
+            names = [field.name for field in dataclasses.fields(item) if field.name != "llvm"]
+            return {type(item).__name__: [visit(getattr(item, name)) for name in names]}
         raise InternalError(f"a program holds a {type(item).__name__}, which cannot be stored")
 
     return {"value": visit(value), "expressions": nodes}
@@ -95,7 +96,7 @@ def decode(data: Mapping[str, Any], memory: np.ndarray) -> Any:
             offset, dtype, shape = body
             end = offset + math.prod(shape) * np.dtype(as_dtype(dtype)).itemsize
             return memory[offset:end].view(dtype).reshape(shape)
-        return _CLASSES[kind](*visit(body))
+        return _class_named(kind)(*visit(body))
 
     return visit(data["value"])
 

@@ -17,7 +17,7 @@ from loopwright.errors import InputError, ResourceError, UnsupportedError
 from loopwright.lowering.abi import ALIGNMENT
 from loopwright.runtime import buffers
 from loopwright.system.files import as_path
-from loopwright.target.cuda import CudaTarget
+from loopwright.target.backend import backend_of
 from loopwright.vm.executable import encoding
 from loopwright.vm.program import Program
 
@@ -34,7 +34,8 @@ class Executable:
 
     def __init__(self, program: Program, host_code: Sequence[bytes] | None = None) -> None:
         self.program = program
-        self._host_code = () if isinstance(program.target, CudaTarget) else host_code  # interpreted
+        # A program for a GPU is interpreted, so its bytecode is not translated.
+        self._host_code = host_code if backend_of(program.target).is_host else ()
 
     @property
     def host_code(self) -> Sequence[bytes]:

@@ -9,7 +9,7 @@ from loopwright.compute_dag import Extent, Var
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES, SIGNED
 from loopwright.errors import InternalError
 from loopwright.lowering import abi
-from loopwright.lowering.llvm import backend
+from loopwright.lowering.llvm import codegen
 from loopwright.lowering.llvm.text import ModuleText
 from loopwright.runtime.ir_builder import Code, Operand, Word
 from loopwright.target import Target
@@ -26,13 +26,13 @@ _PIECE_LENGTH = 48
 
 def host_code(program: Program) -> tuple[bytes, ...]:
     """The objects that, with those of the kernels, define `layout.ENTRY_POINTS`."""
-    code = backend.object_code(program_text(program), program.target, optimize=False)
+    code = codegen.object_code(program_text(program), program.target, optimize=False)
     return _support_code(program.target), code
 
 
 @cache
 def _support_code(target: Target) -> bytes:
-    return backend.object_code(support_text(target), target)
+    return codegen.object_code(support_text(target), target)
 
 
 def support_text(target: Target) -> str:

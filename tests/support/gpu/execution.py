@@ -15,10 +15,10 @@ import pytest
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.cuda.lowering.ptx import compile_gpu
 from loopwright.errors import ScheduleError
-from loopwright.lowering import lower
 from loopwright.runtime.kernel import prepare_constants
 from loopwright.scheduler.rules.space import Space
 from loopwright.target import resolve_target
+from loopwright.target.backend import backend_of
 from tests.support.gpu.emulator import Emulator
 
 TARGET = resolve_target("cuda:sm_80")
@@ -30,7 +30,7 @@ needs_ptxas = pytest.mark.skipif(PTXAS is None, reason="ptxas is not installed")
 
 class GpuRunner:
     def __init__(self, schedule, executor=Emulator):
-        self.lowered = lower(schedule, TARGET)
+        self.lowered = backend_of(TARGET).lower(schedule)
         self.dag = getattr(schedule, "dag", None) or schedule.variants[0].schedule.dag
         self.execute = executor(self.lowered.main)
 
@@ -60,7 +60,7 @@ def sampled_schedule(dag, sizes, rng, **values):
 
 
 def compiled(schedule, target=TARGET):
-    return compile_gpu(lower(schedule, target).main, target)
+    return compile_gpu(backend_of(target).lower(schedule).main, target)
 
 
 def assemble(ptx, target=TARGET):

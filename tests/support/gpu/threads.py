@@ -13,7 +13,7 @@ import numpy as np
 from loopwright.cuda.lowering import abi
 from loopwright.cuda.lowering.program import Program
 from loopwright.cuda.lowering.ptx import gpu_llvm_text
-from loopwright.lowering.llvm import backend
+from loopwright.lowering.llvm import codegen
 from loopwright.runtime.buffers import Guarded
 from loopwright.runtime.library import Library
 from loopwright.target import host_target
@@ -79,7 +79,7 @@ class OnThreads:
             "misaligned",
             *(launch.entry for launch in self.function.launches),
         ]
-        self.library = Library([backend.object_code(text + _SHIMS, host_target())], symbols)
+        self.library = Library([codegen.object_code(text + _SHIMS, host_target())], symbols)
 
     def __call__(self, arrays, sizes):
         workspace = np.full(self.function.workspace_bytes(sizes), 0xFF, np.uint8)

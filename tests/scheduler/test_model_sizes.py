@@ -5,9 +5,9 @@ import pytest
 
 import loopwright as lw
 from loopwright import graph as g
-from loopwright.api.model_sizes import scenarios
 from loopwright.api.model_tasks import model_tasks
 from loopwright.graph import TensorType as T
+from loopwright.scheduler.model_sizes import scenarios
 from tests.support import networks
 
 DECODER = ["batch", "seq", "total", "past"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,9 +10,13 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from loopwright.errors import InternalError
+from loopwright.system import forking
 from loopwright.target import Target
 
-_lock = threading.Lock()  # a target machine compiles one module at a time
+_lock = forking.Lock()  # a target machine compiles one module at a time
+
+# llvmlite holds this lock during every call into LLVM, and has no public name for it.
+forking.wait_for(llvm.ffi.lib._lock._lock)
 
 
 def object_code(text: str, target: Target, optimize: bool = True) -> bytes:

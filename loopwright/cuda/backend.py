@@ -1,0 +1,100 @@
+"""The CUDA backend: the only way into this folder from the rest of the package.
+
+What only tuning or compiling needs is imported late, to keep `lw.load` light.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from loopwright import lowering
+from loopwright.compute_dag import ComputeDAG
+from loopwright.cuda.lowering import abi, math, ptx
+from loopwright.cuda.runtime import arrays, device
+from loopwright.cuda.runtime.kernel import GpuKernel
+from loopwright.cuda.vm.executor import GpuExecutor
+from loopwright.loop_state import Choice, Schedule
+from loopwright.lowering import ir
+from loopwright.target.backend import Backend
+from loopwright.target.cuda import CudaTarget
+from loopwright.vm.executable.file import Executable
+
+if TYPE_CHECKING:
+    from loopwright.graph.ir import Module
+    from loopwright.graph.memory.placement import Placement
+    from loopwright.scheduler.measure.bench import Bench
+    from loopwright.scheduler.rules.context import RuleContext
+    from loopwright.vm.compiler.kernel_table import KernelTable
+
+
+class CudaBackend(Backend):
+    is_host = False
+    stored_classes = (CudaTarget, abi.GpuFunction, abi.Launch)
+
+    def __init__(self, target: CudaTarget) -> None:
+        self.target = target
+
+    def sketch_rules(self) -> Sequence[Callable[[RuleContext], None]]:
+        from loopwright.cuda.rules import GPU_RULES
+
+        return GPU_RULES
+
+    def features(self, schedule: Schedule, sizes: Mapping[str, int], threads: int) -> np.ndarray:
+        from loopwright.cuda.features import describe
+        from loopwright.scheduler.cost_model.features import WIDTH
+
+        row = describe(schedule, sizes, self.target)
+        return np.array(row + [0.0] * (WIDTH - len(row)), np.float32)
+
+    def bench_class(self) -> type[Bench]:
+        from loopwright.cuda.timing import GpuBench
+
+        return GpuBench
+
+    def why_unsupported(self, dag: ComputeDAG) -> str | None:
+        return math.why_not_on_gpu(dag)
+
+    def lower(self, what: Schedule | Choice) -> lowering.Lowered:
+        from loopwright.cuda.lowering.stages import GpuNestBuilder
+
+        return lowering.lower(what, self.target, GpuNestBuilder)
+
+    def llvm_text(self, function: ir.Function) -> str:
+        return ptx.gpu_llvm_text(function, self.target)
+
+    def assembly(self, function: ir.Function) -> str:
+        return self.compile(function).ptx
+
+    def compile(self, function: ir.Function) -> abi.GpuFunction:
+        return ptx.compile_gpu(function, self.target)
+
+    def kernel_class(self) -> type[GpuKernel]:
+        return GpuKernel
+
+    def place(self, module: Module) -> Placement:
+        from loopwright.cuda.vm.compiling import place_and_report
+
+        return place_and_report(module, self.target)
+
+    def kernel_table_class(self) -> type[KernelTable]:
+        from loopwright.cuda.vm.compiling import GpuKernelTable
+
+        return GpuKernelTable
+
+    def why_unrunnable(self) -> str | None:
+        return device.why_unrunnable(self.target)
+
+    def why_untimeable(self) -> str | None:
+        return device.why_unfit(self.target)
+
+    def rank(self) -> tuple[int, ...]:
+        return (self.target.capability,)
+
+    def executor(self, code: Executable, threads: int, memory_limit: int | None) -> GpuExecutor:
+        return GpuExecutor(code.program, threads, memory_limit)
+
+    def as_operand(self, value: Any, dtype: str, what: str) -> Any:
+        return arrays.as_operand(value, dtype, what)

@@ -1,0 +1,53 @@
+"""The user's options for tuning and compiling, as one checked value that every layer passes on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from loopwright.errors import InputError, suggest
+
+# The options that change what a search may try. A tuning job carries them to its workers.
+SEARCH_OPTIONS = ("winograd",)
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """Each field is the argument of the same name in `lw.tune`, `lw.build` or `lw.compile`."""
+
+    winograd: bool = True
+    opt_level: int = 2
+    executor: str = "vm"
+    require: str | None = None
+    memory_limit: int | None = None
+
+    def __post_init__(self) -> None:
+        _require_one_of("executor", self.executor, ("vm", "debug"))
+        _require_one_of("require", self.require, (None, "tuned"))
+        _require_flag("winograd", self.winograd)
+
+    def for_kernel(self, *, winograd_safe: bool) -> Options:
+        """These options, less what the kernel's weights or its readers rule out."""
+        return self if winograd_safe else replace(self, winograd=False)
+
+    def to_job(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SEARCH_OPTIONS}
+
+    @staticmethod
+    def from_job(job: Mapping[str, Any]) -> Options:
+        return Options(**{name: job[name] for name in SEARCH_OPTIONS if name in job})
+
+
+def _require_flag(name: str, value: object) -> None:
+    """Refuses text where a switch is expected, since even "no" is true to Python."""
+    if type(value).__name__ not in ("bool", "bool_"):  # by name, to take NumPy's without its import
+        raise InputError(f"{name} must be True or False, not {value!r:.80}")
+
+
+def _require_one_of(name: str, value: object, allowed: tuple[str | None, ...]) -> None:
+    if not isinstance(value, str | None) or value not in allowed:
+        raise InputError(f"{name} cannot be {value!r}; {suggest(value, filter(None, allowed))}")
+
+
+DEFAULT_OPTIONS = Options()

@@ -20,7 +20,7 @@ import zoo
 
 import loopwright as lw
 from loopwright import graph as g
-from loopwright.api.tuning import tasks_of
+from loopwright.api.tuning import work_of
 from loopwright.cuda.timing import GpuBench
 from loopwright.scheduler.measure import binary
 from loopwright.scheduler.measure.bench import Problem
@@ -89,7 +89,7 @@ def theirs_by_events(torch, call):
 
 
 def ours_by_events(module, args):
-    (task,) = tasks_of(module, target="cuda")
+    (task,) = work_of(module).tasks
     schedule = lw.build(task.dag, target="cuda", records=records_of(args)).schedule
     code = binary.build(task.dag.to_json(), schedule.to_json(), resolve_target("cuda"))
     bench = GpuBench(Problem(task.dag.to_json(), (), 1))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 class CpuBackend(Backend):
     is_host = True
     stored_classes = (Target, native.NativeFunction)
+    kernel_class = Kernel
+    as_operand = staticmethod(as_array)
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -65,9 +67,6 @@ class CpuBackend(Backend):
     def compile(self, function: ir.Function) -> native.NativeFunction:
         return native.compile_function(function, self.target)
 
-    def kernel_class(self) -> type[Kernel]:
-        return Kernel
-
     def place(self, module: Module) -> Placement:
         from loopwright.graph.memory.placement import place
 
@@ -91,6 +90,3 @@ class CpuBackend(Backend):
 
     def executor(self, code: Executable, threads: int, memory_limit: int | None) -> NativeExecutor:
         return NativeExecutor(code.program, code.host_code, threads, memory_limit)
-
-    def as_operand(self, value: Any, dtype: str, what: str) -> Any:
-        return as_array(value, dtype, what)

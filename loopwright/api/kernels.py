@@ -50,7 +50,7 @@ def build(
     else:
         expand_dims(dims, [dim.name for dim in dag.dims])  # only to refuse a misspelt name
         choice = Choice((Variant(_fitted(schedule, dag)),), "given")
-    return backend_of(machine).kernel_class()(dag, choice, machine, count, constants)
+    return backend_of(machine).kernel_class(dag, choice, machine, count, constants)
 
 
 def _fitted(schedule: Schedule, dag: ComputeDAG) -> Schedule:

@@ -108,22 +108,22 @@ class ModelEntry:
         """`recompile` is called only if the C export asks for LLVM text, which is not stored."""
         if (found := self._cache.get(self._key)) is None:
             return None
-        facts, (header,) = found
+        stored, (header,) = found
         try:
-            if not self._is_current(**facts):
+            if not self._is_current(**stored):
                 return None
-            variants = executable.read(self._cache.file(self._name(facts)), header)
+            variants = executable.read(self._cache.file(self._name(stored)), header)
         except (OSError, RuntimeError, LoopwrightError):  # compiling names it, if it is the user's
             return None
         recompile = cache(recompile)
         variants = [Executable(_with_llvm(v.program, recompile), v.host_code) for v in variants]
-        return Hit(variants, Origin.of_file(self._path, self._digest, facts["reads"]))
+        return Hit(variants, Origin.of_file(self._path, self._digest, stored["reads"]))
 
     def put(self, variants: Sequence[Executable], dependencies: Dependencies) -> None:
         size = sum(array.nbytes for variant in variants for array in variant.program.constants)
         if not dependencies.complete or size > self._cache.max_bytes * 3 // 4:
             return
-        facts = {
+        stored = {
             "digest": self._digest,
             "reads": dependencies.reads,
             "queries": dependencies.queries,
@@ -134,14 +134,14 @@ class ModelEntry:
             if earlier := self._cache.get(self._key):
                 self._cache.file(self._name(earlier[0])).unlink(missing_ok=True)
             chunks = executable.encode(variants)
-            self._cache.write(self._name(facts), chunks)
+            self._cache.write(self._name(stored), chunks)
             # The header holds the checksum, and so tells this executable from any other.
-            self._cache.put(self._key, facts, chunks[:1])
+            self._cache.put(self._key, stored, chunks[:1])
             self._cache.prune()
 
-    def _name(self, facts: Any) -> str:
+    def _name(self, stored: Any) -> str:
         """The executable's file name hashes its dependencies, so no race can mismatch the two."""
-        return f"{self._cache.key(self._key, facts)}.lwx"
+        return f"{self._cache.key(self._key, stored)}.lwx"
 
     def _is_current(self, digest: str, reads: list[Any], queries: list[Any]) -> bool:
         if digest != self._digest:

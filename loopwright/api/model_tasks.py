@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from loopwright.api.compiling import count_calls, program_for, require_onnx, weight_bytes
 from loopwright.api.request import Request
+from loopwright.api.tasks import Work
+from loopwright.compute_dag import ComputeDAG, Expr
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.errors import InputError
 from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates, named_dims
@@ -27,20 +31,9 @@ Calls = dict[str, Counter[tuple[int, ...]]]  # of one run: by workload key, then
 _MAX_SIZES = 4
 
 
-@dataclass(frozen=True)
-class ModelTasks:
-    tasks: list[Task]
-    dims: list[dict[str, int]]  # the named sizes of each scenario
-    defaulted_dims: Mapping[str, int | list[int]]
-
-
-def model_tasks(
-    model: Any, dims: Dims = None, inputs: Any = None, threads: int | None = None
-) -> ModelTasks:
+def model_tasks(model: Any, dims: Dims = None, inputs: Any = None) -> Work:
     """`inputs` are the feeds of one run, or a list of them. The model is then run on them, so that
     sizes and numbers of calls that depend on data are seen too."""
-    if dims is not None and inputs is not None:
-        raise InputError("give either dims= or inputs=, not both")
     samples = None if inputs is None else _as_samples(inputs)
     if not isinstance(model, ir.Module):
         from loopwright.api.specializing import import_for
@@ -55,16 +48,29 @@ def model_tasks(
             {u.kernel.dag.workload_key: count_calls(u.calls, e) for u in uses} for e in estimates
         ]
     else:
-        combinations, runs = _observe(prepared, samples, resolve_threads(threads))
+        combinations, runs = _observe(prepared, samples)
         defaulted = {}
-    tasks, footprint, safe = [], weight_bytes(prepared), winograd_kernels(prepared)
+    tasks, safe = [], winograd_kernels(prepared)
     for use in uses:
         seen = [run.get(use.kernel.dag.workload_key, Counter()) for run in runs]
         found = [Use(i, *item) for i, calls in enumerate(seen) for item in _thinned(calls).items()]
         if found:
             dag, name = use.kernel.dag, use.kernel.name
-            tasks.append(Task(dag, name, tuple(found), footprint, dag.workload_key in safe))
-    return ModelTasks(tasks, combinations, defaulted)
+            tasks.append(Task(dag, name, tuple(found), 0, dag.workload_key in safe))
+    streamed = sum(_streamed_bytes(t.dag) * max(use.calls for use in t.uses) for t in tasks)
+    footprint = min(weight_bytes(prepared), streamed)
+    return Work([replace(task, footprint=footprint) for task in tasks], combinations, defaulted)
+
+
+def _streamed_bytes(dag: ComputeDAG) -> int:
+    """The bytes of the constants that one call reads whole. Lookup tables are left out."""
+    loads = [load for body in dag.bodies.values() for load in body.loads()]
+    tables = {load.source for load in loads if any(index.reads for index in load.args)}
+    return sum(
+        math.prod(e for e in tensor.shape if not isinstance(e, Expr)) * ITEM_BYTES[tensor.dtype]
+        for tensor in dag.inputs
+        if tensor.constant and tensor not in tables
+    )
 
 
 def _as_samples(inputs: Any) -> list[Mapping[str, Any]]:
@@ -75,9 +81,9 @@ def _as_samples(inputs: Any) -> list[Mapping[str, Any]]:
 
 
 def _observe(
-    prepared: ir.Module, samples: Sequence[Mapping[str, Any]], threads: int
+    prepared: ir.Module, samples: Sequence[Mapping[str, Any]]
 ) -> tuple[list[dict[str, int]], list[Calls]]:
-    host, names = host_target(), named_dims(prepared)
+    host, threads, names = host_target(), resolve_threads(None), named_dims(prepared)
     program = program_for(prepared, [{}], host, Request(False, (host,), threads))
     executor = DebugExecutor(program, threads)
     combinations, runs = [], []

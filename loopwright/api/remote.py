@@ -102,11 +102,12 @@ def _send(client: ServiceClient, what: object) -> tuple[dict[str, Any], list[str
 @contextlib.contextmanager
 def _as_upload(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Iterator[BinaryIO]:
     """The model's bytes, or a zip of them with the files that they refer to."""
-    from loopwright.frontend.onnx.source import folder_of, read_model
+    from loopwright.frontend.onnx.source import external_tensors, folder_of, read_model
     from loopwright.frontend.onnx.tensors import external_file
 
     model, folder = read_model(source), folder_of(source)
-    external = sorted(_external_files(model)) if folder else []
+    entries = [entry for tensor in external_tensors(model) for entry in tensor.external_data]
+    external = sorted({entry.value for entry in entries if entry.key == "location"})
     try:
         with tempfile.TemporaryFile() as file:
             if folder is None or not external:
@@ -123,21 +124,6 @@ def _as_upload(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Iter
             yield file
     except OSError as error:
         raise ResourceError(f"cannot pack the model for its upload: {error}") from error
-
-
-def _external_files(model: onnx.ModelProto) -> set[str]:
-    import onnx
-
-    found: set[str] = set()
-    pending: list[Any] = [model]
-    while pending:
-        if isinstance(message := pending.pop(), onnx.TensorProto):
-            found.update(entry.value for entry in message.external_data if entry.key == "location")
-            continue
-        for field, value in message.ListFields():
-            if field.message_type is not None:
-                pending += [value] if hasattr(value, "ListFields") else value
-    return found
 
 
 def _follow(client: ServiceClient, job_id: str) -> Iterator[Json]:

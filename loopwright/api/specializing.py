@@ -43,7 +43,7 @@ Feeds = Mapping[str, Any] | Sequence[Any]
 
 
 class Form(NamedTuple):
-    """How a call departs from the usual ones."""
+    """What a call needs that the general module lacks."""
 
     fed: frozenset[str]  # inputs that have a default
     unequal: frozenset[str]  # dimension names
@@ -67,7 +67,7 @@ class OnnxSource:
 
     @staticmethod
     def again(origin: Origin) -> OnnxSource:
-        """The model as it was, or an InputError."""
+        """Reads the model again. Raises InputError if it has changed."""
         source = OnnxSource(origin.model)
         origin.check_file(source._digest)
         source._watch = origin.check_part
@@ -115,7 +115,7 @@ class OnnxSource:
                     (read_four_bit if is_four_bit(tensor) else read_tensor)(tensor, self.folder)
 
     def general_module(self) -> ir.Module:
-        """The one that serves the usual calls, or else NeedsValues."""
+        """The module for calls that feed no default. Raises NeedsValues if there is none."""
         try:
             return import_model(self.proto, folder=self.folder)
         except ShapeError:

@@ -1,16 +1,13 @@
-"""From what a user wants tuned to the tuner's tasks."""
+"""The tuner's task for a ComputeDAG, at the sizes that `dims` or sample inputs give."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.compute_dag import ComputeDAG, Expr
-from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
+from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, suggest
 from loopwright.scheduler.sizes import Dims, defaulted_dims, expand_dims
 from loopwright.scheduler.task import Task
@@ -18,17 +15,11 @@ from loopwright.scheduler.task import Task
 
 class Work(NamedTuple):
     tasks: list[Task]
-    dims: list[dict[str, int]]
-    defaulted: Mapping[str, int | list[int]]
+    dims: list[dict[str, int]]  # the named sizes of each scenario
+    defaulted_dims: Mapping[str, int | list[int]]
 
 
-def work_of(what: Any, dims: Dims, inputs: Any) -> Work:
-    if dims is not None and inputs is not None:
-        raise InputError("give either dims or inputs: both say which sizes matter")
-    return (_of_dag if isinstance(what, ComputeDAG) else _of_model)(what, dims, inputs)
-
-
-def _of_dag(dag: ComputeDAG, dims: Dims, inputs: Any) -> Work:
+def dag_tasks(dag: ComputeDAG, dims: Dims, inputs: Any) -> Work:
     names = [dim.name for dim in dag.dims]
     if inputs is not None:
         dims = [_sizes_shown_by(dag, sample) for sample in _samples(inputs)]
@@ -60,23 +51,3 @@ def _sizes_shown_by(dag: ComputeDAG, sample: Mapping[str, Any] | Sequence[Any]) 
     if len(sample) != len(tensors):
         raise InputError(f"the computation takes {len(varying)} inputs, but got {len(sample)}")
     return dag.bind_sizes(dict(zip(tensors, map(np.shape, sample), strict=True)))
-
-
-def _of_model(model: Any, dims: Dims, inputs: Any) -> Work:
-    from loopwright.api.model_tasks import model_tasks
-
-    found = model_tasks(model, dims, inputs)
-    streamed = sum(_streamed_bytes(t.dag) * max(use.calls for use in t.uses) for t in found.tasks)
-    tasks = [replace(task, footprint=min(task.footprint, streamed)) for task in found.tasks]
-    return Work(tasks, found.dims, found.defaulted_dims)
-
-
-def _streamed_bytes(dag: ComputeDAG) -> int:
-    """The constants that one call reads whole; of a table, it looks up only a few rows."""
-    loads = [load for body in dag.bodies.values() for load in body.loads()]
-    tables = {load.source for load in loads if any(index.reads for index in load.args)}
-    return sum(
-        math.prod(e for e in tensor.shape if not isinstance(e, Expr)) * ITEM_BYTES[tensor.dtype]
-        for tensor in dag.inputs
-        if tensor.constant and tensor not in tables
-    )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from loopwright.api.schedules import as_schedules, as_seed, require_hardware
-from loopwright.api.tasks import Work, work_of
+from loopwright.api.tasks import Work, dag_tasks
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.options import Options
@@ -93,12 +93,15 @@ def tune(
             return _with_sizes(tuner.spend(budget, progress=report), work)
 
 
-def tasks_of(
-    what: Any, dims: Dims = None, inputs: Any = None, target: str | Target | None = None
-) -> list[Task]:
+def work_of(what: Any, dims: Dims = None, inputs: Any = None) -> Work:
     """The kernels that `tune` would work on. They are the same for every CPU."""
-    machine = resolve_target(target)
-    return on_target(work_of(what, dims, inputs).tasks, machine)
+    if dims is not None and inputs is not None:
+        raise InputError("give either dims or inputs: both say which sizes matter")
+    if isinstance(what, ComputeDAG):
+        return dag_tasks(what, dims, inputs)
+    from loopwright.api.model_tasks import model_tasks
+
+    return model_tasks(what, dims, inputs)
 
 
 def on_target(tasks: list[Task], target: Target) -> list[Task]:
@@ -111,4 +114,4 @@ def on_target(tasks: list[Task], target: Target) -> list[Task]:
 
 
 def _with_sizes(result: TuneResult, work: Work) -> TuneResult:
-    return replace(result, dims=tuple(work.dims), defaulted_dims=work.defaulted)
+    return replace(result, dims=tuple(work.dims), defaulted_dims=work.defaulted_dims)

@@ -6,12 +6,11 @@ What only tuning or compiling needs is imported late, to keep `lw.load` light.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from loopwright import lowering
-from loopwright.compute_dag import ComputeDAG
 from loopwright.cuda.lowering import abi, math, ptx
 from loopwright.cuda.runtime import arrays, device
 from loopwright.cuda.runtime.kernel import GpuKernel
@@ -33,6 +32,9 @@ if TYPE_CHECKING:
 class CudaBackend(Backend):
     is_host = False
     stored_classes = (CudaTarget, abi.GpuFunction, abi.Launch)
+    kernel_class = GpuKernel
+    why_unsupported = staticmethod(math.why_not_on_gpu)
+    as_operand = staticmethod(arrays.as_operand)
 
     def __init__(self, target: CudaTarget) -> None:
         self.target = target
@@ -54,9 +56,6 @@ class CudaBackend(Backend):
 
         return GpuBench
 
-    def why_unsupported(self, dag: ComputeDAG) -> str | None:
-        return math.why_not_on_gpu(dag)
-
     def lower(self, what: Schedule | Choice) -> lowering.Lowered:
         from loopwright.cuda.lowering.stages import GpuNestBuilder
 
@@ -71,13 +70,10 @@ class CudaBackend(Backend):
     def compile(self, function: ir.Function) -> abi.GpuFunction:
         return ptx.compile_gpu(function, self.target)
 
-    def kernel_class(self) -> type[GpuKernel]:
-        return GpuKernel
-
     def place(self, module: Module) -> Placement:
-        from loopwright.cuda.vm.compiling import place_and_report
+        from loopwright.cuda.placement import place_on_gpu
 
-        return place_and_report(module, self.target)
+        return place_on_gpu(module, self.target)
 
     def kernel_table_class(self) -> type[KernelTable]:
         from loopwright.cuda.vm.compiling import GpuKernelTable
@@ -95,6 +91,3 @@ class CudaBackend(Backend):
 
     def executor(self, code: Executable, threads: int, memory_limit: int | None) -> GpuExecutor:
         return GpuExecutor(code.program, threads, memory_limit)
-
-    def as_operand(self, value: Any, dtype: str, what: str) -> Any:
-        return arrays.as_operand(value, dtype, what)

@@ -7,38 +7,41 @@ or must leave there, is copied for it.
 
 from __future__ import annotations
 
+import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
-from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.expr.dtypes import FLOATS
+from loopwright.cuda.lowering.math import why_not_on_gpu
 from loopwright.errors import UnsupportedError
 from loopwright.graph import ir
 from loopwright.graph.ir import Node
 from loopwright.graph.ir.pytree import leaves, pytree_of
 from loopwright.graph.ir.traversal import functions_of
 from loopwright.graph.memory.placement import HOST_NAME, Analysis, Domain, Placement
+from loopwright.target import Target
+
+log = logging.getLogger("loopwright")
 
 GPU_NAME = "cuda"
 
 _SMALL = 16  # elements: a counter, a condition, or a shape
 
 
-def place_on_gpu(module: ir.Module, why_not: Callable[[ComputeDAG], str | None]) -> Placement:
-    """`why_not` says what keeps a kernel off the GPU, if anything does."""
-    analysis = _GpuAnalysis(module, why_not)
+def place_on_gpu(module: ir.Module, target: Target) -> Placement:
+    """Logs a warning for each call that is left on the host for lack of GPU code."""
+    analysis = _GpuAnalysis(module)
     placement = analysis.solve(Placement([HOST_NAME, GPU_NAME]))
     placement.calls = {call: int(call not in analysis.on_host) for call in analysis.calls}
-    placement.fallbacks = {call: why for call, why in analysis.on_host.items() if why}
+    for name, why in dict.fromkeys((_name(c), why) for c, why in analysis.on_host.items() if why):
+        log.warning("%s runs on the host, not on %s: %s", name, target, why)
     return placement
 
 
 class _GpuAnalysis(Analysis):
-    def __init__(self, module: ir.Module, why_not: Callable[[ComputeDAG], str | None]) -> None:
+    def __init__(self, module: ir.Module) -> None:
         super().__init__(module, functions_of(module))
-        self.why_not = why_not
         self.calls: list[Node] = []
         self.reads: list[Node] = []
         self.on_host: dict[Node, str] = {}  # with the reason, unless that is where it belongs
@@ -63,7 +66,7 @@ class _GpuAnalysis(Analysis):
                 self.on_host[call] = "" if sizes else "it is a routine, which has no GPU schedule"
             elif all(domain.device == HOST_NAME for domain in self.written(call)):
                 self.on_host[call] = ""
-            elif isinstance(call, ir.KernelCall) and (why := self.why_not(call.kernel.dag)):
+            elif isinstance(call, ir.KernelCall) and (why := why_not_on_gpu(call.kernel.dag)):
                 self.on_host[call] = why
         control = self.keep_control_on_host()
         on_gpu = [call for call in self.calls if call not in self.on_host]
@@ -74,7 +77,7 @@ class _GpuAnalysis(Analysis):
             domain.device = domain.device or GPU_NAME
 
     def keep_control_on_host(self) -> set[Domain]:
-        """Works back from each size and branch. Else a loop would wait for the GPU to count."""
+        """Moves to the host what decides a size or a branch, so loops never wait for the GPU."""
         writers: defaultdict[Domain, list[Node]] = defaultdict(list)
         for call in self.calls:
             if all(map(_is_small, (call, *call.args))):
@@ -98,8 +101,13 @@ class _GpuAnalysis(Analysis):
         return _roots(self.domain(node))
 
 
-def _roots(nest: Any) -> list[Domain]:
-    return [domain.root() for domain in leaves(nest)]
+def _name(call: Node) -> str:
+    assert isinstance(call, ir.KernelCall | ir.RoutineCall)
+    return call.kernel.name if isinstance(call, ir.KernelCall) else call.routine.name
+
+
+def _roots(tree: Any) -> list[Domain]:
+    return [domain.root() for domain in leaves(tree)]
 
 
 def _is_small(node: Node) -> bool:

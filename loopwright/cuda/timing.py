@@ -78,7 +78,7 @@ class _Call:
 class GpuBench(Bench):
     def _draw_inputs(self, positive: bool = False) -> None:
         super()._draw_inputs(positive)
-        with the_device().turn():
+        with the_device().locked():
             self._uploaded = [_Guarded.holding(guarded.array) for guarded in self._inputs]
 
     def _call(self, binary: Binary, outputs: list[_Guarded]) -> _Call:
@@ -90,7 +90,7 @@ class GpuBench(Bench):
         self, binary: Binary, inputs: list[Guarded], prepared: list[Guarded]
     ) -> list[np.ndarray]:
         device, results = the_device(), [guarded.array for guarded in self._fresh_outputs()]
-        with device.turn():
+        with device.locked():
             outputs = [_Guarded.holding(array) for array in results]
             held = [_Guarded.holding(guarded.array) for guarded in inputs + prepared]
             given = [None if i in binary.unused else each for i, each in enumerate(held)]
@@ -102,7 +102,7 @@ class GpuBench(Bench):
         return results
 
     def time_interleaved(self, binaries: Sequence[Binary], limits: TimingLimits) -> Timings:
-        with the_device().turn():
+        with the_device().locked():
             outputs = [_Guarded(guarded.array.nbytes) for guarded in self._outputs]
             calls = [self._call(binary, outputs) for binary in binaries]
             timings = interleave(calls, limits)

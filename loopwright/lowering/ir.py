@@ -139,9 +139,8 @@ class Function:
     thread_workspace: Extent = 0
 
     def __str__(self) -> str:
-        from loopwright.lowering.printer import show_function
-
-        return show_function(self)
+        parameters = ", ".join([*map(_declaration, self.buffers), *(d.name for d in self.dims)])
+        return "\n".join([f"def {self.name}({parameters}):", *_lines(self.body, "  ")])
 
 
 def guarded(condition: Expr, body: Block, otherwise: Block = ()) -> Block:
@@ -217,3 +216,47 @@ def rewrite_statements(function: Function, rule: Callable[[Stmt], Stmt]) -> Func
         return tuple([map_blocks(rule(stmt), visit) for stmt in block])
 
     return replace(function, body=visit(function.body))
+
+
+def _declaration(buffer: Buffer) -> str:
+    return f"{buffer.name}: {buffer.dtype}[{', '.join(map(str, buffer.shape))}]"
+
+
+def _lines(block: Block, indent: str) -> Iterator[str]:
+    for stmt in block:
+        yield indent + _header(stmt)
+        if isinstance(stmt, Let | Allocate):
+            yield from _lines(stmt.body, indent)
+        elif isinstance(stmt, For | While | If):
+            yield from _lines(stmt.body, indent + "  ")
+        if isinstance(stmt, If) and stmt.otherwise:
+            yield f"{indent}else:"
+            yield from _lines(stmt.otherwise, indent + "  ")
+
+
+def _header(stmt: Stmt) -> str:
+    match stmt:
+        case Store(buffer, indices, value):
+            return f"{Load(buffer, indices)} = {value}"
+        case For(var, extent, _, kind):
+            return (
+                f"{'' if kind is LoopKind.SERIAL else f'{kind} '}for {var.name} in range({extent}):"
+            )
+        case While(condition):
+            return f"while {condition}:"
+        case If(condition):
+            return f"if {condition}:"
+        case Let(var, value):
+            return f"{var.name} = {value}"
+        case Barrier():
+            return "barrier"
+        case Allocate(buffer, shared=True):
+            return f"shared {_declaration(buffer)}"
+        case Allocate(buffer):
+            return f"{'registers' if stmt.in_registers else 'allocate'} {_declaration(buffer)}"
+        case Prefetch(buffer, indices, ahead):
+            return f"prefetch {Load(buffer, indices)} + {ahead} bytes"
+        case Fail(message, values):
+            return f"fail({', '.join([repr(message), *map(str, values)])})"
+        case Jump(jump):
+            return jump

@@ -1,4 +1,4 @@
-"""Arrays as generated code likes them: aligned, and with guard bytes when it is on trial."""
+"""Arrays for generated code: aligned, and between guard bytes when a kernel is being checked."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _pointer_at = ctypes.c_int64.from_address
 
 
 def address(array: np.ndarray) -> int:
-    """`array.ctypes.data`, many times sooner."""
+    """`array.ctypes.data`, but many times faster."""
     return _pointer_at(id(array) + DATA_OFFSET).value
 
 
@@ -38,10 +38,7 @@ def empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
         raise ResourceError(f"cannot allocate {nbytes} bytes for {kind}{list(shape)}") from None
 
 
-def aligned(array: np.ndarray, copy: bool = False) -> np.ndarray:
-    """The array, contiguous and aligned to ALIGNMENT; itself if it is so and `copy` is false."""
-    if not copy and array.flags.c_contiguous and address(array) % ALIGNMENT == 0:
-        return array
+def aligned_copy(array: np.ndarray) -> np.ndarray:
     result = empty(array.shape, array.dtype)
     result[...] = array
     return result

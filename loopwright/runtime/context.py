@@ -14,19 +14,19 @@ from loopwright.runtime.library import Library
 from loopwright.system import forking
 from loopwright.target import host_target
 
-Words: TypeAlias = "ctypes.Array[ctypes.c_int64]"
+Context: TypeAlias = "ctypes.Array[ctypes.c_int64]"
 
 _pool: Library | None = None
 _pool_lock = forking.Lock()  # two pools would fight over the cores
 
 
-def new_context(threads: int, slots: int = abi.CONTEXT_SLOTS) -> Words:
+def new_context(threads: int, slots: int = abi.CONTEXT_SLOTS) -> Context:
     context = (ctypes.c_int64 * slots)()
     context[abi.PARALLEL_FOR], context[abi.THREADS] = _parallel_for(), threads
     return context
 
 
-def take_error(context: Words) -> Exception:
+def take_error(context: Context) -> Exception:
     """The failure that the context holds, which is then ready for another call."""
     status, context[abi.STATUS] = context[abi.STATUS], 0
     if status not in (abi.Status.SHAPE, abi.Status.MEMORY):

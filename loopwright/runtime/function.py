@@ -17,7 +17,7 @@ from loopwright.lowering.llvm.text import ModuleText
 from loopwright.lowering.native import NativeFunction
 from loopwright.runtime import buffers
 from loopwright.runtime.context import new_context, take_error
-from loopwright.runtime.ir_builder import Code, as_int
+from loopwright.runtime.ir_builder import IRBuilder, as_int
 from loopwright.runtime.library import Library
 from loopwright.target import host_target
 
@@ -28,18 +28,17 @@ _KEPT_SIZES = 256
 
 
 class LoadedFunction:
-    """Several threads may call it at once. Its code unloads on `close`, or when it is collected."""
+    """Several threads may call it at once. Its code unloads when it is collected."""
 
     def __init__(self, native: NativeFunction, threads: int, library: Library | None = None):
         self.native, self.threads = native, threads
-        self._library: Library | None = library or Library([native.code], [native.symbol])
-        self._entry = _Entry(self._library[native.symbol])
+        self.library = library or Library([native.code], [native.symbol])
+        self._entry = _Entry(self.library[native.symbol])
         self._workspace_bytes: dict[tuple[int, ...], int] = {}
         self._idle: list[_Scratch] = []
 
     def __call__(self, arrays: Arrays, sizes: Sequence[int] = ()) -> None:
         """Run once; `sizes` follows the function's dims."""
-        held = self._open_library()
         try:
             scratch = self._idle.pop()
         except IndexError:
@@ -48,10 +47,9 @@ class LoadedFunction:
         if self._entry((ctypes.c_int64 * len(slots))(*slots), scratch.context):
             raise take_error(scratch.context)
         self._idle.append(scratch)
-        del held  # another thread's `close` must not unload running code
 
     def bind(self, arrays: Arrays, sizes: Sequence[int] = (), guarded: bool = False) -> BoundCall:
-        return BoundCall(self, self._open_library(), arrays, sizes, guarded)
+        return BoundCall(self, arrays, sizes, guarded)
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         key = tuple(sizes)
@@ -64,15 +62,6 @@ class LoadedFunction:
                 self._workspace_bytes.clear()
             self._workspace_bytes[key] = known
         return known
-
-    def close(self) -> None:
-        """The code stays until calls that are bound or under way have gone."""
-        self._library, self._idle = None, []
-
-    def _open_library(self) -> Library:
-        if self._library is None:
-            raise InternalError(f"{self.native.symbol} is called after it was closed")
-        return self._library
 
 
 def load_functions(natives: Sequence[NativeFunction], threads: int) -> list[LoadedFunction]:
@@ -109,12 +98,7 @@ class BoundCall:
     """A function with its arguments in place, for timing. One thread uses it at a time."""
 
     def __init__(
-        self,
-        function: LoadedFunction,
-        library: Library,
-        arrays: Arrays,
-        sizes: Sequence[int],
-        guarded: bool,
+        self, function: LoadedFunction, arrays: Arrays, sizes: Sequence[int], guarded: bool
     ) -> None:
         shape = (function.workspace_bytes(sizes),)
         self._guard = buffers.Guarded(shape, np.uint8) if guarded else None
@@ -122,8 +106,8 @@ class BoundCall:
         if guarded:
             workspace.fill(0xFF)  # so that reading a float before writing it gives NaN
         self._table = np.array([_arguments(arrays, sizes, workspace)], np.int64)
-        self._kept = library, workspace, list(arrays)
-        self._entry, self._repeat = library[function.native.symbol], _repeater()
+        self._kept = function, workspace, list(arrays)  # the table holds only their addresses
+        self._entry, self._repeat = function.library[function.native.symbol], _repeater()
         self._context = new_context(function.threads)
 
     def rotate(self, places: Sequence[int], shifts: np.ndarray) -> None:
@@ -154,7 +138,7 @@ class BoundCall:
 @cache
 def _repeater() -> Any:
     module = ModuleText(host_target())
-    code = Code(module, "lw_repeat", 7)
+    code = IRBuilder(module, "lw_repeat", 7)
     entry, context, table, rows, columns, begin, end = code.parameters
     with code.each(begin, end) as turn:
         code.return_if(as_int(code.call(entry, table.at(turn % rows * columns), context)), 1)

@@ -1,4 +1,4 @@
-"""A notation for the runtime's own native code, so that it needs no C compiler.
+"""An LLVM IR builder for the runtime's own native code, so that it needs no C compiler.
 
 Every value is one 64-bit word, which may be a number or an address: `w[i]` is the i-th word at
 address `w`. Integers and pointers travel in the same registers on every supported ABI, so libc is
@@ -47,7 +47,7 @@ class Word:
 
     __slots__ = ("code", "value")
 
-    def __init__(self, code: Code, value: Value) -> None:
+    def __init__(self, code: IRBuilder, value: Value) -> None:
         self.code, self.value = code, value
 
     __add__, __sub__, __mul__ = _arithmetic("add"), _arithmetic("sub"), _arithmetic("mul")
@@ -59,7 +59,7 @@ class Word:
     equals, differs = _comparison("eq"), _comparison("ne")
 
     def __bool__(self) -> bool:
-        raise TypeError("a Word is known only at run time; use Code.when")
+        raise TypeError("a Word is known only at run time; use IRBuilder.when")
 
     def __getitem__(self, slot: Operand) -> Word:
         return Word(self.code, self.code.text.load("i64", self._slot(slot)))
@@ -109,7 +109,7 @@ class Word:
 class Local:
     """A variable that can be assigned."""
 
-    def __init__(self, code: Code, initial: Operand) -> None:
+    def __init__(self, code: IRBuilder, initial: Operand) -> None:
         self._code, self._cell = code, code.text.alloca("i64")
         self.set(initial)
 
@@ -120,8 +120,8 @@ class Local:
         self._code.text.store(self._code.number(value), self._cell)
 
 
-class Code:
-    """One function from words to a word."""
+class IRBuilder:
+    """Builds one function from words to a word."""
 
     def __init__(self, module: ModuleText, name: str, parameters: int, linkage: str = "") -> None:
         self.text: FunctionText = module.define(name, "i64", ["i64"] * parameters, linkage)

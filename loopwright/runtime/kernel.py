@@ -59,7 +59,7 @@ class Kernel:
         ]
         # Copies, so that what the caller does to its arrays later changes nothing here.
         self._fixed: list[np.ndarray | None] = [
-            buffers.aligned(given[tensor], copy=True)
+            buffers.aligned_copy(given[tensor])
             if tensor.constant and place not in lowered.unused
             else None
             for place, tensor in enumerate(dag.inputs)
@@ -68,7 +68,7 @@ class Kernel:
         self._plans: dict[tuple[Any, ...], _Plan] = {}
 
     def _compile(self) -> tuple[Dim, ...]:
-        """Makes the code, and says which sizes it takes."""
+        """Compiles the kernel, and returns the dimensions whose sizes its code takes."""
         native = compile_function(self._lowered.main, self.target)
         runs = not why_unrunnable(self.target)
         self._function = LoadedFunction(native, self.threads) if runs else None
@@ -76,7 +76,7 @@ class Kernel:
 
     @property
     def schedule(self) -> Schedule:
-        """Where sizes select among several (see `choice`), the one that takes all other sizes."""
+        """The schedule; or of several that the sizes select among (see `choice`), the last."""
         return self.choice.variants[-1].schedule
 
     @property

@@ -62,9 +62,8 @@ class Library:
 
 @lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
-    """A linker keeps about 8 KB of every library that it ever loaded, so each serves only a few.
-
-    Their trackers own it too, and it is freed with the last of them.
+    """A linker keeps about 8 KB of every library that it ever loaded, so each serves only a few,
+    and is freed with the last of them.
 
     JITLink gives each object one block of memory, and reaches other objects through stubs. LLVM's
     older linker maps each section by itself, and aborts when two land more than 2 GiB apart.

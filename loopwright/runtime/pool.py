@@ -9,7 +9,7 @@ alone, since the cores are in use anyway.
 
 from loopwright.lowering import abi
 from loopwright.lowering.llvm.text import ModuleText, i32
-from loopwright.runtime.ir_builder import WORD, Code, Local, Word, as_int
+from loopwright.runtime.ir_builder import WORD, IRBuilder, Local, Word, as_int
 from loopwright.target.host import MAX_THREADS
 
 PARALLEL_FOR = "lw_parallel_for"
@@ -35,11 +35,11 @@ def emit_pool(module: ModuleText) -> None:
     module.globals.append(
         f"@lw_pool = internal global [{_POOL_WORDS} x i64] zeroinitializer, align 128"
     )
-    _emit_work(Code(module, "lw_pool_work", 2, "internal"))
-    _emit_worker(Code(module, "lw_pool_worker", 1, "internal"))
-    _emit_spawn(Code(module, "lw_pool_spawn", 1, "internal"))
-    _emit_parallel_for(Code(module, PARALLEL_FOR, 4))
-    code = Code(module, RESET, 0)
+    _emit_work(IRBuilder(module, "lw_pool_work", 2, "internal"))
+    _emit_worker(IRBuilder(module, "lw_pool_worker", 1, "internal"))
+    _emit_spawn(IRBuilder(module, "lw_pool_spawn", 1, "internal"))
+    _emit_parallel_for(IRBuilder(module, PARALLEL_FOR, 4))
+    code = IRBuilder(module, RESET, 0)
     code.call("memset", code.address_of("lw_pool"), 0, _POOL_WORDS * WORD)
     code.ret()
 
@@ -52,7 +52,7 @@ def _admits(gate: Word) -> Word:
     return (gate >> _ADMITS_SHIFT) & _FIELD
 
 
-def _relax(code: Code, spins: Local) -> Word:
+def _relax(code: IRBuilder, spins: Local) -> Word:
     """One turn of a busy wait; whether it offered the core to other threads."""
     if code.text.module.target.architecture == "x86_64":
         code.text.call("void", "llvm.x86.sse2.pause")
@@ -65,7 +65,7 @@ def _relax(code: Code, spins: Local) -> Word:
     return yielded
 
 
-def _emit_work(code: Code) -> None:
+def _emit_work(code: IRBuilder) -> None:
     """Run chunks until no range has any left."""
     me, threads = code.parameters
     pool = code.address_of("lw_pool")
@@ -82,7 +82,7 @@ def _emit_work(code: Code) -> None:
     code.ret()
 
 
-def _emit_worker(code: Code) -> None:
+def _emit_worker(code: IRBuilder) -> None:
     (me,) = code.parameters
     pool = code.address_of("lw_pool")
     served, spins, deadline = Local(code, -1), Local(code, 0), Local(code, 0)
@@ -117,7 +117,7 @@ def _emit_worker(code: Code) -> None:
                 deadline.set(0)
 
 
-def _emit_spawn(code: Code) -> None:
+def _emit_spawn(code: IRBuilder) -> None:
     """Start the workers that `threads` needs. The range of one that cannot start is stolen."""
     (threads,) = code.parameters
     pool, handle = code.address_of("lw_pool"), code.array(1)
@@ -130,7 +130,7 @@ def _emit_spawn(code: Code) -> None:
     code.ret()
 
 
-def _emit_parallel_for(code: Code) -> None:
+def _emit_parallel_for(code: IRBuilder) -> None:
     context, task, closure, count = code.parameters
     pool = code.address_of("lw_pool")
     code.return_if(count <= 0)
@@ -148,7 +148,7 @@ def _emit_parallel_for(code: Code) -> None:
     code.ret()
 
 
-def _open(code: Code, pool: Word, count: Word, threads: Word) -> None:
+def _open(code: IRBuilder, pool: Word, count: Word, threads: Word) -> None:
     share, extra = count // threads, count % threads
     with code.each(0, threads) as number:
         own, begin = _worker(pool, number), number * share + code.minimum(number, extra)
@@ -165,7 +165,7 @@ def _open(code: Code, pool: Word, count: Word, threads: Word) -> None:
             code.call("pthread_cond_signal", own.at(_CONDITION))
 
 
-def _close(code: Code, pool: Word) -> None:
+def _close(code: IRBuilder, pool: Word) -> None:
     pool.atomic("and", _GATE, ~(_FIELD << _ADMITS_SHIFT))
     spins = Local(code, 0)
     with code.forever():

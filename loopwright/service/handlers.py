@@ -16,8 +16,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from loopwright.api.tasks import work_of
-from loopwright.api.tuning import on_target
+from loopwright.api.tuning import on_target, work_of
 from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import InputError, LoopwrightError

@@ -52,6 +52,8 @@ class Backend(Protocol):
     is_host: bool
     #: The dataclasses of its targets and compiled functions, which executables store by name.
     stored_classes: tuple[type, ...]
+    #: What `lw.build` returns.
+    kernel_class: type[Kernel]
 
     def sketch_rules(self) -> Sequence[Callable[[RuleContext], None]]: ...
     def features(self, schedule: Schedule, sizes: Mapping[str, int], threads: int) -> np.ndarray:
@@ -67,9 +69,6 @@ class Backend(Protocol):
     def llvm_text(self, function: Function) -> str: ...
     def assembly(self, function: Function) -> str: ...
     def compile(self, function: Function) -> CompiledFunction: ...
-    def kernel_class(self) -> type[Kernel]:
-        """What `lw.build` returns."""
-
     def place(self, module: Module) -> Placement:
         """Assigns each value and call of a model to a device."""
 

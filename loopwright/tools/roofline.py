@@ -132,8 +132,5 @@ def _best_seconds(function: ir.Function, target: Target, threads: int) -> float:
     for array in arrays:
         array.fill(1)
     loaded = LoadedFunction(compile_function(function, target), threads)
-    try:
-        call = loaded.bind(arrays, [])
-        return min(call.time(1) for _ in range(20))
-    finally:
-        loaded.close()
+    call = loaded.bind(arrays, [])
+    return min(call.time(1) for _ in range(20))

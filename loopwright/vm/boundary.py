@@ -1,4 +1,4 @@
-"""Checking and converting what a user feeds to a model."""
+"""Checking what a user feeds to a model, and converting between Python values and VM objects."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from loopwright.errors import InputError, ShapeError, suggest
 from loopwright.runtime.arrays import as_array
 from loopwright.runtime.values import DataValue
 from loopwright.target.backend import backend_of
-from loopwright.vm.program import DataSpec, Port, Program, Spec, TensorSpec
+from loopwright.vm.program import DataSpec, Port, Program, Spec, TensorSpec, TupleSpec
 
 _T = TypeVar("_T")
 
@@ -17,6 +17,7 @@ _T = TypeVar("_T")
 Nested: TypeAlias = Generator[Any, _T, _T]
 
 _Reader: TypeAlias = Callable[[Any, str, str], Any]
+_Packer: TypeAlias = Callable[[int, tuple[_T, ...]], _T]
 
 _LONGEST_PATH = 120
 
@@ -39,6 +40,49 @@ def checked_inputs(program: Program, feeds: Any) -> list[Any]:
     pairs = zip(in_order(program.inputs, feeds), program.inputs, strict=True)
     read = backend_of(program.target).as_operand
     return [unnest(_check(program, v, p.spec, f"input {p.name!r}", read)) for v, p in pairs]
+
+
+def build_object(
+    program: Program, value: Any, spec: Spec, tensor: Callable[[Any], _T], record: _Packer[_T]
+) -> _T:
+    """A checked input as a VM object, made by `tensor(array)` and `record(tag, fields)`."""
+
+    def visit(value: Any, spec: Spec) -> Nested[_T]:
+        if isinstance(spec, TensorSpec):
+            return tensor(value)
+        if isinstance(spec, DataSpec):
+            cases = program.datatypes[spec.name]
+            tag = [case.name for case in cases].index(value.constructor)
+            items, specs = value.fields, cases[tag].fields
+        else:
+            tag, items, specs = 0, value, spec.fields
+        fields = []
+        for item, field in zip(items, specs, strict=True):
+            fields.append((yield visit(item, field)))
+        return record(tag, tuple(fields))
+
+    return unnest(visit(value, spec))
+
+
+def read_object(
+    program: Program,
+    item: _T,
+    spec: Spec,
+    array: Callable[[_T, TensorSpec], Any],
+    record: Callable[[_T], tuple[int, Sequence[_T]]],
+) -> Any:
+    """An executor's object as a Python value. `record` gives a record's tag and fields."""
+
+    def visit(item: _T, spec: Spec) -> Nested[Any]:
+        if isinstance(spec, TensorSpec):
+            return array(item, spec)
+        (tag, fields), values = record(item), []
+        form = program.datatypes[spec.name][tag] if isinstance(spec, DataSpec) else spec
+        for field, field_spec in zip(fields, form.fields, strict=True):
+            values.append((yield visit(field, field_spec)))
+        return tuple(values) if isinstance(form, TupleSpec) else DataValue(form.name, tuple(values))
+
+    return unnest(visit(item, spec))
 
 
 def in_order(ports: Sequence[Port], feeds: Any) -> Sequence[Any]:

@@ -69,7 +69,7 @@ def test_buffers_are_aligned():
         array = buffers.empty(shape, "float16")
         assert array.shape == shape and buffers.address(array) == array.ctypes.data
         assert array.ctypes.data % 64 == 0
-        assert buffers.aligned(array) is array
+        assert buffers.address(buffers.aligned_copy(array)) % 64 == 0
     with pytest.raises(ResourceError, match="cannot allocate"):
         buffers.empty((2**40, 2**40), "float32")
 

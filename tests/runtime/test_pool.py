@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from loopwright.errors import InternalError, ShapeError
+from loopwright.errors import ShapeError
 from loopwright.runtime import buffers, pool
 from loopwright.runtime.function import LoadedFunction
 from tests.support.handmade_functions import DOUBLE, VISIT, N, native
@@ -101,12 +101,10 @@ def test_guards_notice_one_element_too_many():
         assert (y.intact(), call.workspace_intact()) == intact
 
 
-def test_closing_spares_bound_calls_and_refuses_new_ones(visit):
+def test_a_bound_call_keeps_its_code_loaded(visit):
     function = LoadedFunction(visit, 1)
     arrays = [np.zeros(2, np.int64), np.zeros(2, np.int64)]
     call = function.bind(arrays, [2])
-    function.close()
+    del function
     call()
     assert arrays[0].tolist() == [1, 1]
-    with pytest.raises(InternalError, match="closed"):
-        function(arrays, [2])

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import loopwright as lw
-from loopwright.api.tuning import tasks_of
+from loopwright.api.tuning import work_of
 from loopwright.records import open_records
 from loopwright.scheduler.task import Task
 from loopwright.target import host_target
@@ -80,9 +80,9 @@ def test_a_budget_too_short_for_any_trial_is_no_error():
 
 def test_sample_inputs_give_the_sizes():
     samples = [{"x": np.zeros((rows, 40), np.float32)} for rows in (9, 3)]
-    (task,) = tasks_of(DAG, inputs=samples)
+    (task,) = work_of(DAG, inputs=samples).tasks
     assert Task.from_json(task.to_json()).points == ((3,), (9,))
-    assert tasks_of(DAG, inputs=[samples[0]["x"]])[0].points == ((9,),)
+    assert work_of(DAG, inputs=[samples[0]["x"]]).tasks[0].points == ((9,),)
 
 
 @pytest.mark.parametrize(

@@ -7,21 +7,21 @@ from loopwright.lowering import abi
 from loopwright.lowering.llvm import codegen
 from loopwright.lowering.llvm.text import ModuleText
 from loopwright.lowering.native import NativeFunction
-from loopwright.runtime.ir_builder import Code, Word
+from loopwright.runtime.ir_builder import IRBuilder, Word
 from loopwright.target import host_target
 
 N = dim("n")
 
 
-def parallel_text(symbol: str, body: Callable[[Code, Word, Word, Word, Word], None]) -> str:
+def parallel_text(symbol: str, body: Callable[[IRBuilder, Word, Word, Word, Word], None]) -> str:
     """A kernel over two buffers and `n`: body(code, context, arguments, i, worker) for each i."""
     module = ModuleText(host_target())
-    task = Code(module, f"{symbol}_task", 5, "internal")
+    task = IRBuilder(module, f"{symbol}_task", 5, "internal")
     context, arguments, begin, end, worker = task.parameters
     with task.each(begin, end) as i:
         body(task, context, arguments, i, worker)
     task.ret()
-    code = Code(module, symbol, 2)
+    code = IRBuilder(module, symbol, 2)
     arguments, context = code.parameters
     address = code.address_of(f"{symbol}_task")
     code.call(context[abi.PARALLEL_FOR], context, address, arguments, arguments[2])

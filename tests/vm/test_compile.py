@@ -190,7 +190,7 @@ def test_sample_inputs_show_sizes_and_counts_that_depend_on_data():
         return g.while_loop(lambda i, y: i < steps, step, (0, g.compress(x, x > 4)))
 
     module = g.trace(main, VECTOR, TensorType((), "int64"))
-    found = model_tasks(module, inputs={"x": X, "steps": 7}, threads=1)
+    found = model_tasks(module, inputs={"x": X, "steps": 7})
     (uses,) = [task.uses for task in found.tasks if "exp" in task.name]
     assert [(use.sizes, use.calls) for use in uses] == [((3,), 7)]
     assert found.dims == [{"n": 8}]

@@ -27,7 +27,7 @@ class Entry(NamedTuple):
     resident: int  # blocks that are to fit one multiprocessor
 
 
-class Program:
+class Launches:
     def __init__(self, function: ir.Function, target: Target, symbol: str) -> None:
         function = expand_math(function, target)
         verify(function, after="it was built for a GPU", flat=False)

@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 from loopwright.compute_dag import Axis
 from loopwright.cuda.lowering import abi
 from loopwright.cuda.lowering.expressions import GLOBAL, SHARED, ThreadExpressions
-from loopwright.cuda.lowering.program import Entry, Program, static
+from loopwright.cuda.lowering.program import Entry, Launches, static
 from loopwright.errors import InternalError
 from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering import ir
@@ -25,17 +25,17 @@ from loopwright.target import Target, cuda
 
 def compile_gpu(function: ir.Function, target: Target, symbol: str = "kernel") -> abi.GpuFunction:
     """`function` is the `main` that `lower` made for a CUDA target."""
-    program = Program(function, target, symbol)
+    program = Launches(function, target, symbol)
     text = _emit(program, target)
     dump.write("llvm", symbol, lambda: text)
     return program.compiled(_assemble(text, target))
 
 
 def gpu_llvm_text(function: ir.Function, target: Target, symbol: str = "kernel") -> str:
-    return _emit(Program(function, target, symbol), target)
+    return _emit(Launches(function, target, symbol), target)
 
 
-def _emit(program: Program, target: Target) -> str:
+def _emit(program: Launches, target: Target) -> str:
     module = _Module(target)
     for entry in program.entries:
         _Kernel(module, program, entry).emit()
@@ -62,7 +62,7 @@ class _KernelText(ScopedText):
         self._header = f"define ptx_kernel void @{launch.entry}({listed}) #0 {bounds} {{\nentry:"
 
 
-def _parameters(program: Program, entry: Entry) -> list[str]:
+def _parameters(program: Launches, entry: Entry) -> list[str]:
     """What a launch only reads is marked so, and then comes through the read-only cache."""
     written = written_in(entry.body)
 
@@ -76,7 +76,7 @@ def _parameters(program: Program, entry: Entry) -> list[str]:
 class _Kernel(StatementEmitter):
     exprs: ThreadExpressions
 
-    def __init__(self, module: ModuleText, program: Program, entry: Entry) -> None:
+    def __init__(self, module: ModuleText, program: Launches, entry: Entry) -> None:
         self.program, self.entry = program, entry
         text = _KernelText(module, entry, _parameters(program, entry))
         super().__init__(text, ThreadExpressions(text, text.parameters[-1]))

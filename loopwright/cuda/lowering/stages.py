@@ -112,7 +112,7 @@ class _StageCode:
                 self.active[loop.reduces].append(number < extent)
                 if var is not None:
                     self.lets.append((var, scalar.apply("min", number, extent - 1)))
-        self.tiles: dict[Expr, staging.Tile] = {}
+        self.tiles: dict[Expr, staging.StagedOperand] = {}
 
     def build(self) -> Block:
         term = self._staged_term() if self.plan.tiles else self._placed(self.definition)
@@ -156,7 +156,7 @@ class _StageCode:
         require_gpu_code(self.definition.term)
         step = self._pipelined()
         for place, tile in enumerate(self.plan.tiles):
-            self.tiles[tile.operand] = staging.Tile(
+            self.tiles[tile.operand] = staging.StagedOperand(
                 f"{self.stage.name}.shared{place}",
                 tile,
                 self._in_loops(tile.operand),

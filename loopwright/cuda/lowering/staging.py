@@ -22,7 +22,7 @@ _SOME_SIZE = 64  # stands for any run-time size when strides are compared
 _MAX_UNROLLED_ROUNDS = 16
 
 
-class Tile:
+class StagedOperand:
     """`value` is the operand in terms of loop variables, and is valid within `limits`.
 
     A tile is a matrix whose rows are the reduce loops, so that a thread reads the operands of one
@@ -86,7 +86,7 @@ class Tile:
         return Level(self._round, LoopKind.UNROLLED if few else LoopKind.SERIAL)
 
 
-def allocated(tiles: Sequence[Tile], body: Block) -> Block:
+def allocated(tiles: Sequence[StagedOperand], body: Block) -> Block:
     for tile in tiles:
         body = (
             Allocate(tile.buffer, (Allocate(tile.fetched, body, in_registers=True),), shared=True),
@@ -94,11 +94,11 @@ def allocated(tiles: Sequence[Tile], body: Block) -> Block:
     return body
 
 
-def single_buffered(tiles: Sequence[Tile], body: Block) -> Block:
+def single_buffered(tiles: Sequence[StagedOperand], body: Block) -> Block:
     return (*_fetch(tiles, {}), *_publish(tiles, index.ZERO), Barrier(), *body, Barrier())
 
 
-def double_buffered(tiles: Sequence[Tile], step: Axis, body: Block) -> Block:
+def double_buffered(tiles: Sequence[StagedOperand], step: Axis, body: Block) -> Block:
     """The whole loop. Loads are issued at the end of one iteration, and awaited in the next.
 
     Within one iteration, ptxas would move them down to just before their use, to save registers.
@@ -113,11 +113,11 @@ def double_buffered(tiles: Sequence[Tile], step: Axis, body: Block) -> Block:
     return (*first, *advance(index.ZERO), For(step, step.extent, (*body, *advance(step + 1))))
 
 
-def _fetch(tiles: Sequence[Tile], at: Mapping[Expr, Expr]) -> Block:
+def _fetch(tiles: Sequence[StagedOperand], at: Mapping[Expr, Expr]) -> Block:
     return tuple(stmt for tile in tiles for stmt in tile.fetch(at))
 
 
-def _publish(tiles: Sequence[Tile], copy: Expr) -> Block:
+def _publish(tiles: Sequence[StagedOperand], copy: Expr) -> Block:
     return tuple(stmt for tile in tiles for stmt in tile.publish(copy))
 
 

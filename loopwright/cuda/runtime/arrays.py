@@ -65,7 +65,7 @@ class DeviceArray:
     def numpy(self) -> np.ndarray:
         """A copy on the host."""
         device, array = the_device(), buffers.empty(self.shape, self.dtype)
-        with device.turn():
+        with device.locked():
             if self.pointer.block.lent:
                 device.driver.wait_for_all_streams()
             device.driver.download(array, self.pointer.address)
@@ -132,14 +132,14 @@ def as_operand(value: Any, dtype: str, what: str) -> np.ndarray | DeviceArray:
         return _borrowed(value, dtype, what)
     _require_dtype(value.dtype.name, dtype, what)
     if value.pointer.block.lent:
-        with (device := the_device()).turn():
+        with (device := the_device()).locked():
             device.driver.wait_for_all_streams()
     return value
 
 
 def _borrowed(value: Any, dtype: str, what: str) -> DeviceArray:
     device = the_device()
-    with device.turn():  # the producer touches our stream, which must not be in mid-capture
+    with device.locked():  # the producer touches our stream, which must not be in mid-capture
         try:
             capsule = value.__dlpack__(stream=int(device.driver.stream))
             tensor = _tensor_in(capsule)

@@ -1,4 +1,4 @@
-"""The process's GPU: whose turn it is, its pool of memory, and the kernels' shared status."""
+"""The process's GPU: its lock, its pool of memory, and the kernels' shared status."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Block:
         self.lent = False  # to another library, whose streams we know nothing of
 
     def __del__(self) -> None:
-        # A collection can happen in any thread and in mid-capture, so this only leaves a note.
+        # A collection can happen in any thread and in mid-capture, so this only queues the block.
         if self._pool is not None:
             notes = self._pool.returned_by_others if self.lent else self._pool.returned
             notes.append((self.address, self.nbytes))
@@ -53,7 +53,7 @@ class Pointer(NamedTuple):
 
 
 class Handle:
-    """A module or a graph, which is released at the next turn after this is collected."""
+    """A module or a graph. Once this is collected, the next `Device.locked` releases it."""
 
     def __init__(self, device: Device, value: Any, release: Callable[[Any], None]) -> None:
         self.value, self._device, self._release = value, device, release
@@ -84,8 +84,8 @@ class Device:
             raise UnsupportedError(FORKED)
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Everything else is called within a turn. The stream is idle between two."""
+    def locked(self) -> Iterator[None]:
+        """All other methods are called inside this block. The stream is idle when it ends."""
         self.require_unforked()
         with self._lock:
             if self._inside:
@@ -98,7 +98,7 @@ class Device:
                     try:
                         yield
                     finally:
-                        # A failed check outranks whatever its meaningless results led to.
+                        # A failed bounds check is the cause of any later error, so it is raised.
                         self.finish()
             finally:
                 self._inside = False
@@ -130,7 +130,7 @@ class Device:
             self.returned.extend([self.returned_by_others.popleft() for _ in range(count)])
 
     def allocate(self, nbytes: int) -> Block:
-        """The lowest free address of its size: like calls get like addresses, as graphs need."""
+        """The lowest free address of its size: equal calls reuse addresses, as graphs need."""
         if nbytes > _LARGEST:
             raise ResourceError(f"cannot allocate {nbytes} bytes on the GPU")
         step = max((1 << nbytes.bit_length()) // (2 * _STEPS), _SMALLEST)

@@ -20,7 +20,7 @@ class Grids(NamedTuple):
 
 
 class LoadedGpuFunction:
-    """It is made and used within a turn of the device, and unloads after it is collected."""
+    """Loaded PTX. It is made and used with the device locked, and unloads when collected."""
 
     def __init__(self, device: Device, function: GpuFunction) -> None:
         self.device, self.function, driver = device, function, device.driver

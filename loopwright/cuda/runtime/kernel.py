@@ -30,7 +30,7 @@ class GpuKernel(Kernel):
 
     def _load(self) -> tuple[LoadedGpuFunction, list[Block | None]]:
         self._require_runnable()
-        with (device := the_device()).turn():
+        with (device := the_device()).locked():
             fixed = [None if array is None else device.upload(array) for array in self._fixed]
             self._loaded = LoadedGpuFunction(device, self._code), fixed
         return self._loaded
@@ -40,7 +40,7 @@ class GpuKernel(Kernel):
         function, fixed = self._loaded or self._load()
         if len(inputs) != len(self._parameters):
             raise InputError(self._wrong_count(len(inputs)))
-        with (device := function.device).turn():
+        with (device := function.device).locked():
             pairs = zip(inputs, self._parameters, strict=True)
             given = [as_operand(value, dtype, what) for value, (_, dtype, what) in pairs]
             shapes = tuple([array.shape for array in given])

@@ -1,18 +1,14 @@
-"""What compiling for a GPU adds: its placement, and a table that holds both kinds of kernel."""
+"""The kernel table of a program for a GPU, which holds PTX beside the host's machine code."""
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable
 
 from loopwright import lowering
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.cuda.lowering import ptx
-from loopwright.cuda.lowering.math import why_not_on_gpu
 from loopwright.cuda.lowering.stages import GpuNestBuilder
-from loopwright.cuda.placement import place_on_gpu
 from loopwright.graph import ir
-from loopwright.graph.memory.placement import Placement
 from loopwright.lowering.native import compile_function
 from loopwright.target import Target, host_target
 from loopwright.vm.bytecode import HOST
@@ -20,16 +16,6 @@ from loopwright.vm.compiler.kernel_code import Job, notes_of
 from loopwright.vm.compiler.kernel_table import Choices, Compiled, KernelTable
 from loopwright.vm.compiler.object_cache import ObjectCache
 from loopwright.vm.program import KernelEntry
-
-log = logging.getLogger("loopwright")
-
-
-def place_and_report(module: ir.Module, target: Target) -> Placement:
-    """Places all that it can on the GPU, and logs a warning for each call left on the host."""
-    where = place_on_gpu(module, why_not_on_gpu)
-    for name, why in dict.fromkeys((_name(call), why) for call, why in where.fallbacks.items()):
-        log.warning("%s runs on the host, not on %s: %s", name, target, why)
-    return where
 
 
 class GpuKernelTable(KernelTable):
@@ -54,8 +40,3 @@ class GpuKernelTable(KernelTable):
         early = lowered.prepare
         prepare = None if early is None else compile_function(early, self.target, "prepare")
         return Compiled(self._add(entry), lowered.unused, prepared, prepare)
-
-
-def _name(call: ir.Node) -> str:
-    assert isinstance(call, ir.KernelCall | ir.RoutineCall)
-    return call.kernel.name if isinstance(call, ir.KernelCall) else call.routine.name

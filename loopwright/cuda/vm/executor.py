@@ -12,7 +12,6 @@ from loopwright.cuda.runtime.arrays import DeviceArray, on_device
 from loopwright.cuda.runtime.device import Block, Device, Pointer
 from loopwright.cuda.vm.interpreter import GPU, GpuInterpreter, GpuTensor
 from loopwright.cuda.vm.replay import Tape
-from loopwright.vm.boundary import unnest
 from loopwright.vm.bytecode import HOST
 from loopwright.vm.interpreter.values import Record, Tensor, to_object, to_python
 from loopwright.vm.program import Program, Spec, TensorSpec, TupleSpec
@@ -43,14 +42,14 @@ class GpuExecutor(GpuInterpreter):
         self._replays = not program.states and all(type(p.spec) is TensorSpec for p in ports)
 
     def reset(self) -> None:
-        with self.device.turn():
+        with self.device.locked():
             super().reset()
             self._recordings.clear()
             self.device.trim()
 
     def run(self, values: list[Any]) -> list[Any]:
         program, stays = self.program, _any_on_gpu(values)
-        with self.device.turn():
+        with self.device.locked():
             inputs = zip(values, program.inputs, program.input_devices, strict=True)
             arguments = [self._take(value, port.spec, device) for value, port, device in inputs]
             # A result is never the caller's own memory, a weight, or another result.
@@ -78,7 +77,7 @@ class GpuExecutor(GpuInterpreter):
         return results
 
     def _remember(self, key: tuple[Any, ...], results: Sequence[Any]) -> None:
-        """With no step on the host, the shapes alone have decided all that the run did."""
+        """Keeps the tape for these input shapes. A run with a step on the host leaves none."""
         tape = self.tape
         if tape is None or not all(type(result) is GpuTensor for result in results):
             return
@@ -94,7 +93,7 @@ class GpuExecutor(GpuInterpreter):
         if isinstance(spec, TupleSpec):
             return Record(0, tuple(map(self._take, value, spec.fields, device)))
         if not isinstance(spec, TensorSpec):
-            return unnest(to_object(self.program, value, spec))
+            return to_object(self.program, value, spec)
         if device == HOST:
             return Tensor.over(np.asarray(value))
         array = on_device(self.device, value)
@@ -105,7 +104,7 @@ class GpuExecutor(GpuInterpreter):
             pairs = zip(value.fields, spec.fields, strict=True)
             return tuple([self._give(item, field, stays, taken) for item, field in pairs])
         if not isinstance(spec, TensorSpec):
-            return unnest(to_python(self.program, value, spec))
+            return to_python(self.program, value, spec)
         if not stays:
             return self.to_array(value, spec.dtype)
         if not _is_whole(value) or value.pointer.block.serial in taken:

@@ -46,7 +46,7 @@ class Weight(Tensor):
 
 
 class GpuInterpreter(DebugExecutor):
-    """All of it runs within a turn of the device."""
+    """Runs bytecode with tensors on the GPU. Its caller has locked the device."""
 
     def __init__(self, program: Program, threads: int, memory_limit: int | None = None) -> None:
         self.device = the_device()
@@ -56,7 +56,7 @@ class GpuInterpreter(DebugExecutor):
         self._unmoving: set[int] = set()
         self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
         self._workspace: Block | None = None
-        with self.device.turn():
+        with self.device.locked():
             self._functions = {
                 place: LoadedGpuFunction(self.device, kernel.native)
                 for place, kernel in enumerate(program.kernels)
@@ -69,7 +69,7 @@ class GpuInterpreter(DebugExecutor):
         ]
 
     def reset(self) -> None:
-        with self.device.turn():
+        with self.device.locked():
             super().reset()
             for place, state in enumerate(self.program.states):
                 if state.device == GPU:
@@ -78,7 +78,7 @@ class GpuInterpreter(DebugExecutor):
                     self._states[place] = GpuTensor(pointer, initial.shape, initial.nbytes)
 
     def state(self) -> list[np.ndarray]:
-        with self.device.turn():
+        with self.device.locked():
             pairs = zip(self._states, self.program.states, strict=True)
             return [self.to_array(tensor, state.dtype) for tensor, state in pairs]
 

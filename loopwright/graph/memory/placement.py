@@ -54,7 +54,6 @@ class Placement:
     states: dict[ir.State, int] = field(default_factory=dict)
     #: Where kernels and routines run. One that is not listed runs where its results live.
     calls: dict[Node, int] = field(default_factory=dict)
-    fallbacks: dict[Node, str] = field(default_factory=dict)  # why a call cannot run on the GPU
 
     def of(self, node: Node) -> Any:
         return self.values.get(node) or pytree_of(node.type, lambda _: 0)

@@ -27,7 +27,7 @@ class ScopedText(FunctionText):
     def __init__(
         self, module: ModuleText, name: str, parameters: Sequence[str], linkage: str
     ) -> None:
-        super().__init__(module, name, "i32", parameters, linkage, "")
+        super().__init__(module, name, "i32", parameters, linkage)
         module.functions.append(self)
         self._scopes = [_Scope()]
         self._depths: dict[str, int] = {}

@@ -59,12 +59,12 @@ class ModuleText:
         self.flat_code: Counter[Hashable] = Counter()  # instructions in unrolled and vector loops
 
     def define(
-        self, name: str, result: str, parameters: Sequence[str], linkage: str = "", traits: str = ""
+        self, name: str, result: str, parameters: Sequence[str], linkage: str = ""
     ) -> FunctionText:
         """A parameter is a type, perhaps followed by attributes: "ptr noalias"."""
         if not re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII):
             raise InternalError(f"{name!r} is not a plain symbol")
-        self.functions.append(FunctionText(self, name, result, parameters, linkage, traits))
+        self.functions.append(FunctionText(self, name, result, parameters, linkage))
         return self.functions[-1]
 
     def declare(self, name: str, result: str, parameters: Sequence[str]) -> None:
@@ -106,18 +106,12 @@ class ModuleText:
 
 class FunctionText:
     def __init__(
-        self,
-        module: ModuleText,
-        name: str,
-        result: str,
-        parameters: Sequence[str],
-        linkage: str,
-        traits: str,
+        self, module: ModuleText, name: str, result: str, parameters: Sequence[str], linkage: str
     ) -> None:
         self.module, self.name, self.result = module, name, result
         self.parameters = [Value(p.split()[0], f"%p{i}") for i, p in enumerate(parameters)]
         listed = ", ".join(f"{p} %p{i}" for i, p in enumerate(parameters))
-        self._header = f"define {linkage} {result} @{name}({listed}) #0 {traits} {{\nentry:"
+        self._header = f"define {linkage} {result} @{name}({listed}) #0 {{\nentry:"
         self._allocas: Lines = []
         self._all: Lines = [self._allocas]
         self.lines = self._all  # where instructions go
@@ -234,8 +228,8 @@ class FunctionText:
         self.start(after)
 
     @contextmanager
-    def loop(self, begin: Value, end: Value, step: int = 1) -> Iterator[CountedLoop]:
-        """`for index in range(begin, end, step)`, tested at the bottom after one test on entry."""
+    def loop(self, begin: Value, end: Value) -> Iterator[CountedLoop]:
+        """`for index in range(begin, end)`, tested at the bottom after one test on entry."""
         before, top, latch, after = (self.fresh() for _ in range(4))
         self.branch(self.compare("icmp slt", begin, end), before, after)
         self.start(before)
@@ -245,7 +239,7 @@ class FunctionText:
         counter = self.emit("i64", f"phi i64 [{begin.ref}, %{before}], [{following}, %{latch}]")
         yield CountedLoop(counter, preheader, latch, after)
         self.start(latch)
-        self.do(f"{following} = add nsw {counter}, {step}")
+        self.do(f"{following} = add nsw {counter}, 1")
         self.branch(self.emit("i1", f"icmp slt i64 {following}, {end.ref}"), top, after)
         self.start(after)
 

@@ -18,7 +18,7 @@ from loopwright.loop_state.choice import Choice, Variant
 from loopwright.lowering.native import NativeFunction, compile_function, llvm_text
 from loopwright.target import Target, host_target
 
-Built: TypeAlias = tuple[Any, list[bytes]]  # facts as JSON values, and the code of each function
+Built: TypeAlias = tuple[Any, list[bytes]]  # a description as JSON, and the code of each function
 
 
 def notes_of(dag: ComputeDAG, choice: Choice) -> dict[str, str]:
@@ -48,12 +48,12 @@ class Job:
         natives = [compile_function(lowered.main, self.target, self.symbol)]
         if lowered.prepare is not None:
             natives.append(compile_function(lowered.prepare, host_target(), "prepare"))
-        facts = {
+        description = {
             "unused": sorted(lowered.unused),
             "prepared": [(b.dtype, list(map(index.as_extent, b.shape))) for b in lowered.prepared],
             "workspaces": list(map(workspaces_of, natives)),
         }
-        return facts, [native.code for native in natives]
+        return description, [native.code for native in natives]
 
     def llvm(self) -> str:
         return llvm_text(lowering.lower(self.choice, self.target).main, self.target, self.symbol)

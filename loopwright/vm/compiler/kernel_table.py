@@ -115,18 +115,22 @@ class KernelTable:
 
     def _add_kernel(self, kernel: ir.Kernel, device: int) -> Compiled:
         job = self._job(kernel.dag, device)
-        facts, codes = self._cached(job.key, job.build)
+        description, codes = self._cached(job.key, job.build)
         entry = KernelEntry(
             kernel.name,
-            native_of(job.symbol, codes[0], kernel.dag.dims, facts["workspaces"][0]),
+            native_of(job.symbol, codes[0], kernel.dag.dims, description["workspaces"][0]),
             kernel.dag.workload_key,
             job.choice.source,
             device,
             job.notes,
             job.llvm,
         )
-        prepare = native_of("prepare", codes[1], (), facts["workspaces"][1]) if codes[1:] else None
-        return Compiled(self._add(entry), frozenset(facts["unused"]), facts["prepared"], prepare)
+        prepare = (
+            native_of("prepare", codes[1], (), description["workspaces"][1]) if codes[1:] else None
+        )
+        return Compiled(
+            self._add(entry), frozenset(description["unused"]), description["prepared"], prepare
+        )
 
     def routine(self, routine: loop_ir.Function, device: int) -> Compiled:
         target = self.target

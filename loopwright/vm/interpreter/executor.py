@@ -23,7 +23,6 @@ from loopwright.lowering.native import NativeFunction
 from loopwright.runtime import buffers
 from loopwright.runtime.function import load_functions
 from loopwright.vm import bytecode as bc
-from loopwright.vm.boundary import unnest
 from loopwright.vm.interpreter.values import Record, Tensor, evaluate, to_object, to_python
 from loopwright.vm.profile import Profile
 from loopwright.vm.program import Program
@@ -91,9 +90,9 @@ class DebugExecutor:
     def run(self, values: list[Any]) -> list[Any]:
         program = self.program
         inputs = zip(values, program.inputs, strict=True)
-        arguments = [unnest(to_object(program, value, port.spec)) for value, port in inputs]
+        arguments = [to_object(program, value, port.spec) for value, port in inputs]
         outputs = zip(self._interpret(arguments), program.outputs, strict=True)
-        return [unnest(to_python(program, value, port.spec)) for value, port in outputs]
+        return [to_python(program, value, port.spec) for value, port in outputs]
 
     def _interpret(self, arguments: list[Any]) -> tuple[Any, ...]:
         stack = [Frame(0, dict(enumerate(arguments)), ())]

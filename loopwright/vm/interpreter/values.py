@@ -13,10 +13,9 @@ import numpy as np
 from loopwright.compute_dag import Const, Dim, Expr, Extent, Op, Sum, Var
 from loopwright.compute_dag.evaluate import apply_node
 from loopwright.compute_dag.expr.dtypes import INDEX, INTEGER_RANGE, wrap
-from loopwright.runtime.values import DataValue
-from loopwright.vm.boundary import Nested
+from loopwright.vm.boundary import build_object, read_object
 from loopwright.vm.bytecode import HOST
-from loopwright.vm.program import Constructor, DataSpec, Program, Spec, TensorSpec
+from loopwright.vm.program import Program, Spec
 
 _LOW, _HIGH = INTEGER_RANGE[INDEX]
 _EXACT: dict[str, Callable[..., Any]] = {
@@ -82,26 +81,11 @@ def _apply(node: Expr, args: list[Any], sizes: Mapping[Var, int]) -> Any:
     return min(max(value, _LOW), _HIGH) if saturates else wrap(value, INDEX)
 
 
-def to_object(program: Program, value: Any, spec: Spec) -> Nested[Any]:
-    if isinstance(spec, TensorSpec):
-        return Tensor.over(value)
-    if isinstance(spec, DataSpec):
-        cases = program.datatypes[spec.name]
-        tag = [case.name for case in cases].index(value.constructor)
-        items, specs = value.fields, cases[tag].fields
-    else:
-        tag, items, specs = 0, value, spec.fields
-    fields = []
-    for item, field in zip(items, specs, strict=True):
-        fields.append((yield to_object(program, item, field)))
-    return Record(tag, tuple(fields))
+def to_object(program: Program, value: Any, spec: Spec) -> Any:
+    record: Callable[..., Object] = Record
+    return build_object(program, value, spec, Tensor.over, record)
 
 
-def to_python(program: Program, value: Any, spec: Spec) -> Nested[Any]:
-    if isinstance(spec, TensorSpec):
-        return value.to_array(spec.dtype)
-    form = program.datatypes[spec.name][value.tag] if isinstance(spec, DataSpec) else spec
-    items = []
-    for item, field in zip(value.fields, form.fields, strict=True):
-        items.append((yield to_python(program, item, field)))
-    return DataValue(form.name, tuple(items)) if isinstance(form, Constructor) else tuple(items)
+def to_python(program: Program, value: Any, spec: Spec) -> Any:
+    record = operator.attrgetter("tag", "fields")
+    return read_object(program, value, spec, lambda x, spec: x.to_array(spec.dtype), record)

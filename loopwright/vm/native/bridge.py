@@ -21,7 +21,7 @@ import numpy as np
 
 from loopwright.lowering.llvm.text import ModuleText
 from loopwright.runtime.buffers import DATA_OFFSET
-from loopwright.runtime.ir_builder import WORD, Code, Local, Operand, Word
+from loopwright.runtime.ir_builder import WORD, IRBuilder, Local, Operand, Word
 from loopwright.runtime.library import Library
 from loopwright.target import host_target
 from loopwright.vm.native import layout as at
@@ -48,9 +48,9 @@ class Bridge(NamedTuple):
 @cache
 def bridge() -> Bridge:
     module = ModuleText(host_target())
-    _emit_free_adopted(Code(module, "lw_free_adopted", 1, "internal"))
-    _emit_export(Code(module, "lw_export", 3))
-    _emit_run(Code(module, "lw_run", 2))
+    _emit_free_adopted(IRBuilder(module, "lw_free_adopted", 1, "internal"))
+    _emit_export(IRBuilder(module, "lw_export", 3))
+    _emit_run(IRBuilder(module, "lw_run", 2))
     library = Library.of_glue(module, ["lw_run", "lw_export"])
     # glibc unmaps freed blocks above a threshold, which rises to the largest that it has seen
     # freed. Raising it now spares every call the page faults of fresh results.
@@ -67,11 +67,11 @@ def _address_in_python(name: str) -> int:
     return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
 
 
-def _python(code: Code, name: str, *arguments: Operand) -> Word:
+def _python(code: IRBuilder, name: str, *arguments: Operand) -> Word:
     return code.call(code.word(_address_in_python(name)), *arguments)
 
 
-def _numpy(code: Code, place: int, *arguments: Operand) -> Word:
+def _numpy(code: IRBuilder, place: int, *arguments: Operand) -> Word:
     capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
     signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)
     table = signature(_address_in_python("PyCapsule_GetPointer"))(capsule, None)
@@ -79,7 +79,7 @@ def _numpy(code: Code, place: int, *arguments: Operand) -> Word:
     return code.call(code.word(address), *arguments)
 
 
-def _emit_free_adopted(code: Code) -> None:
+def _emit_free_adopted(code: IRBuilder) -> None:
     """The session is the last to let go if an error or Ctrl-C drops the array before it is done."""
     owner = _python(code, "PyCapsule_GetPointer", *code.parameters, 0)
     owner[at.REFS] = count = owner[at.REFS] - 1
@@ -88,7 +88,7 @@ def _emit_free_adopted(code: Code) -> None:
     code.ret()
 
 
-def _emit_export(code: Code) -> None:
+def _emit_export(code: IRBuilder) -> None:
     """An array adopts memory that nothing else refers to and that it mostly fills."""
     session, tensor, port = code.parameters
     rank, shape, data = port[RANK], tensor.at(at.SHAPE), tensor[at.DATA]
@@ -123,7 +123,7 @@ def _emit_export(code: Code) -> None:
     code.ret(array)
 
 
-def _emit_run(code: Code) -> None:
+def _emit_run(code: IRBuilder) -> None:
     table, values = code.parameters
     session, inputs, count = table[SESSION], table[INPUTS], table[INPUT_COUNT]
     with code.each(0, count) as place:
@@ -147,7 +147,7 @@ def _emit_run(code: Code) -> None:
     code.ret(outputs)
 
 
-def _bind(code: Code, array: Word, tensor: Word, port: Word) -> None:
+def _bind(code: IRBuilder, array: Word, tensor: Word, port: Word) -> None:
     def refuse_if(condition: Word) -> None:
         with code.when(condition):
             code.ret(_python(code, "PyLong_FromLongLong", REFUSED))

@@ -7,7 +7,7 @@ uses no machine stack, and a call can pause between any two pieces.
 
 from loopwright.lowering import abi
 from loopwright.lowering.llvm.text import ModuleText
-from loopwright.runtime.ir_builder import WORD, Code, Local, Word, as_int
+from loopwright.runtime.ir_builder import WORD, IRBuilder, Local, Word, as_int
 from loopwright.vm.native import layout as at
 from loopwright.vm.native.heap import free_idle_arenas, retain
 
@@ -19,21 +19,21 @@ _MAX_STACK_BYTES = 2**30  # endless recursion is an error, not a visit from the 
 
 
 def emit_control(module: ModuleText) -> None:
-    _emit_new_session(Code(module, "lw_new_session", 6))
-    _emit_push(Code(module, "lw_push", 6))
-    _emit_pop(Code(module, "lw_pop", 1))
-    _emit_replace(Code(module, "lw_replace", 5))
-    _emit_invoke(Code(module, "lw_invoke", 7))
-    _emit_resume(Code(module, at.RESUME, 1))
-    _emit_finish(Code(module, at.FINISH, 1))
-    _emit_reset(Code(module, at.RESET, 1))
-    code = Code(module, at.CLOSE, 1)
+    _emit_new_session(IRBuilder(module, "lw_new_session", 6))
+    _emit_push(IRBuilder(module, "lw_push", 6))
+    _emit_pop(IRBuilder(module, "lw_pop", 1))
+    _emit_replace(IRBuilder(module, "lw_replace", 5))
+    _emit_invoke(IRBuilder(module, "lw_invoke", 7))
+    _emit_resume(IRBuilder(module, at.RESUME, 1))
+    _emit_finish(IRBuilder(module, at.FINISH, 1))
+    _emit_reset(IRBuilder(module, at.RESET, 1))
+    code = IRBuilder(module, at.CLOSE, 1)
     code.call(at.RESET, *code.parameters)
     code.call("free", *code.parameters)
     code.ret()
 
 
-def _emit_new_session(code: Code) -> None:
+def _emit_new_session(code: IRBuilder) -> None:
     parallel_for, threads, constants, limit, states, results = code.parameters
     session = code.call("calloc", states + results + at.SESSION_WORDS, WORD)
     code.return_if(session.equals(0))
@@ -45,7 +45,7 @@ def _emit_new_session(code: Code) -> None:
     code.ret(session)
 
 
-def _emit_push(code: Code) -> None:
+def _emit_push(code: IRBuilder) -> None:
     """Enter the function of a table row; its first piece, or 0 after an error."""
     session, function, count, arguments, closure, return_to = code.parameters
     nbytes = function[FRAME_WORDS] * WORD
@@ -66,12 +66,12 @@ def _emit_push(code: Code) -> None:
     code.ret(function[FIRST_PIECE])
 
 
-def _discard(code: Code, session: Word, frame: Word) -> None:
+def _discard(code: IRBuilder, session: Word, frame: Word) -> None:
     session[at.STACK_BYTES] = session[at.STACK_BYTES] - frame[at.BYTES]
     code.call("lw_release", session, frame)
 
 
-def _emit_pop(code: Code) -> None:
+def _emit_pop(code: IRBuilder) -> None:
     """Leave the running function; the piece with which its caller goes on."""
     (session,) = code.parameters
     frame = session[at.FRAME]
@@ -80,7 +80,7 @@ def _emit_pop(code: Code) -> None:
     code.ret(return_to)
 
 
-def _emit_replace(code: Code) -> None:
+def _emit_replace(code: IRBuilder) -> None:
     """A tail call."""
     session = code.parameters[0]
     old = session[at.FRAME]
@@ -91,7 +91,7 @@ def _emit_replace(code: Code) -> None:
     code.ret(piece)
 
 
-def _emit_invoke(code: Code) -> None:
+def _emit_invoke(code: IRBuilder) -> None:
     """Run a kernel, whose arguments lack only the workspace; non-zero after an error."""
     session, entry, arguments, count, workspace_bytes, profile_row, dims = code.parameters
     workspace, began = Local(code, 0), Local(code, 0)
@@ -115,7 +115,7 @@ def _emit_invoke(code: Code) -> None:
     code.ret(status)
 
 
-def _emit_resume(code: Code) -> None:
+def _emit_resume(code: IRBuilder) -> None:
     (session,) = code.parameters
     piece, deadline = Local(code, session[at.NEXT_PIECE]), Local(code, 0)
     with code.forever():
@@ -132,12 +132,12 @@ def _emit_resume(code: Code) -> None:
     code.ret(session[abi.STATUS])
 
 
-def _release_table(code: Code, session: Word, table: int, count: int) -> None:
+def _release_table(code: IRBuilder, session: Word, table: int, count: int) -> None:
     with code.each(0, session[count]) as place:
         code.call("lw_assign", session, session[table].at(place), 0)
 
 
-def _emit_finish(code: Code) -> None:
+def _emit_finish(code: IRBuilder) -> None:
     (session,) = code.parameters
     with code.forever():
         code.leave_if(session[at.FRAME].equals(0))
@@ -147,7 +147,7 @@ def _emit_finish(code: Code) -> None:
     code.ret()
 
 
-def _emit_reset(code: Code) -> None:
+def _emit_reset(code: IRBuilder) -> None:
     (session,) = code.parameters
     code.call(at.FINISH, session)
     _release_table(code, session, at.STATES, at.STATE_COUNT)

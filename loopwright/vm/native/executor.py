@@ -37,7 +37,7 @@ class NativeExecutor:
         self.reset()
 
     def try_run(self, values: list[Any]) -> list[Any] | None:
-        """For `takes_plain_arrays`. None, with nothing run, unless every value fits as it is."""
+        """The fast path for `takes_plain_arrays`. Returns None if an input needs converting."""
         try:
             session = self._idle.pop()
         except IndexError:

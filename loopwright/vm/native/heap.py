@@ -5,7 +5,7 @@ Those that make one return it with a count of 1, or record an error in the sessi
 
 from loopwright.lowering import abi
 from loopwright.lowering.llvm.text import ModuleText
-from loopwright.runtime.ir_builder import WORD, Code, Local, Word
+from loopwright.runtime.ir_builder import WORD, IRBuilder, Local, Word
 from loopwright.vm.native import layout as at
 
 _MAX_BYTES = 2**60
@@ -13,15 +13,15 @@ _HUGE_PAGE_BYTES, _MADV_HUGEPAGE = 2 << 20, 14
 
 
 def emit_heap(module: ModuleText) -> None:
-    _emit_take_arena(Code(module, "lw_take_arena", 2, "internal"))
-    _emit_allocate(Code(module, "lw_allocate", 3))
-    _emit_release(Code(module, "lw_release", 2))
-    _emit_assign(Code(module, "lw_assign", 3))
-    _emit_count_bytes(Code(module, "lw_count_bytes", 4, "internal"))
-    _emit_tensor(Code(module, "lw_tensor", 5))
-    _emit_duplicate(Code(module, "lw_duplicate", 5))
-    _emit_view(Code(module, "lw_view", 6))
-    _emit_record(Code(module, "lw_record", 4))
+    _emit_take_arena(IRBuilder(module, "lw_take_arena", 2, "internal"))
+    _emit_allocate(IRBuilder(module, "lw_allocate", 3))
+    _emit_release(IRBuilder(module, "lw_release", 2))
+    _emit_assign(IRBuilder(module, "lw_assign", 3))
+    _emit_count_bytes(IRBuilder(module, "lw_count_bytes", 4, "internal"))
+    _emit_tensor(IRBuilder(module, "lw_tensor", 5))
+    _emit_duplicate(IRBuilder(module, "lw_duplicate", 5))
+    _emit_view(IRBuilder(module, "lw_view", 6))
+    _emit_record(IRBuilder(module, "lw_record", 4))
 
 
 def retain(item: Word) -> Word:
@@ -29,7 +29,7 @@ def retain(item: Word) -> Word:
     return item
 
 
-def free_idle_arenas(code: Code, session: Word) -> None:
+def free_idle_arenas(code: IRBuilder, session: Word) -> None:
     with code.forever():
         block = session[at.IDLE_ARENAS]
         code.leave_if(block.equals(0))
@@ -37,7 +37,7 @@ def free_idle_arenas(code: Code, session: Word) -> None:
         code.call("free", block)
 
 
-def _emit_take_arena(code: Code) -> None:
+def _emit_take_arena(code: IRBuilder) -> None:
     """The smallest idle arena that is large enough.
 
     If there is none, all of them go and a larger one takes their place. So calls of one size soon
@@ -62,7 +62,7 @@ def _emit_take_arena(code: Code) -> None:
     code.ret(0)
 
 
-def _emit_allocate(code: Code) -> None:
+def _emit_allocate(code: IRBuilder) -> None:
     session, nbytes, tag = code.parameters
     used, limit = session[at.USED_BYTES], session[at.LIMIT]
     with code.when(nbytes > limit - used):
@@ -86,7 +86,7 @@ def _emit_allocate(code: Code) -> None:
     code.ret(item)
 
 
-def _ask_for_huge_pages(code: Code, block: Word, nbytes: Word) -> None:
+def _ask_for_huge_pages(code: IRBuilder, block: Word, nbytes: Word) -> None:
     if "linux" in code.text.module.target.triple:
         begin = (block + (_HUGE_PAGE_BYTES - 1)) & -_HUGE_PAGE_BYTES
         end = (block + nbytes) & -_HUGE_PAGE_BYTES
@@ -94,7 +94,7 @@ def _ask_for_huge_pages(code: Code, block: Word, nbytes: Word) -> None:
             code.call("madvise", begin, end - begin, _MADV_HUGEPAGE)
 
 
-def _emit_release(code: Code) -> None:
+def _emit_release(code: IRBuilder) -> None:
     """Dead objects wait on a list that is linked through REFS, so a long chain needs no stack."""
     session, first = code.parameters
     dead = Local(code, 0)
@@ -122,7 +122,7 @@ def _emit_release(code: Code) -> None:
         code.call("free", item)
 
 
-def _emit_assign(code: Code) -> None:
+def _emit_assign(code: IRBuilder) -> None:
     """The slot takes over a reference, and lets go of the one that it held."""
     session, slot, item = code.parameters
     old = slot[0]
@@ -132,7 +132,7 @@ def _emit_assign(code: Code) -> None:
     code.ret()
 
 
-def _emit_count_bytes(code: Code) -> None:
+def _emit_count_bytes(code: IRBuilder) -> None:
     """The size of a tensor's elements, or -1 after an error."""
     session, item_bytes, rank, shape = code.parameters
     nbytes, is_empty = Local(code, item_bytes), Local(code, 0)
@@ -151,13 +151,13 @@ def _emit_count_bytes(code: Code) -> None:
     code.ret(code.select(is_empty.get(), 0, nbytes.get()))
 
 
-def _describe(code: Code, tensor: Word, owner: Word | int, rank: Word, shape: Word) -> None:
+def _describe(code: IRBuilder, tensor: Word, owner: Word | int, rank: Word, shape: Word) -> None:
     tensor[at.CHILDREN], tensor[at.OWNER] = 1, owner
     with code.each(0, rank) as axis:
         tensor[axis + at.SHAPE] = shape[axis]
 
 
-def _emit_tensor(code: Code) -> None:
+def _emit_tensor(code: IRBuilder) -> None:
     session, item_bytes, rank, shape, tag = code.parameters
     nbytes = code.call("lw_count_bytes", session, item_bytes, rank, shape)
     code.return_if(nbytes < 0)
@@ -169,7 +169,7 @@ def _emit_tensor(code: Code) -> None:
     code.ret(tensor)
 
 
-def _emit_duplicate(code: Code) -> None:
+def _emit_duplicate(code: IRBuilder) -> None:
     """A new tensor with a copy of the elements at an address."""
     session, item_bytes, rank, shape, data = code.parameters
     tensor = code.call("lw_tensor", session, item_bytes, rank, shape, at.OWNED)
@@ -179,7 +179,7 @@ def _emit_duplicate(code: Code) -> None:
     code.ret(tensor)
 
 
-def _emit_view(code: Code) -> None:
+def _emit_view(code: IRBuilder) -> None:
     """`source` is 0 for a constant. A view of a view refers to the owner, so no chain grows."""
     session, item_bytes, rank, shape, source, data = code.parameters
     code.return_if(code.call("lw_count_bytes", session, item_bytes, rank, shape) < 0)
@@ -194,7 +194,7 @@ def _emit_view(code: Code) -> None:
     code.ret(view)
 
 
-def _emit_record(code: Code) -> None:
+def _emit_record(code: IRBuilder) -> None:
     session, tag, count, fields = code.parameters
     record = code.call("lw_allocate", session, (count + at.BODY) * WORD, tag)
     code.return_if(record.equals(0))

@@ -1,4 +1,4 @@
-"""Python values as a program's objects, and its objects as Python values."""
+"""Python values as objects in native memory, and those objects as Python values."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ import numpy as np
 
 from loopwright.runtime import buffers
 from loopwright.runtime.ir_builder import WORD
-from loopwright.runtime.values import DataValue
-from loopwright.vm.boundary import Nested, unnest
+from loopwright.vm.boundary import build_object, read_object
 from loopwright.vm.native import layout as at
-from loopwright.vm.program import DataSpec, Program, Spec, TensorSpec, TupleSpec
+from loopwright.vm.program import Program, TensorSpec
 
 
 def word_at(address: int, slot: int = 0) -> int:
@@ -53,23 +52,12 @@ class Image:
 def pack(program: Program, values: Sequence[Any], image: Image) -> int:
     """The address of a table of the checked inputs, as objects that borrow their arrays."""
 
-    def visit(value: Any, spec: Spec) -> Nested[int]:
-        match spec:
-            case TensorSpec():
-                return image.tensor(buffers.address(value), value.shape)
-            case TupleSpec(fields):
-                tag, items, specs = 0, value, list(fields)
-            case DataSpec(name):
-                constructors = program.datatypes[name]
-                tag = [c.name for c in constructors].index(value.constructor)
-                items, specs = value.fields, list(constructors[tag].fields)
-        places = []
-        for item, field in zip(items, specs, strict=True):
-            places.append((yield visit(item, field)))
-        return image.record(tag, places)
+    def tensor(array: np.ndarray) -> int:
+        return image.tensor(buffers.address(array), array.shape)
 
     pairs = zip(values, program.inputs, strict=True)
-    return image.seal(image.add(links=[unnest(visit(value, port.spec)) for value, port in pairs]))
+    places = [build_object(program, v, port.spec, tensor, image.record) for v, port in pairs]
+    return image.seal(image.add(links=places))
 
 
 def unpack(
@@ -77,15 +65,9 @@ def unpack(
 ) -> list[Any]:
     """The outputs in a table of objects."""
 
-    def visit(item: int, spec: Spec) -> Nested[Any]:
-        if isinstance(spec, TensorSpec):
-            return export(item, spec)
-        tag, values = word_at(item, at.TAG), []
-        holder = spec if isinstance(spec, TupleSpec) else program.datatypes[spec.name][tag]
-        for place, field in enumerate(holder.fields):
-            values.append((yield visit(word_at(item, at.BODY + place), field)))
-        if isinstance(holder, TupleSpec):
-            return tuple(values)
-        return DataValue(holder.name, tuple(values))
+    def record(item: int) -> tuple[int, list[int]]:
+        fields = [word_at(item, at.BODY + place) for place in range(word_at(item, at.CHILDREN))]
+        return word_at(item, at.TAG), fields
 
-    return [unnest(visit(word_at(results, i), port.spec)) for i, port in enumerate(program.outputs)]
+    outputs = enumerate(program.outputs)
+    return [read_object(program, word_at(results, i), p.spec, export, record) for i, p in outputs]

@@ -15,7 +15,7 @@ from loopwright.compute_dag import Const, Expr, Extent, Op, Sum, Var
 from loopwright.compute_dag.expr.dtypes import FLOATS, INDEX, ITEM_BYTES, SIGNED, wrap
 from loopwright.errors import UnsupportedError
 from loopwright.lowering.llvm.text import Value
-from loopwright.runtime.ir_builder import Code, Operand, Word
+from loopwright.runtime.ir_builder import IRBuilder, Operand, Word
 
 _WRAPPING: dict[str, Callable[[Word, Operand], Word]] = {
     "add": operator.add,
@@ -35,7 +35,7 @@ _SMALLEST, _LARGEST = -(2**63), 2**63 - 1
 class Sizes:
     """Evaluates expressions in straight-line code, each shared operand once."""
 
-    def __init__(self, code: Code, variable: Callable[[Var], Word]) -> None:
+    def __init__(self, code: IRBuilder, variable: Callable[[Var], Word]) -> None:
         self._code, self._variable = code, variable
         self._known: dict[Expr, Word] = {}
 
@@ -97,7 +97,7 @@ def _narrow(value: Word, dtype: str) -> Word:
     return (value << spare) >> spare if dtype in SIGNED else value & (2 ** (64 - spare) - 1)
 
 
-def _integer_op(code: Code, node: Op, args: list[Word]) -> Word:
+def _integer_op(code: IRBuilder, node: Op, args: list[Word]) -> Word:
     op, a, b, dtype = node.op, args[0], args[-1], node.args[0].dtype
     if op in _WRAPPING:
         return _WRAPPING[op](a, b)
@@ -128,7 +128,7 @@ def _integer_op(code: Code, node: Op, args: list[Word]) -> Word:
     raise _unsupported(node)
 
 
-def _divide(code: Code, node: Op, a: Word, b: Word) -> Word:
+def _divide(code: IRBuilder, node: Op, a: Word, b: Word) -> Word:
     """The machine traps on a divisor of 0, and of -1 for the smallest integer."""
     is_safe = node.args[1].lo > 0
     divisor = b if is_safe else code.select(b.equals(0) | b.equals(-1), 1, b)
@@ -143,11 +143,11 @@ def _divide(code: Code, node: Op, a: Word, b: Word) -> Word:
     return result
 
 
-def _as_double(code: Code, word: Word) -> Value:
+def _as_double(code: IRBuilder, word: Word) -> Value:
     return code.text.convert("bitcast", word.value, "double")
 
 
-def _rounded(code: Code, value: Value, dtype: str) -> Word:
+def _rounded(code: IRBuilder, value: Value, dtype: str) -> Word:
     text = code.text
     if dtype == "float32" and value.type == "double":
         value = text.convert("fptrunc", value, "float")
@@ -156,7 +156,7 @@ def _rounded(code: Code, value: Value, dtype: str) -> Word:
     return Word(code, text.convert("bitcast", value, "i64"))
 
 
-def _cast(code: Code, word: Word, source: str, dtype: str) -> Word:
+def _cast(code: IRBuilder, word: Word, source: str, dtype: str) -> Word:
     text = code.text
     if dtype == "float16":
         raise UnsupportedError("a size cannot be computed in float16")
@@ -174,7 +174,7 @@ def _cast(code: Code, word: Word, source: str, dtype: str) -> Word:
     return word.differs(0) if dtype == "bool" else _narrow(word + 0, dtype)
 
 
-def _float_op(code: Code, node: Op, args: list[Word]) -> Word:
+def _float_op(code: IRBuilder, node: Op, args: list[Word]) -> Word:
     text, op = code.text, node.op
     a, b = _as_double(code, args[0]), _as_double(code, args[-1])
     if op in _FLOAT_COMPARISONS:

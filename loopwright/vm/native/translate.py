@@ -11,7 +11,7 @@ from loopwright.errors import InternalError
 from loopwright.lowering import abi
 from loopwright.lowering.llvm import codegen
 from loopwright.lowering.llvm.text import ModuleText
-from loopwright.runtime.ir_builder import Code, Operand, Word
+from loopwright.runtime.ir_builder import IRBuilder, Operand, Word
 from loopwright.target import Target
 from loopwright.vm import bytecode as bc
 from loopwright.vm.native import control
@@ -61,9 +61,9 @@ def program_text(program: Program) -> str:
 def _emit_entry_points(module: ModuleText, program: Program) -> None:
     returns = [i for f in program.functions for i in f.code if isinstance(i, bc.Return)]
     results = max([len(program.outputs), *(len(i.values) for i in returns)])
-    code = Code(module, at.OPEN, 4)
+    code = IRBuilder(module, at.OPEN, 4)
     code.ret(code.call("lw_new_session", *code.parameters, len(program.states), results))
-    code = Code(module, at.START, 2)
+    code = IRBuilder(module, at.START, 2)
     session, inputs = code.parameters
     code.call(at.FINISH, session)
     main = code.address_of("lw_functions")
@@ -130,7 +130,7 @@ class _Piece:
 
     def __init__(self, function: _Function, begin: int, end: int) -> None:
         self._function, self._program, self._end = function, function.program, end
-        self._code = code = Code(function.module, function.piece_name(begin), 2, "internal")
+        self._code = code = IRBuilder(function.module, function.piece_name(begin), 2, "internal")
         self._session, self._frame = code.parameters
         self._sizes = Sizes(code, lambda var: self._frame[function.slot(var)])
         self._addresses: dict[bc.Reg | bc.Constant, Word] = {}

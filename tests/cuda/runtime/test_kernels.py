@@ -107,7 +107,7 @@ def test_threads_take_turns():
 
 def test_the_pool_gives_way_before_memory_runs_out(mock):
     mock.capacity = 1 << 20
-    with (device := the_device()).turn():
+    with (device := the_device()).locked():
         device.allocate(600_000)
         kept = device.allocate(700_000)
         with pytest.raises(lw.ResourceError, match="no room for 600000"):

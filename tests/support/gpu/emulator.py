@@ -15,7 +15,7 @@ from loopwright.compute_dag import Const, Expr, Load, Op, Var
 from loopwright.compute_dag.evaluate import apply_node, size_of
 from loopwright.cuda.launch_plan import held_as
 from loopwright.cuda.lowering import abi
-from loopwright.cuda.lowering.program import Entry, Program, static
+from loopwright.cuda.lowering.program import Entry, Launches, static
 from loopwright.errors import InternalError
 from loopwright.lowering import ir
 from loopwright.target import resolve_target
@@ -32,7 +32,7 @@ class Emulator:
     compiler, and raises InternalError."""
 
     def __init__(self, function: ir.Function, symbol: str = "kernel") -> None:
-        self._program = Program(function, resolve_target("cuda:sm_80"), symbol)
+        self._program = Launches(function, resolve_target("cuda:sm_80"), symbol)
         self.buffers = function.buffers
 
     def __call__(self, arrays: Arrays, sizes: Sequence[int] = ()) -> None:

@@ -25,7 +25,7 @@ class Foreign:
 
     def __init__(self, array, offset=0):
         padded = np.concatenate([np.zeros(offset, np.uint8), array.reshape(-1).view(np.uint8)])
-        with (device := the_device()).turn():
+        with (device := the_device()).locked():
             block = on_device(device, padded).pointer.block
         self._array = DeviceArray(Pointer(block, offset), array.shape, array.dtype)
         self.__dlpack__ = self._array.__dlpack__

@@ -11,7 +11,7 @@ import threading
 import numpy as np
 
 from loopwright.cuda.lowering import abi
-from loopwright.cuda.lowering.program import Program
+from loopwright.cuda.lowering.program import Launches
 from loopwright.cuda.lowering.ptx import gpu_llvm_text
 from loopwright.lowering.llvm import codegen
 from loopwright.runtime.buffers import Guarded
@@ -72,7 +72,7 @@ class OnThreads:
         text = gpu_llvm_text(function, TARGET)
         for pattern, replacement in _REWRITES:
             text = re.sub(pattern, replacement, text)
-        self.function = Program(function, TARGET, "kernel").compiled("")
+        self.function = Launches(function, TARGET, "kernel").compiled("")
         symbols = [
             "start",
             "wait",

@@ -57,7 +57,7 @@ def compare(name: str, folder: Path, args, report: Report) -> None:
         EngineProcess(str(PEER), library, args.threads, python=args.python) as tvm,
     ):
         match.engines["tvm"] = tvm
-        outcome = match.play(random_feeds(model), rounds=args.rounds, seconds=args.turn)
+        outcome = match.compare(random_feeds(model), rounds=args.rounds, seconds=args.turn)
     speedup = outcome.timings.speedup(OURS, "tvm")
     cells = {
         "case": name,

@@ -72,7 +72,7 @@ def speed(subject, args, folder):
     with Match(subject.file, subject.models, args.peers, args.threads) as match:
         for label, (sizes, bar) in subject.entry.timed.items():
             feeds = subject.entry.feeds(*sizes)
-            outcome = match.play(feeds, rounds=args.rounds, seconds=args.turn)
+            outcome = match.compare(feeds, rounds=args.rounds, seconds=args.turn)
             cells = {"model": f"{subject.name} {label}".strip()}
             cells |= {n: milliseconds(outcome.timings.seconds(n)) for n in [*kinds, *args.peers]}
             for kind in kinds:
@@ -191,7 +191,7 @@ def serving(subject, args, folder):
     single = lw.compile(subject.file, records=records, threads=1)
     with Match(subject.file, {OURS: single}, args.peers, 1) as match:
         for length in (16, 128):
-            outcome = match.play(sentence(1, length), rounds=args.rounds, seconds=args.turn)
+            outcome = match.compare(sentence(1, length), rounds=args.rounds, seconds=args.turn)
             what = f"one thread, {length} tokens"
             yield check(subject, what, ratio(outcome, OURS), "1.0x", outcome.speedup() >= 1)
 

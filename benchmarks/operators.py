@@ -42,7 +42,7 @@ def measure(name, folder, kinds, args) -> tuple[Outcome, int]:
     if "tuned" in models and any(kernel.source != "tuned" for kernel in models["tuned"].kernels):
         note(f"{name}: some kernels have no record")
     with Match(file, models, args.peers, args.threads) as match:
-        return match.play(random_feeds(model), rounds=args.rounds, seconds=args.turn), trials
+        return match.compare(random_feeds(model), rounds=args.rounds, seconds=args.turn), trials
 
 
 def summarize(report, outcomes, kinds) -> None:

@@ -63,7 +63,7 @@ def milliseconds(seconds: float) -> str:
 
 def ratio(outcome: Outcome, name: str) -> str:
     """The speedup over the faster library, with its quartiles."""
-    low, high = outcome.timings.spread(name, outcome.rival)
+    low, high = outcome.timings.spread(name, outcome.faster_peer)
     return f"{outcome.speedup(name):.2f}x ({low:.2f}-{high:.2f})"
 
 

@@ -5,13 +5,13 @@ python benchmarks/tuner.py memory --trials 5000     # the full memory run
 python benchmarks/tuner.py rows --seconds 20        # more tuning for each kernel
 """
 
-import os
 import random
 import subprocess
 import sys
 import time
 
 import numpy as np
+import psutil
 from report import Report, choose, milliseconds, parser_for, verdict, workspace
 
 import loopwright as lw
@@ -74,9 +74,8 @@ def scoring_rates(threads):
 
 def resident_megabytes():
     """Of this process and its children."""
-    listing = subprocess.check_output(["ps", "-A", "-o", "pid=,ppid=,rss="], text=True)
-    rows = [tuple(map(int, line.split())) for line in listing.splitlines()]
-    return sum(kilobytes for *ids, kilobytes in rows if os.getpid() in ids) / 1024
+    own = psutil.Process()
+    return sum(process.memory_info().rss for process in (own, *own.children())) / 2**20
 
 
 def memory(report, args):

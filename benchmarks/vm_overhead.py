@@ -40,7 +40,7 @@ def open_match(text: str, folder, args) -> Match:
 
 
 def play(match: Match, feeds, args) -> dict[str, list[float]]:
-    outcome = match.play(feeds, rounds=args.rounds, seconds=args.turn)
+    outcome = match.compare(feeds, rounds=args.rounds, seconds=args.turn)
     if outcome.errors[OURS] > 1e-6:
         sys.exit(f"the outputs differ from {PEER}'s")
     return outcome.timings.rounds

@@ -72,7 +72,7 @@ def main(folder: Path, seconds: float | None, offline: bool) -> None:
     rows, worst = [], 0.0
     with Match(file, {"untuned": untuned, "tuned": tuned}, ["onnxruntime"], tuned.threads) as match:
         for length in (LENGTHS[0], 50, LENGTHS[1]):
-            outcome = match.play(
+            outcome = match.compare(
                 feeds_for(tuned, length), rounds=7, seconds=min(seconds / 300, 0.2)
             )
             times = [duration(outcome.timings.seconds(name)) for name in match.engines]

@@ -55,7 +55,7 @@ def bench(
         for sample in samples:
             with blaming(sample):
                 results.append(
-                    (sample.sizes, match.play(sample.feeds, rounds=9, seconds=seconds / 9))
+                    (sample.sizes, match.compare(sample.feeds, rounds=9, seconds=seconds / 9))
                 )
     if as_json:
         cases = [{"dims": at, **outcome.to_json()} for at, outcome in results]
@@ -72,6 +72,6 @@ def _cells(outcome: Outcome) -> list[str]:
 
     cells = [duration(outcome.timings.seconds(name)) for name in outcome.timings.rounds]
     if outcome.peers:
-        low, high = outcome.timings.spread(OURS, outcome.rival)
+        low, high = outcome.timings.spread(OURS, outcome.faster_peer)
         cells += [times(outcome.speedup()), f"{low:.2f}-{high:.2f}", f"{outcome.errors[OURS]:.1e}"]
     return cells

@@ -77,9 +77,9 @@ class ServiceClient:
             answer = response.json()
             return [answer[field] for field in fields]
         except (ValueError, KeyError, TypeError):
-            raise self.stranger(response) from None
+            raise self.foreign_answer(response) from None
 
-    def stranger(self, response: httpx.Response) -> ResourceError:
+    def foreign_answer(self, response: httpx.Response) -> ResourceError:
         return ResourceError(
             f"{self.url}{self._route} does not answer like a Loopwright service: "
             f"{response.request.method} {response.url.path} gave {response.status_code} "
@@ -91,10 +91,10 @@ class ServiceClient:
             problem = response.json()
             detail, name = str(problem["detail"]), str(problem.get("error"))
         except (ValueError, KeyError, TypeError):
-            return self.stranger(response)
+            return self.foreign_answer(response)
         status = response.status_code
         if "problem+json" not in response.headers.get("content-type", ""):
-            return self.stranger(response)
+            return self.foreign_answer(response)
         if status in (401, 403):
             return ResourceError(f"{self.url} refused: {detail} (is LOOPWRIGHT_TOKEN right?)")
         if status == 404:

@@ -164,7 +164,7 @@ def writing(engine: sa.Engine, *, alone: bool = False) -> Iterator[sa.Connection
 
 @contextmanager
 def reporting(location: str) -> Iterator[None]:
-    """Turn what can befall a database into the user's errors. Bad SQL remains our bug."""
+    """Raise a failure of the database as a LoopwrightError. Bad SQL remains our bug."""
     try:
         yield
     except sa.exc.SQLAlchemyError as error:

@@ -32,8 +32,8 @@ def prepare_file(file: Path, create: bool) -> bool:
 
 
 def _make(file: Path) -> None:
-    """The tables are made under a private name, since a file that others can see may be in use,
-    and so can never be taken back. Where this makes nothing, SQLite makes the file in place."""
+    """Make the tables under a private name: a half-made file that others may have opened could
+    not be removed. If the result cannot be linked into place, SQLite makes the file there."""
     partial = file.with_name(f".{secrets.token_hex(8)}.partial")
     engine = database.connect(database.resolve_url(partial))
     try:

@@ -110,15 +110,11 @@ class MemoryStore(Store):
         check_keep(keep)
         with self._lock:
             count = self._drop(list(refuted(self._origins)))
-            surplus = [r for ranked in _by_slot(self._origins) for r in ranked[keep:]]
-            return count + self._drop(surplus)
+            ordered = sorted(self._origins, key=lambda record: (record.slot, record.rank))
+            slots = itertools.groupby(ordered, lambda record: record.slot)
+            return count + self._drop([r for _, slot in slots for r in list(slot)[keep:]])
 
     def _drop(self, records: list[Record]) -> int:
         for record in records:
             del self._origins[record]
         return len(records)
-
-
-def _by_slot(records: Iterable[Record]) -> list[list[Record]]:
-    ordered = sorted(records, key=lambda record: (record.slot, record.rank))
-    return [list(group) for _, group in itertools.groupby(ordered, lambda record: record.slot)]

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 # From most to least trusted:
-#   confirmed  checked, and then timed again beside its rivals and the stored best
+#   confirmed  checked, and then timed again beside the other finalists and the stored best
 #   checked    its outputs agreed with the reference
 #   measured   timed only, so it informs the search but is never the best
 #   failed     no timing; `error` says why

@@ -57,7 +57,7 @@ class RemoteStore(Store):
                 try:
                     yield Record.from_line(line)
                 except InputError as error:
-                    raise self.client.stranger(response) from error
+                    raise self.client.foreign_answer(response) from error
 
     def find(
         self,

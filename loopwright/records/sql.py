@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -118,23 +119,20 @@ class SqlStore(Store):
         sizes: Sizes | None = None,
         origin: str | None = None,
         limit: int | None = None,
-        newest_first: bool = False,
     ) -> Iterator[Record]:
         text = None if sizes is None else schema.sizes_text(sizes)
         wanted = _matching(
             records, workload_key=key, target=target, threads=threads, sizes=text, origin=origin
         )
         position = records.c.position
-        query = _RECORDS.where(*wanted).order_by(position.desc() if newest_first else position)
-        page = query
+        page = query = _RECORDS.where(*wanted).order_by(position)
         # One query a page, so that a slow reader holds no connection and no snapshot.
         while size := BATCH if limit is None else max(min(limit, BATCH), 0):
             rows = self._read(page.limit(size))
             yield from map(schema.from_row, rows)
             if len(rows) < size:
                 return
-            last = rows[-1]["position"]
-            page = query.where(position < last if newest_first else position > last)
+            page = query.where(position > rows[-1]["position"])
             limit = None if limit is None else limit - size
 
     def count(self, key: str | None = None, origin: str | None = None) -> int:
@@ -211,9 +209,8 @@ class SqlStore(Store):
             for key in keys:
                 found = connection.execute(_RECORDS.where(records.c.workload_key == key))
                 for ids in _batches(r.id for r in refuted(map(schema.from_row, found.mappings()))):
-                    count += connection.execute(
-                        records.delete().where(records.c.id.in_(ids))
-                    ).rowcount
+                    deletion = records.delete().where(records.c.id.in_(ids))
+                    count += connection.execute(deletion).rowcount
             done = connection.execute(records.delete().where(records.c.position.in_(surplus)))
             return count + done.rowcount
 
@@ -224,7 +221,7 @@ def _batches(items: Iterable[T]) -> Iterator[list[T]]:
 
 
 def _can_match(value: str | int | None) -> bool:
-    """False for what no row holds, and a database would choke on."""
+    """False for a value that no row can hold, and that a database would refuse."""
     return value is None or (abs(value) < 2**31 if isinstance(value, int) else is_label(value))
 
 
@@ -256,13 +253,8 @@ def _ranked() -> sa.Subquery:
 
 
 def _upsert(connection: sa.Connection, table: sa.Table) -> Any:
-    if connection.dialect.name == "sqlite":
-        from sqlalchemy.dialects import sqlite
-
-        return sqlite.insert(table)
-    from sqlalchemy.dialects import postgresql
-
-    return postgresql.insert(table)
+    """The INSERT of the connection's own dialect, which has ON CONFLICT."""
+    return import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
 
 
 def _insert(connection: sa.Connection, new: Iterable[Record], origin: str) -> int:
@@ -278,10 +270,10 @@ def _insert(connection: sa.Connection, new: Iterable[Record], origin: str) -> in
             _offer(connection, rows)
         added += len(rows)
         contested |= {r.workload_key for r in missing.values() if r.is_trusted or r.refutes}
-    # Comparing a new row with the best is enough, except where rows bear on one another.
+    # Comparing a new row with the best is enough, unless a row refutes or is mispriced.
     for group in _batches(contested):
-        tangled = _keys(connection, records.c.workload_key.in_(group), _REFUTING | _MISPRICED)
-        _rank_again(connection, tangled)
+        affected = _keys(connection, records.c.workload_key.in_(group), _REFUTING | _MISPRICED)
+        _rank_again(connection, affected)
     return added
 
 

@@ -19,7 +19,7 @@ Stop: TypeAlias = Literal["running", "seconds", "trials", "exhausted", "converge
 
 @dataclass(frozen=True, slots=True)
 class Use:
-    """One run of the model, at its combination of sizes number `scenario`, calls a kernel so."""
+    """How one run of the model calls a kernel. `scenario` numbers the model's own sizes."""
 
     scenario: int
     sizes: tuple[int, ...]  # of `dag.dims`, by position
@@ -33,7 +33,7 @@ class Task:
     dag: ComputeDAG
     name: str
     uses: tuple[Use, ...]
-    footprint: int = 0  # bytes of all the model's weights, which pass between two calls
+    footprint: int = 0  # bytes of all the model's weights, which pass through the caches each run
     winograd: bool = True  # whether the model's weights and later layers allow it
 
     @staticmethod

@@ -90,14 +90,6 @@ class Tuner:
     def close(self) -> None:
         self._measurer.close()
 
-    def pick(self, among: Sequence[int] | None = None) -> int | None:
-        """The task with the largest expected gain; None if all are exhausted or have converged."""
-        self._reread([])
-        candidates = [x for x in self._chosen(among) if task_scheduler.is_open(x, patient=False)]
-        if not candidates:
-            return None
-        return self._states.index(task_scheduler.most_promising(self._states, candidates))
-
     def run(
         self,
         seconds: float | None = None,
@@ -112,7 +104,8 @@ class Tuner:
     def spend(
         self, budget: Budget, among: Sequence[int] | None = None, progress: Progress | None = None
     ) -> TuneResult:
-        states, before = self._chosen(among), self._trials()
+        states = self._states if among is None else [self._states[index] for index in among]
+        before = self._trials()
 
         def report(stopped: Stop = "running") -> TuneResult:
             result = self._result(self._trials() - before, budget.elapsed, stopped)
@@ -161,7 +154,7 @@ class Tuner:
         return "trials"
 
     def _verify(self, states: list[TaskState], budget: Budget) -> None:
-        """A kernel whose stored time is far too short would never seem worth a trial."""
+        """Time the stored bests. One that claims too short a time would never get a trial."""
 
         def claimed_rate(state: TaskState) -> float:
             claims = [(s, s.unverified) for s in state.size_states]
@@ -177,6 +170,7 @@ class Tuner:
 
     @contextlib.contextmanager
     def _machine(self, budget: Budget, reserve: float) -> Iterator[None]:
+        """Hold the timing lock. Any wait ends when only `reserve` seconds are left."""
         self._measurer.while_waiting = lambda: budget.check(reserve)
         start = time.monotonic()
 
@@ -246,15 +240,15 @@ class Tuner:
 
     def _reserve(self, states: Sequence[TaskState], budget: Budget) -> float:
         """The seconds to keep for confirming."""
-        size_states = [s for x in states if x.unconfirmed for s in x.size_states]
-        least = sum(0.02 + 6 * FINALISTS * (s.best_seconds or 0) for s in size_states)
-        wanted = min(_CONFIRM_SHARE * budget.seconds, _CONFIRM_SECONDS * len(size_states))
+        sizes = [s for x in states if x.unconfirmed for s in x.size_states]
+        least = sum(0.02 + 6 * FINALISTS * (s.best_seconds or 0) for s in sizes)
+        wanted = min(_CONFIRM_SHARE * budget.seconds, _CONFIRM_SECONDS * len(sizes))
         return min(max(least, wanted), budget.seconds / 4)
 
     def _confirm(
         self, states: Sequence[TaskState], budget: Budget, finalists: int = FINALISTS
     ) -> None:
-        """The kernels that matter most go first, and get the most time."""
+        """Remeasure and store the bests. Kernels get time by their share of the latency."""
         shares = task_scheduler.shares(self._states)
         weights = {x: sum(shares[s] for s in x.size_states) + 1e-3 for x in states if x.unconfirmed}
         # With no time limit, a short search is not followed by a long confirmation.
@@ -271,7 +265,7 @@ class Tuner:
                 del weights[state]
 
     def _confirm_briefly(self, states: Sequence[TaskState]) -> None:
-        """A confirmed best outranks a new best, until the two have been timed side by side."""
+        """Confirm the bests that beat an incumbent, or the store would still rank that first."""
         beaten = [
             state
             for state in states
@@ -280,7 +274,7 @@ class Tuner:
         self._confirm(beaten, Budget(_INTERRUPTED_SECONDS, None), finalists=1)
 
     def _reread(self, states: Sequence[TaskState]) -> None:
-        """The whole history of these kernels, and the stored bests of the others."""
+        """Load the whole history of these kernels, and the stored bests of the others."""
         target, threads = self._setting.target.name, self._setting.threads
         others = [state for state in self._states if state not in states]
         keys = {state.task.dag.workload_key for state in others}
@@ -290,9 +284,6 @@ class Tuner:
         for state in states:
             key = state.task.dag.workload_key
             state.resume(self._store.find(key, target=target, threads=threads))
-
-    def _chosen(self, among: Sequence[int] | None) -> list[TaskState]:
-        return self._states if among is None else [self._states[index] for index in among]
 
     def _trials(self) -> int:
         return sum(state.trials for state in self._states)

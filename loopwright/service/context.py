@@ -32,7 +32,7 @@ LOOKUP_THREADS = 3
 
 
 class HandlerPool:
-    """Runs the functions of `handlers`. A request that waits its turn holds no thread."""
+    """Runs the functions of handlers.py in sandboxes. A waiting request holds no thread."""
 
     def __init__(self, database: Database, limits: Limits) -> None:
         self._limits = limits

@@ -51,7 +51,7 @@ class Fleet:
                 silent = self._silent()
                 # After an outage everybody looks silent: give them time to reconnect.
                 if time.monotonic() - connected_since > self._silence:
-                    self._bury(silent)
+                    self._remove_dead(silent)
             except OUTAGES as error:
                 log.warning("cannot reach the database: %s", str(error).partition("\n")[0])
                 connected_since = time.monotonic()
@@ -63,7 +63,7 @@ class Fleet:
         with self._engine.connect() as connection:
             return now(connection) - self._silence
 
-    def _bury(self, silent: float) -> None:
+    def _remove_dead(self, silent: float) -> None:
         taken = self._queue.taken()  # first, because a worker registers before it takes a lane
         with self._engine.connect() as connection:
             known = connection.execute(select(workers.c.id, workers.c.heartbeat)).all()

@@ -225,14 +225,14 @@ def _leave(connection: Connection, job: Row, lane: str) -> list[str]:
 
 
 def _share(free: Sequence[Row], shares: int) -> list[Row]:
-    """Deal the kernels into hands of about equal running time; take the least tuned hand."""
+    """Split the kernels into groups of about equal running time; return the least tuned one."""
     measured = all(timing.get("best_seconds") for row in free for timing in row.timings)
     measure = "best_seconds" if measured else "flops"
     cost = {row.place: sum(t["weight"] * (t[measure] or 1) for t in row.timings) for row in free}
-    hands: list[list[Row]] = [[] for _ in range(shares)]
+    groups: list[list[Row]] = [[] for _ in range(shares)]
     for row in sorted(free, key=lambda row: -cost[row.place]):
-        min(hands, key=lambda hand: (sum(cost[r.place] for r in hand), len(hand))).append(row)
-    return min(hands, key=lambda hand: min(row.rounds for row in hand))
+        min(groups, key=lambda group: (sum(cost[r.place] for r in group), len(group))).append(row)
+    return min(groups, key=lambda group: min(row.rounds for row in group))
 
 
 def _update_kernels(

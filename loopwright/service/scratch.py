@@ -5,12 +5,13 @@ that can be locked was left behind.
 """
 
 import contextlib
-import fcntl
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 _PREFIX = "loopwright-request-"
 
@@ -40,10 +41,9 @@ def _claimed(folder: Path) -> Iterator[bool]:
         try:
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (FileNotFoundError, BlockingIOError):
-            is_ours = False
-        else:
+            is_locked = filelock.lock_descriptor(descriptor, blocking=False)
+        except FileNotFoundError:
+            is_locked = False
+        if is_locked:
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            is_ours = folder.exists()
-        yield is_ours
+        yield is_locked and folder.exists()

@@ -66,7 +66,7 @@ class Worker:
         self._fleet = Fleet(database, self._limits)
         self._tuner = Sandbox(tuning, max_bytes=self._limits.memory_bytes)
         self._in_step = threading.Lock()
-        self._wants_peak = target == host_target()  # only its own can be measured
+        self._wants_peak = target == host_target()  # only this CPU's peak can be measured
         self.stopping = threading.Event()
 
     def run(self) -> None:
@@ -96,7 +96,7 @@ class Worker:
             DBOS.destroy(destroy_registry=True)
             stopped.set()
             heart.join()
-            with contextlib.suppress(*OUTAGES):  # then its silence says the same
+            with contextlib.suppress(*OUTAGES):  # the missing heartbeats will show it instead
                 self._fleet.leave(self.id)
 
     def _step(self, lane: str) -> bool:

@@ -1,6 +1,5 @@
 """The lock that keeps one machine from timing two things at once."""
 
-import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -25,40 +24,33 @@ def machine_lock(while_waiting: Callable[[], None] = lambda: None) -> Iterator[N
 
 @contextmanager
 def _locked(path: str, while_waiting: Callable[[], None]) -> Iterator[None]:
-    descriptor = _open(path)
-    try:
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                while_waiting()
-                time.sleep(_POLL_SECONDS)
-            except OSError as error:  # as on some network file systems
-                raise _unusable(path, error) from None
+    import filelock
+
+    def attempt(action: Callable[[], int]) -> int:
         try:
-            yield
-        finally:  # closing is not enough while a forked child has the descriptor too
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-    finally:
-        os.close(descriptor)
+            return action()
+        except OSError as error:  # some network file systems have no locks
+            raise ResourceError(
+                f"cannot open the timing lock {path}: {error.strerror}; "
+                "set LOOPWRIGHT_LOCK to a local file that every tuner on this machine can read"
+            ) from None
+
+    with ExitStack() as stack:
+        stack.callback(os.close, descriptor := attempt(lambda: _open(path)))
+        while not attempt(lambda: filelock.lock_descriptor(descriptor, blocking=False)):
+            while_waiting()
+            time.sleep(_POLL_SECONDS)
+        # Closing is not enough while a forked child has the descriptor too.
+        stack.callback(filelock.unlock_descriptor, descriptor)
+        yield
 
 
 def _open(path: str) -> int:
-    try:
-        try:  # Linux refuses O_CREAT on another user's file in /tmp
-            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
-        except FileNotFoundError:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT, 0o644)
-    except OSError as error:
-        raise _unusable(path, error) from None
+    """All users share the file. That rules out `FileLock`, which refuses another user's."""
+    try:  # Linux refuses O_CREAT on another user's file in /tmp
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT, 0o644)
     with suppress(OSError):  # a strict umask would keep every other user from tuning
         os.fchmod(descriptor, 0o644)
     return descriptor
-
-
-def _unusable(path: str, error: OSError) -> ResourceError:
-    return ResourceError(
-        f"cannot open the timing lock {path}: {error.strerror}; "
-        "set LOOPWRIGHT_LOCK to a local file that every tuner on this machine can read"
-    )

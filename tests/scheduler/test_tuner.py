@@ -180,7 +180,7 @@ def test_rounds_can_be_cancelled_and_taken_over(store):
     first, second = Simulation(), Simulation()
     tuner = tuner_for([DAG], store, first)
     assert tuner.run(seconds=600, should_stop=lambda: True).stopped == "cancelled"
-    assert tuner.run(trials=10, among=[tuner.pick()]).trials == 10
+    assert tuner.run(trials=10, among=[0]).trials == 10
     assert tuner_for([DAG], store, second).run(trials=10).trials == 10
     assert tuner.run(trials=10).trials == 10
     assert len({r.replay() for r in store.find()}) == 30

@@ -1,4 +1,4 @@
-"""Timing several kernels in turn, so that a change in the machine's speed meets them all alike."""
+"""Timing several kernels in turn, so that a change in the machine's speed affects all alike."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ _SAMPLE_SECONDS = 3e-4  # long enough that the call from Python does not show
 _HOPELESS_SECONDS = 0.1  # a first run this long, and ten times the best, is not repeated
 _UNDISTURBED = 1.15  # a sample further than this above the lower quartile was disturbed
 _USUAL_SPREAD = 0.05  # of undisturbed ratios, where there are too few to tell
-_OVERTIME = 3  # times `min_rounds`, to get two undisturbed ones
-_SHORT_SECONDS = 2e-3  # a shorter kernel feels the caches and the threads that another left
+_OVERTIME = 3  # at most this times `min_rounds` are run, to get two undisturbed rounds
+_SHORT_SECONDS = 2e-3  # a shorter kernel gets a warm-up run after another has run
 
 # After so many rounds, a kernel that is this much slower than the best has lost.
 _LOST = ((24, 1.02), (12, 1.04), (6, 1.08), (3, 1.2), (2, 1.6), (1, 3.0))
@@ -41,7 +41,7 @@ class Timings:
 
     @property
     def seconds(self) -> float:
-        """Of the first kernel."""
+        """The median time of the first kernel."""
         return median(first for _, first in self.undisturbed_pairs(0))
 
     def ratio(self, place: int) -> float:
@@ -60,7 +60,7 @@ class Timings:
     def undisturbed_pairs(self, place: int) -> list[tuple[float, float]]:
         """Its samples and the first kernel's, from the rounds in which neither was disturbed.
 
-        A disturbance only adds time, and on a busy machine it meets most of the samples.
+        A disturbance only adds time, and on a busy machine it affects most of the samples.
         """
         theirs = self.samples[place]
         first = self.samples[0][: len(theirs)]
@@ -109,7 +109,7 @@ def _survivors(
     timings: Timings, running: list[int], rounds: int, bar: float, once: list[float]
 ) -> list[int]:
     ratios = {place: timings.ratio(place) for place in running[1:]}
-    if rounds == 1:  # one sample can be one hiccup
+    if rounds == 1:  # a single sample may have been disturbed
         ratios = {p: min(ratio, once[p] / timings.samples[0][0]) for p, ratio in ratios.items()}
     best = min(bar, *ratios.values()) if rounds > 2 else bar
     margin = next(margin for after, margin in _LOST if rounds >= after)

@@ -17,7 +17,7 @@ _MAX_RING_BYTES = 384 << 20
 class WeightRing:
     """Memory that stands in for weights, whose values do not change a kernel's speed.
 
-    Every run gets the next part, whichever kernel makes it. So each finds its weights as far
+    Every run, of any kernel, gets the next part. So each finds its weights as far
     down the caches as a model with `footprint` bytes of weights would have left them.
     """
 

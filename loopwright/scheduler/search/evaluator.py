@@ -1,4 +1,4 @@
-"""Trials and their verdicts: timing, checking and recording candidates, and confirming the best."""
+"""Timing, checking and recording candidates, and confirming the best of them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from loopwright.records import Record, Status, Store
 from loopwright.records.record import MAX_REFUTED
 from loopwright.scheduler.measure.binary import Binary
 from loopwright.scheduler.measure.measurer import Failure, Measurer, unhurried_seconds
-from loopwright.scheduler.measure.timing import TimingLimits
+from loopwright.scheduler.measure.timing import TimingLimits, Timings
 from loopwright.scheduler.search.task_state import SizeState, TaskState, Trial
 from loopwright.scheduler.search.variant_selection import Entry, select_variants
 
@@ -27,6 +27,8 @@ _AGREEMENT = 1.5  # a stored best that is further than this from its timing here
 
 
 class Evaluator:
+    """Turns measurements into trials of a `TaskState`, and into records for the store."""
+
     def __init__(self, measurer: Measurer, store: Store, origin: str) -> None:
         self._measurer, self._store, self._origin = measurer, store, origin
         self._unsaved: list[Record] = []
@@ -75,14 +77,10 @@ class Evaluator:
             size.first_cost = size.first_cost or size.best_cost
 
     def _time_alone(self, state: TaskState, size: SizeState, trial: Trial, claimed: float) -> bool:
-        """Not beside the baseline, which may be the far slower schedule of another claim."""
-        assert trial.binary is not None
+        """Time a stored best without the baseline, which may be a far slower stored schedule."""
         limits, cost = TimingLimits(_TRIAL_SECONDS, 3, _TRIAL_ROUNDS), math.inf
-        expected = unhurried_seconds(size.flops)
         for _ in range(2):  # a disturbance only adds time, so a claim gets a second chance
-            timings = self._measurer.time_interleaved(
-                size.problem, [trial.binary], limits, expected
-            )
+            timings = self._timings(size, [trial], limits, unhurried_seconds(size.flops))
             if isinstance(timings, Failure):
                 self._fail(state, size, trial, timings)
                 return False
@@ -90,6 +88,12 @@ class Evaluator:
                 break
         trial.set_cost(size.place, cost)
         return True
+
+    def _timings(
+        self, size: SizeState, trials: Sequence[Trial], limits: TimingLimits, expected: float
+    ) -> Timings | Failure:
+        binaries = [trial.binary for trial in trials if trial.binary]
+        return self._measurer.time_interleaved(size.problem, binaries, limits, expected)
 
     def _store_claim(
         self, size: SizeState, record: Record, refuted: Sequence[Record], reason: str
@@ -119,27 +123,24 @@ class Evaluator:
         timed = [trial for trial in trials if state.has_best or self._passes(state, trial)]
         for size in state.size_states:
             timed = self._time(state, size, timed)
-        # The fastest go first, so that those which they beat need no check.
+        # Fastest first: a trial that has already been beaten needs no correctness check.
         for trial in sorted(trials, key=lambda trial: sum(map(math.log, trial.costs))):
             self._conclude(state, trial, trial in timed)
         if any(s.best in trials and _outruns_baseline(s) for s in state.size_states):
             self.remeasure(state, 4 * _TRIAL_SECONDS, finalists=1)
 
     def _time(self, state: TaskState, size: SizeState, trials: list[Trial]) -> list[Trial]:
-        """Give the trials their costs at one size; the ones that did not fail."""
+        """Set the trials' costs at one size, and return those that did not fail."""
         if not trials:
             return []
         baseline = size.baseline
         scale = baseline.costs[size.place] if baseline else math.nan
         beside = [baseline] if baseline and baseline.binary else []
-        binaries = [trial.binary for trial in beside + trials if trial.binary]
         bar = size.best_cost / scale if beside else 1.0
-        limits = TimingLimits(_TRIAL_SECONDS * len(binaries), 3, _TRIAL_ROUNDS, bar=bar)
-        timings = self._measurer.time_interleaved(
-            size.problem, binaries, limits, size.expected_seconds
-        )
+        limits = TimingLimits(_TRIAL_SECONDS * len(beside + trials), 3, _TRIAL_ROUNDS, bar=bar)
+        timings = self._timings(size, beside + trials, limits, size.expected_seconds)
         if isinstance(timings, Failure):
-            if len(trials) > 1:  # only on its own does the one that is to blame show
+            if len(trials) > 1:  # time each alone, to find the one that failed
                 return [trial for trial in trials if self._time(state, size, [trial])]
             self._fail(state, size, trials[0], timings)
             return []
@@ -174,7 +175,7 @@ class Evaluator:
         return True
 
     def _fail(self, state: TaskState, size: SizeState, trial: Trial, failure: Failure) -> None:
-        if failure.kind != "resources":  # which says nothing about the schedule
+        if failure.kind != "resources":  # a lack of memory says nothing about the schedule
             for each in state.size_states:
                 claims = state.claims_for(each, trial.schedule)
                 if claims or each is size:
@@ -185,11 +186,8 @@ class Evaluator:
         state.failure = state.failure or failure
         state.discard(trial)
         summary = f"{state.task.name}: {failure.message.splitlines()[0]}"
-        if (
-            failure.kind == "illegal"
-            or summary in self.failures
-            or len(self.failures) >= _MAX_FAILURES
-        ):
+        is_full = len(self.failures) >= _MAX_FAILURES
+        if failure.kind == "illegal" or summary in self.failures or is_full:
             return
         self.failures[summary] = None
         if failure.kind == "bug":
@@ -226,13 +224,9 @@ class Evaluator:
             if (baseline := size.baseline) is None:
                 continue
             shortlist = self._compiled(state, _shortlist(state, size, finalists))
-            limits = TimingLimits(
-                seconds / len(state.size_states), 4, 1000 if len(shortlist) > 1 else 15
-            )
-            binaries = [trial.binary for trial in shortlist if trial.binary]
-            timings = self._measurer.time_interleaved(
-                size.problem, binaries, limits, size.expected_seconds
-            )
+            rounds = 1000 if len(shortlist) > 1 else 15
+            limits = TimingLimits(seconds / len(state.size_states), 4, rounds)
+            timings = self._timings(size, shortlist, limits, size.expected_seconds)
             if isinstance(timings, Failure):
                 log.warning("could not time %s again: %s", state.task.name, timings.message)
                 continue
@@ -258,16 +252,10 @@ class Evaluator:
         remeasured = self.remeasure(state, seconds, finalists)
         winners: Sequence[Trial] = []
         while remeasured and not (winners and all(self._passes(state, trial) for trial in winners)):
-            shortlists = [
-                _entries(state, size, shortlist) for size, shortlist in remeasured.items()
-            ]
-            winners = (
-                select_variants(shortlists, [weights[size] for size in remeasured])
-                if all(shortlists)
-                else []
-            )
-            if not winners:
+            shortlists = [_entries(state, size, errors) for size, errors in remeasured.items()]
+            if not all(shortlists):
                 return
+            winners = select_variants(shortlists, [weights[size] for size in remeasured])
         for size, winner in zip(remeasured, winners, strict=True):
             self._commit_best(state, size, winner)
         state.unconfirmed = False
@@ -298,7 +286,7 @@ def batch_size(state: TaskState) -> int:
 
 
 def _outruns_baseline(size: SizeState) -> bool:
-    """A far slower baseline wastes time, and feels the machine's moods differently."""
+    """A far slower baseline wastes time, and drifts differently with the machine's load."""
     baseline = size.baseline
     return baseline is not None and 1.5 * size.best_cost < baseline.costs[size.place]
 
@@ -307,24 +295,20 @@ def _shortlist(state: TaskState, size: SizeState, finalists: int) -> list[Trial]
     """The baseline, the stored best, the best few, and what could be shared with other sizes."""
     ranked = state.ranked(size)
     shortlist = [size.baseline, size.incumbent, size.best, *ranked[:finalists]]
-    if finalists > 1:  # a record's word must not keep the default out
+    if finalists > 1:  # the default takes part if only a record has timed it
         shortlist += [trial for trial in ranked if state.is_untimed_default(trial)]
     for other in state.size_states:
         if other.best in ranked and other.best and (theirs := other.best.binary):
             alike = (t for t in ranked if t.binary and t.binary.packing == theirs.packing)
-            rivals = (other.best, next(alike))
-            shortlist += [t for t in rivals if t.costs[size.place] < 1.15 * size.best_cost]
+            shared = (other.best, next(alike))
+            shortlist += [t for t in shared if t.costs[size.place] < 1.15 * size.best_cost]
     return [trial for trial in dict.fromkeys(shortlist) if trial is not None]
 
 
-def _entries(
-    state: TaskState, size: SizeState, shortlist: dict[Trial, float]
-) -> list[Entry[Trial]]:
+def _entries(state: TaskState, size: SizeState, errors: dict[Trial, float]) -> list[Entry[Trial]]:
     incumbent = size.incumbent or size.baseline
     return [
-        Entry(
-            trial, trial.costs[size.place], trial.binary.packing, trial is incumbent, standard_error
-        )
-        for trial, standard_error in shortlist.items()
+        Entry(trial, trial.costs[size.place], trial.binary.packing, trial is incumbent, error)
+        for trial, error in errors.items()
         if trial.binary is not None and trial in state.elite
     ]

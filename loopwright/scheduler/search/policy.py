@@ -32,17 +32,19 @@ Strategy: TypeAlias = Literal["full", "no_model", "random"]  # the last two are 
 _SEEDS = 7  # transferred and constructed schedules, for each size
 _TRANSFERRED = 3
 _POOL_PER_PICK = 8  # scoring them all takes about a fifth as long as measuring the pick
-_CLOSE_SKETCH = 1.3  # another sketch whose best is within this of the best is still bred from
+_CLOSE_SKETCH = 1.3  # another sketch is still bred from if it is within this factor of the best
 _CROSSOVER_ODDS = 0.15
 _RANDOM_ODDS = 0.05
 _SCRAMBLED_SHARE = 0.3
-_REFIT_ODDS = 0.5  # that the decisions left at their defaults follow a mutation
+_REFIT_ODDS = 0.5  # that a mutation also recomputes the decisions left at their defaults
 _STALL = 24  # trials without a gain, after which every other batch is a descent
 _SURVEY_GAP = 16  # a survey costs several trials' time, so each comes this many times later
 _SURVEY_GENERATIONS, _SURVEY_PARENTS, _SURVEY_CHILDREN = 4, 8, 60
 
 
 class SearchPolicy:
+    """Proposes one kernel's candidates. `peers` are the other kernels that are being tuned."""
+
     def __init__(
         self,
         state: TaskState,
@@ -149,8 +151,8 @@ class SearchPolicy:
                 yield from _realized(size.space, [changes])
 
     def _survey(self, size: SizeState) -> Iterator[Schedule]:
-        """Now and then, generations that only the model judges, from the rules' ideas and the best
-        trials. They reach gains that need several changes, none of which pays on its own."""
+        """Now and then, evolve the best and the constructed schedules on the cost model alone.
+        That reaches gains which need several changes, none of which pays on its own."""
         model, trials = self._model, self._state.trials
         if model is None or self._closing or trials < self._survey_due[size]:
             return
@@ -167,7 +169,7 @@ class SearchPolicy:
         yield from _varied(scores)
 
     def _hints(self, size: SizeState) -> Iterator[Schedule]:
-        """The best with each change that the rules think promising, once for each sketch."""
+        """The best schedule with each change that the rules suggest, once for each sketch."""
         if (best := self._best(size)) is None:
             return
         changes = departures(best.values, size.defaults)
@@ -181,7 +183,7 @@ class SearchPolicy:
         return None if best is None else self._decisions(size.space, best.schedule)
 
     def _parents(self, size: SizeState) -> list[Schedule]:
-        """Best first, but each close sketch's best comes early: it has had fewer trials."""
+        """Fastest first, but each close sketch's best moves up, since it has had fewer trials."""
         ranked = self._state.ranked(size)[:ELITE]
         heads: dict[object, Schedule] = {}
         for trial in ranked:
@@ -229,7 +231,7 @@ class SearchPolicy:
         return list(children)
 
     def _descend(self, size: SizeState, count: int) -> list[Schedule]:
-        """The untried schedules that are one step along one decision from the best."""
+        """The untried schedules that are one step along one decision from the best one."""
         best = self._best(size)
         steps = list(neighbours(best, adjacent_only=True)) if best else []
         self._rng.shuffle(steps)
@@ -240,19 +242,16 @@ class SearchPolicy:
         return _varied(_scores(size, pool, self._model))
 
     def _scrambled(self, size: SizeState, count: int) -> Iterator[Schedule]:
-        """The best with some decisions drawn afresh. Drawing all gives far slower schedules."""
+        """The best schedule with some decisions redrawn. Redrawing all gives far slower ones."""
         values = size.best.schedule.origin if size.best else {}
         for _ in range(count):
             kept = {name: v for name, v in values.items() if self._rng.random() > _SCRAMBLED_SHARE}
             yield from _realized(size.space, [kept], self._rng)
 
-    def _random(self, space: Space, count: int) -> Iterator[Schedule]:
-        return _realized(space, [{}] * count, self._rng)
-
     def _remaining(self, size: SizeState, count: int) -> Iterator[Schedule]:
         """A thorough look for anything untried, before the space is called exhausted."""
         yield from self._seeds
-        yield from self._random(size.space, 16 * count + 64)
+        yield from _realized(size.space, [{}] * (16 * count + 64), self._rng)
         for trial in self._state.ranked(size):
             if candidate := self._decisions(size.space, trial.schedule):
                 yield from _realized(size.space, neighbours(candidate, adjacent_only=False))
@@ -282,7 +281,7 @@ def _scores(size: SizeState, pool: Sequence[Schedule], model: CostModel) -> dict
 
 
 def _varied(scores: Mapping[Schedule, float]) -> list[Schedule]:
-    """Best first, but a schedule that the model cannot tell from an earlier one waits."""
+    """Highest score first, with a small penalty for each earlier schedule of the same score."""
     repeats: dict[float, int] = {}
     keys = {}
     for schedule, score in scores.items():

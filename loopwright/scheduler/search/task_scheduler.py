@@ -41,7 +41,7 @@ def estimates(
 
 
 def shares(states: Sequence[TaskState]) -> dict[SizeState, float]:
-    """Each kernel and size's part in the latency. Every combination of sizes counts alike."""
+    """The share of the latency of each kernel at each size. Every scenario counts alike."""
     scenarios = _scenarios(states)
     found: dict[SizeState, float] = defaultdict(float)
     for scenario in scenarios:

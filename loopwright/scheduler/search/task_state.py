@@ -30,8 +30,8 @@ from loopwright.scheduler.task import KernelResult, Task
 from loopwright.target import Target
 from loopwright.target.backend import backend_of
 
-ELITE = 24  # trials kept whole for each size; the others leave a hash and a row of features
-_REPLAYED = 96  # of the history, for the elite and the cost model
+ELITE = 24  # the fastest trials at each size are kept; others leave only a hash and features
+_REPLAYED = 96  # stored schedules, beyond the fastest, that the cost model is shown
 _REAL_GAIN = 0.99
 _CREDIBLE = 0.5, 1000.0  # the range of a recorded time, as a multiple of the best one timed here
 
@@ -49,7 +49,7 @@ class Trial:
     costs: list[float]  # drift-free seconds at each size; infinite if unknown
     binary: Binary | None = None
     checked: bool = False
-    timed: set[int] = field(default_factory=set)  # the sizes whose cost is not just a record's word
+    timed: set[int] = field(default_factory=set)  # the sizes at which this tuner measured it
 
     def set_cost(self, place: int, cost: float) -> None:
         """Take a cost that this tuner has measured."""
@@ -76,7 +76,7 @@ class SizeState:
         self.baseline: Trial | None = None
         self.claims: list[Record] = []  # the records that may be the best, the best first
         self.stored: Record | None = None  # the first of them that can be used
-        self.incumbent: Trial | None = None  # its schedule
+        self.incumbent: Trial | None = None  # the trial of that record's schedule
         self.verified: set[str] = set()  # the ids of claims that this tuner's timing bears out
         self.pace = 1.0  # this tuner's costs over the recorded ones
         self.first_cost: float | None = None
@@ -135,7 +135,7 @@ class SizeState:
         pace = self.pace if 1 / MAX_DRIFT <= self.pace <= MAX_DRIFT else 1.0
         ratio = record.cost * pace / self.best_cost
         if ratio < 1 and self.pace > MAX_DRIFT and record in self.claims:
-            return self.best_cost  # a false best was hiding it, so it is measured again
+            return self.best_cost  # it ranked behind a false record, so it is remeasured
         return max(ratio, 1.0) * self.best_cost if _CREDIBLE[0] <= ratio <= _CREDIBLE[1] else None
 
     def features(self, schedule: Schedule) -> np.ndarray:
@@ -164,6 +164,8 @@ class SizeState:
 
 
 class TaskState:
+    """One kernel's search so far: its trials, its stored history, and a state for each size."""
+
     def __init__(self, task: Task, setting: Setting, model: CostModel) -> None:
         setting = replace(setting, options=setting.options.for_kernel(winograd_safe=task.winograd))
         self.task, self.setting, self._model = task, setting, model
@@ -176,10 +178,10 @@ class TaskState:
         self.repeats = 0  # candidates in a row whose code had been timed before
         self.exhausted = False
         self.unconfirmed = False
-        self.failure: Failure | None = None  # the first
+        self.failure: Failure | None = None  # the first that occurred
         self._tried: set[bytes] = set()
         self._discarded: set[Schedule] = set()
-        self._history: dict[bytes, list[Record]] = {}  # at each size; `recall` empties it
+        self._history: dict[bytes, list[Record]] = {}  # a schedule's record at each size
 
     @property
     def has_best(self) -> bool:
@@ -204,7 +206,7 @@ class TaskState:
         self.enter(trial)
 
     def enter(self, trial: Trial) -> None:
-        """Add a measured trial, which leads wherever it is the fastest if it was checked."""
+        """Add a measured trial. If it was checked, it is the best wherever it is the fastest."""
         for size in self.size_states:
             cost = trial.costs[size.place]
             self._model.observe(size, size.features(trial.schedule), cost)
@@ -238,7 +240,7 @@ class TaskState:
                 self.adopt(size)
 
     def resume(self, history: Iterable[Record]) -> None:
-        """Take in the records that are new to this state, its own earlier runs' or others'."""
+        """Take in the records not seen before, whether from an earlier run or another tuner."""
         places = {sizes: place for place, sizes in enumerate(self.task.points)}
         records = [record for record in history if record.sizes in places]
         for size, sizes in zip(self.size_states, places, strict=True):
@@ -264,7 +266,7 @@ class TaskState:
                 self._history[key] = [by_place[place] for place in range(len(places))]
 
     def adopt(self, size: SizeState) -> None:
-        """Find the stored best. Where nothing has been timed, it leads on its record's word."""
+        """Find the incumbent. Until something is timed here, it is the best, at its stored cost."""
         size.stored = size.incumbent = None
         while size.claims and size.incumbent is None:
             if (schedule := self.usable(size.claims[0])) and schedule not in self._discarded:
@@ -288,7 +290,7 @@ class TaskState:
         return [r for r in size.claims if r in stored or _stored_identity(r) == key]
 
     def recall(self) -> None:
-        """Enter the history, once there are timings of our own to judge it by.
+        """Enter the history, once there are timings of our own to compare it with.
 
         That is the best at each size, the defaults, and a spread of the rest so that the model
         sees slow ones too. A schedule whose recorded time is absurd may be tried again.

@@ -1,4 +1,4 @@
-"""The schedule to keep at each size, given that every further one has a price."""
+"""The schedule to keep at each size. Each distinct one costs code, and perhaps packed weights."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Entry(Generic[T]):
     cost: float
     packing: Hashable
     is_incumbent: bool = False
-    standard_error: float = 0.0  # the standard error of its cost, as a share of it
+    standard_error: float = 0.0  # as a share of its cost
 
 
 def select_variants(shortlists: Sequence[Sequence[Entry[T]]], weights: Sequence[float]) -> list[T]:
@@ -52,7 +52,7 @@ def select_variants(shortlists: Sequence[Sequence[Entry[T]]], weights: Sequence[
 
 
 def _handicapped(entry: Entry[T]) -> float:
-    """The fastest of several challengers was probably lucky, so it must win by its error."""
+    """The fastest challenger was probably lucky, so it must win by its standard error."""
     return (
         entry.cost / _INCUMBENT if entry.is_incumbent else entry.cost * (1 + entry.standard_error)
     )

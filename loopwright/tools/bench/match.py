@@ -43,21 +43,22 @@ class Outcome:
     errors: dict[str, float]  # `relative_error` of each other engine against the first peer
 
     @property
-    def rival(self) -> str:
-        """The faster library."""
+    def faster_peer(self) -> str:
         return self.timings.fastest(self.peers)
 
     def speedup(self, name: str = OURS) -> float:
-        return self.timings.speedup(name, self.rival)
+        return self.timings.speedup(name, self.faster_peer)
 
     def to_json(self) -> dict[str, Any]:
         names = list(self.timings.rounds)
         ours = [name for name in names if name not in self.peers] if self.peers else []
         return {
             "seconds": {name: self.timings.seconds(name) for name in names},
-            "faster_library": self.rival if self.peers else None,
+            "faster_library": self.faster_peer if self.peers else None,
             "speedup": {name: self.speedup(name) for name in ours},
-            "speedup_quartiles": {name: self.timings.spread(name, self.rival) for name in ours},
+            "speedup_quartiles": {
+                name: self.timings.spread(name, self.faster_peer) for name in ours
+            },
             "error": self.errors,
             "rounds": self.timings.rounds,
         }
@@ -97,7 +98,7 @@ class Match:
         expected = outputs.pop(self.peers[0])
         return {name: relative_error(found, expected) for name, found in outputs.items()}
 
-    def play(self, feeds: Feeds, *, rounds: int = 9, seconds: float = 0.2) -> Outcome:
+    def compare(self, feeds: Feeds, *, rounds: int = 9, seconds: float = 0.2) -> Outcome:
         errors = self.errors(feeds)
         timings = interleave(self.engines, rounds=rounds, seconds=seconds)
         return Outcome(timings, self.peers, errors)

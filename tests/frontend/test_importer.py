@@ -8,11 +8,12 @@ from onnx import helper, numpy_helper
 
 import loopwright as lw
 from loopwright import onnx_backend
-from loopwright.frontend.onnx import NeedsValues, import_model, schemas, table
+from loopwright.frontend.onnx import NeedsValues, import_model, schemas
 from loopwright.graph import ir
 from loopwright.graph.tracing.dead_code import remove_dead_code
 from tests.support.graph.reference import Reference
 from tests.support.graph.running import floats
+from tests.support.onnx import operator_table
 from tests.support.onnx.models import assert_agrees, ints, parse
 
 
@@ -225,4 +226,4 @@ def test_the_backend_runs_models_and_single_nodes():
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() != schemas.NEWEST_OPSET, reason="a newer onnx")
 def test_the_operator_table_is_current():
     page = Path(__file__).parents[2] / "docs" / "operators.md"
-    assert page.read_text() == table.render(), "regenerate it as its first lines say"
+    assert page.read_text() == operator_table.render(), "regenerate it as its first lines say"

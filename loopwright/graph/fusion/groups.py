@@ -135,7 +135,7 @@ class FusionPlan:
             repeatable = unit.is_move or unit.is_generator or unit.pattern is Pattern.VIEW
             unit.lazy = self.fuse and repeatable and depths[node] <= _MAX_CHAIN
             unit.lazy &= node not in self.escaping
-            if unit.pattern is Pattern.VIEW and unit.size != _size(unit.apply.args[0]):
+            if unit.pattern is Pattern.VIEW and unit.size != unit.apply.args[0].tensor_type.size:
                 unit.lazy = (
                     False  # the sizes agree only by a guard, so the reads cannot be proved safe
                 )
@@ -256,10 +256,6 @@ def _units(block: Block) -> Iterator[Unit]:
 
 def _is_small(members: Sequence[Unit]) -> bool:
     return len(members) <= MAX_GROUP and sum(len(u.operands) for u in members) <= _MAX_OPERANDS
-
-
-def _size(node: Node) -> Extent:
-    return node.tensor_type.size
 
 
 def _is_alias(unit: Unit) -> bool:

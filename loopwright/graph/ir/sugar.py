@@ -15,11 +15,7 @@ OVERLOADS: dict[str, Callable[..., Any]] = {}
 
 
 def _operator(name: str, flip: bool = False) -> Callable[..., Node]:
-    def method(*operands: Any) -> Node:
-        result: Node = OVERLOADS[name](*(operands[::-1] if flip else operands))
-        return result
-
-    return method
+    return lambda *operands: OVERLOADS[name](*(operands[::-1] if flip else operands))
 
 
 class Sugar:
@@ -40,6 +36,7 @@ class Sugar:
     __lt__, __gt__ = _operator("less"), _operator("less", True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("invert")
+    __getitem__, __call__ = _operator("subscript"), _operator("call")
 
     def __eq__(self, other: object) -> Any:
         return _compare(self, other, True)
@@ -51,17 +48,9 @@ class Sugar:
         result: Node = OVERLOADS["cast"](self, dtype=dtype)
         return result
 
-    def __getitem__(self, key: Any) -> Node:
-        result: Node = OVERLOADS["subscript"](self, key)
-        return result
-
     def __iter__(self) -> Iterator[Node]:
         fields: tuple[Node, ...] = OVERLOADS["fields"](self)
         return iter(fields)
-
-    def __call__(self, *args: Any) -> Node:
-        result: Node = OVERLOADS["call"](self, *args)
-        return result
 
     def __bool__(self) -> NoReturn:
         raise InputError(

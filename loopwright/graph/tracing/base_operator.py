@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -239,16 +239,12 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, tuple):
         return tuple(map(_key, value))
     if isinstance(value, Mapping):
-        return tuple(_sorted_items(value))
+        return tuple((name, _key(value[name])) for name in sorted(value, key=str))
     if isinstance(value, np.ndarray):
         return str(value.dtype), value.shape, value.tobytes()
     if isinstance(value, float | bool | np.generic):
         return type(value).__name__, repr(value)
     return value if isinstance(value, Hashable) else object()
-
-
-def _sorted_items(mapping: Mapping[Any, Any]) -> Iterator[Hashable]:
-    return ((name, _key(mapping[name])) for name in sorted(mapping, key=str))
 
 
 def _sizes(*, elements: tuple[Any, ...], shape: tuple[int, ...], dtype: str) -> Tensor:

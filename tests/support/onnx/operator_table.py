@@ -1,4 +1,4 @@
-"""The docs' operator table: `python -m loopwright.frontend.onnx.table > docs/operators.md`."""
+"""The docs' operator table: `python -m tests.support.onnx.operator_table > docs/operators.md`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _INTRODUCTION = """\
 # ONNX operators
 
 This page is generated from the importer's registry, by
-`python -m loopwright.frontend.onnx.table > docs/operators.md`.
+`python -m tests.support.onnx.operator_table > docs/operators.md`.
 
 A *direct* operator has a converter. An *expanded* one is replaced by the function that the standard
 defines it with, and then fused like any other part of a model. A form of an operator that cannot be

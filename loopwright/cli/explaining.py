@@ -16,7 +16,7 @@ from loopwright.tools.units import duration
 if TYPE_CHECKING:
     from loopwright.tools.explain import Explanation, KernelReport
 
-_USUAL = ["dag", "access", "schedule"]
+_USUAL = ["dag", "access", "rules", "schedule"]
 
 
 def explain(
@@ -30,8 +30,8 @@ def explain(
         list[str] | None,
         typer.Option(
             metavar="LEVEL,...",
-            help="Any of dag, access, schedule, loops, llvm and asm, or all. "
-            "Default for one kernel: the first three.",
+            help="Any of dag, access, rules, schedule, loops, llvm and asm, or all. "
+            "Default for one kernel: the first four.",
         ),
     ] = None,
     html: Annotated[

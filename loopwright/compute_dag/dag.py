@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from loopwright.compute_dag import identity, serialize
+from loopwright.compute_dag.access import AccessAnalyzer
 from loopwright.compute_dag.evaluate import evaluate_expr, size_of
 from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.expr.dtypes import FLOATS, INDEX
@@ -16,9 +17,6 @@ from loopwright.compute_dag.expr.rewrite import substitute
 from loopwright.compute_dag.safety import guard_reads
 from loopwright.compute_dag.tensor import Tensor
 from loopwright.errors import InputError, ShapeError
-
-if TYPE_CHECKING:
-    from loopwright.compute_dag.access import AccessAnalyzer
 
 
 class ComputeDAG:
@@ -74,9 +72,7 @@ class ComputeDAG:
         return index.as_extent(total)
 
     @cached_property
-    def access(self) -> AccessAnalyzer:
-        from loopwright.compute_dag.access import AccessAnalyzer
-
+    def access(self) -> AccessAnalyzer[Tensor]:
         return AccessAnalyzer(self.tensors, self.outputs)
 
     @cached_property

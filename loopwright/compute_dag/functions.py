@@ -1,7 +1,5 @@
 """The element-wise functions and reductions of tensor expressions, named as in NumPy."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

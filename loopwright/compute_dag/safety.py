@@ -1,7 +1,5 @@
 """Keeps every read inside its tensor: by proof, by refusal, or by a check at run time."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator

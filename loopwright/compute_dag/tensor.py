@@ -58,9 +58,22 @@ class Tensor:
         return self.body.axes if isinstance(self.body, Reduce) else ()
 
     @property
+    def reduction(self) -> str | None:
+        return self.body.op if isinstance(self.body, Reduce) else None
+
+    @property
+    def term(self) -> Expr | None:
+        """The body, without its reduction."""
+        return self.body.args[0] if isinstance(self.body, Reduce) else self.body
+
+    @property
+    def loads(self) -> list[Load]:
+        return [] if self.body is None else self.body.loads()
+
+    @property
     def inputs(self) -> tuple[Tensor, ...]:
         """The tensors that the body reads."""
-        loads = [] if self.body is None else self.body.loads()
+        loads = self.loads
         sources = list(dict.fromkeys(load.source for load in loads))
         if any(load.dtype not in dtypes.FLOATS for load in loads):
             # The index algebra orders terms by their names, which must not reach a workload key.

@@ -46,10 +46,9 @@ class CudaBackend(Backend):
 
     def features(self, schedule: Schedule, sizes: Mapping[str, int], threads: int) -> np.ndarray:
         from loopwright.cuda.features import describe
-        from loopwright.scheduler.cost_model.features import WIDTH
+        from loopwright.scheduler.cost_model.features import as_row
 
-        row = describe(schedule, sizes, self.target)
-        return np.array(row + [0.0] * (WIDTH - len(row)), np.float32)
+        return as_row(describe(schedule, sizes, self.target))
 
     def bench_class(self) -> type[Bench]:
         from loopwright.cuda.timing import GpuBench

@@ -1,7 +1,5 @@
 """A GPU schedule as a row of numbers: how full the device is, and what each thread moves."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 
@@ -11,7 +9,7 @@ from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.cuda.launch_plan import LaunchPlan, plan_launches, span
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.loops import LoopKind
-from loopwright.loop_state.resolved import Access, NestStage, resolve
+from loopwright.loop_state.resolved import Access, ResolvedStage, resolve
 from loopwright.target import CudaTarget, cuda
 
 _DESCRIBED_LAUNCHES = 2  # the costliest; the others count only in the totals
@@ -22,32 +20,34 @@ _RESIDENT_BLOCKS = 32
 _SECTOR = 32  # bytes: the least that a load from device memory moves
 
 
-def describe(schedule: Schedule, sizes: Mapping[str, int], target: CudaTarget) -> list[float]:
+def describe(schedule: Schedule, sizes: Mapping[str, int], target: CudaTarget) -> dict[str, float]:
     """Like a CPU's row, it starts with the work, the estimated cycles and their ratio."""
-    nest = resolve(schedule, sizes)
-    launches = [_Launch(plan, nest, sizes, target) for plan in plan_launches(schedule)]
+    resolved = resolve(schedule, sizes)
+    launches = [_Launch(plan, resolved, sizes, target) for plan in plan_launches(schedule)]
     launches.sort(key=lambda launch: -launch.cycles)
     cycles, work = sum(x.cycles for x in launches), sum(x.work for x in launches)
-    row = [
-        _log(work),
-        _log(cycles),
-        cycles * target.multiprocessors * _LANES / work,
-        len(launches),
-        _log(sum(launch.traffic for launch in launches)),
-    ]
-    return row + [x for launch in launches[:_DESCRIBED_LAUNCHES] for x in launch.describe(cycles)]
+    row = {
+        "log_work": _log(work),
+        "log_cycles": _log(cycles),
+        "cycles_per_operation": cycles * target.multiprocessors * _LANES / work,
+        "launches": len(launches),
+        "log_traffic": _log(sum(launch.traffic for launch in launches)),
+    }
+    for rank, launch in enumerate(launches[:_DESCRIBED_LAUNCHES]):
+        row |= {f"launch{rank}.{name}": value for name, value in launch.describe(cycles).items()}
+    return row
 
 
 class _Launch:
     def __init__(
         self,
         plan: LaunchPlan,
-        nest: Mapping[str, NestStage],
+        resolved: Mapping[str, ResolvedStage],
         sizes: Mapping[str, int],
         target: CudaTarget,
     ) -> None:
         self.plan, self.target, self.sizes = plan, target, sizes
-        self.members = [nest[member.stage.name] for member in plan.members]
+        self.members = [resolved[member.stage.name] for member in plan.members]
         self.root = self.members[0]
         self.blocks = self._extent(LoopKind.BLOCK)
         self.points = sum(max(m.runs * math.prod(m.region), 1) for m in self.members)
@@ -72,7 +72,7 @@ class _Launch:
         per_block = max(arithmetic, self.traffic / _BYTES_PER_CYCLE) / self.blocks
         self.cycles = _LAUNCH_CYCLES + self.rounds * per_block * (1 + 4 / max(self.warps, 1))
 
-    def describe(self, all_cycles: float) -> list[float]:
+    def describe(self, all_cycles: float) -> dict[str, float]:
         plan, root, staging = self.plan, self.root, self.root.stage.staging
         team = max(
             sum(field.bits for field in plan.own_fields(m.stage, reduces=True))
@@ -80,39 +80,43 @@ class _Launch:
         )
         inside = root.loops[root.stage.place_of(staging.loop) + 1 :] if staging else ()
         tiles = [tile.elements / plan.threads for tile in plan.tiles] or [0]
-        return [
-            self.cycles / all_cycles,
-            _log(self.points),
-            self.work / self.points,
-            _log(self.blocks / self.target.multiprocessors),
-            self.blocks / (self.rounds * self.target.multiprocessors),
-            self.blocks / (max(self.resident, 1) * self.target.multiprocessors) % 1,  # last wave
-            _log(plan.threads),
-            self._extent(LoopKind.THREAD) / plan.threads,
-            self.resident,
-            self.warps,
-            plan.registers,
-            plan.shared_bytes / cuda.MAX_SHARED_BYTES,
-            self.padding,
-            _log(self.sums),
-            self._extent(LoopKind.VECTOR),
-            _log(self._extent(LoopKind.UNROLLED)),
-            _log(self._extent(LoopKind.SERIAL)),
-            _log(self.points / (self.blocks * plan.threads)),
-            _log(16 * self.traffic / self.points),
-            staging.copies if staging else 0,
-            _log(math.prod(loop.extent for loop in inside if loop.reduces)),
-            _log(max(tiles)),
-            _log(min(tiles)),
-            team,
-            float(any(plan.spans_warps(member.stage) for member in self.members)),
-            len(self.members),
-            float(root.stage.epilogue is not None),
-            _log(self._lane_stride(root, root.work.write)),
-            _log(max((self._lane_stride(root, read) for read in root.work.reads), default=0)),
-            root.work.branches,
-            root.stage.resident,
-        ]
+        return {
+            "share_of_cycles": self.cycles / all_cycles,
+            "log_points": _log(self.points),
+            "work_per_point": self.work / self.points,
+            "log_blocks_per_processor": _log(self.blocks / self.target.multiprocessors),
+            "balance": self.blocks / (self.rounds * self.target.multiprocessors),
+            "last_wave": self.blocks / (max(self.resident, 1) * self.target.multiprocessors) % 1,
+            "log_threads": _log(plan.threads),
+            "thread_use": self._extent(LoopKind.THREAD) / plan.threads,
+            "resident_blocks": self.resident,
+            "resident_warps": self.warps,
+            "registers": plan.registers,
+            "shared_memory_use": plan.shared_bytes / cuda.MAX_SHARED_BYTES,
+            "tail_waste": self.padding,
+            "log_accumulators": _log(self.sums),
+            "vector_width": self._extent(LoopKind.VECTOR),
+            "log_unrolled": _log(self._extent(LoopKind.UNROLLED)),
+            "log_serial": _log(self._extent(LoopKind.SERIAL)),
+            "log_points_per_thread": _log(self.points / (self.blocks * plan.threads)),
+            "log_traffic_per_point": _log(16 * self.traffic / self.points),
+            "shared_copies": staging.copies if staging else 0,
+            "log_depth": _log(math.prod(loop.extent for loop in inside if loop.reduces)),
+            "log_largest_tile": _log(max(tiles)),
+            "log_smallest_tile": _log(min(tiles)),
+            "reducing_thread_bits": team,
+            "reduces_across_warps": float(
+                any(plan.spans_warps(member.stage) for member in self.members)
+            ),
+            "stages": len(self.members),
+            "has_epilogue": float(root.stage.epilogue is not None),
+            "log_write_stride": _log(self._lane_stride(root, root.work.write)),
+            "log_read_stride": _log(
+                max((self._lane_stride(root, read) for read in root.work.reads), default=0)
+            ),
+            "branches": root.work.branches,
+            "wanted_resident": root.stage.resident,
+        }
 
     def _size(self, extent: Extent) -> int:
         return max(size_of(extent, self.sizes), 1)
@@ -131,22 +135,18 @@ class _Launch:
             stride = 1 if self.plan.tiles else self._lane_stride(root, access)
             waste = min(max(stride / self._extent(LoopKind.VECTOR), 1), _SECTOR / access.item_bytes)
             total += self.blocks * access.footprint(tile) * waste
-        for attached_stage in self.members[1:]:
-            item = ITEM_BYTES[attached_stage.stage.definition.dtype]
-            total += (
-                attached_stage.runs * math.prod(attached_stage.region) * item / 4
-            )  # mostly found in L1
+        for member in self.members[1:]:  # most of what these read is found in L1
+            item = ITEM_BYTES[member.stage.definition.dtype]
+            total += member.runs * math.prod(member.region) * item / 4
         return total
 
     @staticmethod
-    def _lane_stride(stage: NestStage, access: Access) -> float:
+    def _lane_stride(stage: ResolvedStage, access: Access) -> float:
         """The elements between what two neighbouring threads touch."""
-        places = [
-            p for p, x in enumerate(stage.loops) if x.kind is LoopKind.THREAD and x.extent > 1
-        ]
-        if not places:
+        threads = [x for x in stage.loops if x.kind is LoopKind.THREAD and x.extent > 1]
+        if not threads:
             return 0
-        axis = stage.loops[places[-1]].axis
+        axis = threads[-1].axis
         step, moved = 1.0, 0.0
         for extent, rates, _ in reversed(access.dimensions):
             moved += step * sum(rate for along, rate, _ in rates if along == axis)

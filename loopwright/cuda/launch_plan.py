@@ -4,8 +4,6 @@ Each thread loop is a field of bits in the thread's number, so its extent is rou
 of two. Threads that are left over repeat the work of others, and store nothing that others see.
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
@@ -96,7 +94,7 @@ class LaunchPlan:
         return [self.fields[AttachPoint(stage.name, loop.name)] for loop in loops]
 
     def outer_fields(self, stage: Stage) -> list[Field]:
-        """Those of the thread loops around a stage: each of their iterations has its own copy."""
+        """The fields of the thread loops around a stage; each value has its own copy of it."""
         found = []
         for name, loop in enclosing(self._stages, stage):
             around = self._stages[name].loops[: self._stages[name].place_of(loop) + 1]
@@ -109,7 +107,7 @@ class LaunchPlan:
         return stage.attach_point is not None and bool(self.own_fields(stage, reduces=False))
 
     def shape(self, own: BoundStage) -> tuple[int, ...]:
-        """Of one copy of a stage that is computed inside another."""
+        """The shape of one copy of a stage that is computed inside another."""
         sizes = [own.regions[axis].size.hi for axis in own.stage.storage_order]
         if math.inf in sizes:
             raise ScheduleError(
@@ -141,10 +139,8 @@ class LaunchPlan:
             used = max([used, *map(self._assign_fields, self.attached(attach_point))])
             if loop.kind is LoopKind.THREAD:
                 _require_fixed(self._bound[stage.name], loop.name, "be bound to threads")
-                self.fields[attach_point] = Field(
-                    used, (max(int(bounds[loop.name]), 1) - 1).bit_length()
-                )
-                used += self.fields[attach_point].bits
+                bits = (max(int(bounds[loop.name]), 1) - 1).bit_length()
+                self.fields[attach_point], used = Field(used, bits), used + bits
         return used
 
     def _bytes(self, own: BoundStage) -> int:
@@ -190,10 +186,10 @@ def _shared_tiles(own: BoundStage) -> list[SharedTile]:
     stage = own.stage
     if stage.staging is None:
         return []
-    attach_point, family = stage.place_of(stage.staging.loop), families(stage)
+    depth, family = stage.place_of(stage.staging.loop), families(stage)
     moving: dict[str, list[Axis]] = {}
     for place, (loop, var, _, _) in sorted(enumerate(own.loops), key=lambda x: x[1].loop.name):
-        if var is not None and (place > attach_point or loop.kind is LoopKind.THREAD):
+        if var is not None and (place > depth or loop.kind is LoopKind.THREAD):
             _require_fixed(own, loop.name, "move within a shared tile")
             moving.setdefault(family[loop.name], []).append(var)
     tiles = []
@@ -235,7 +231,5 @@ def plan_launches(schedule: LoopState) -> list[LaunchPlan]:
     stages = for_device(schedule)
     skipped = schedule._precomputed() | {stage.epilogue for stage in stages.values()}
     bound = infer_bounds(stages)
-    roots = [
-        name for name, stage in stages.items() if stage.attach_point is None and name not in skipped
-    ]
-    return [LaunchPlan(name, stages, bound) for name in roots]
+    roots = [name for name, stage in stages.items() if stage.attach_point is None]
+    return [LaunchPlan(name, stages, bound) for name in roots if name not in skipped]

@@ -1,7 +1,5 @@
 """Bounds inference: the region of each stage that is computed, and the extents of its loops."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """How a stage's loops cover its axes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Set
 
 from loopwright.compute_dag import Axis, Const, Expr

@@ -1,7 +1,5 @@
 """Loops, and the splits and fusions that relate them to a stage's axes."""
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """A schedule as the loop nest that it stands for."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Set
 
 from loopwright.compute_dag import Load
@@ -36,9 +34,6 @@ def _stage_lines(own: BoundStage, bound: dict[str, BoundStage], indent: str) -> 
         padding = f", rows padded by {stage.padding}" if stage.padding else ""
         yield f"{indent}# {stage.name} is stored as [{order}]{padding}"
     for loop, var, extent, guard in own.loops:
-        attached = [
-            b for b in bound.values() if b.stage.attach_point == AttachPoint(stage.name, loop.name)
-        ]
         if var is not None:
             kind = "" if loop.kind is LoopKind.SERIAL else f"{loop.kind} "
             yield f"{indent}{kind}for {var.name} in range({extent}):"
@@ -52,8 +47,9 @@ def _stage_lines(own: BoundStage, bound: dict[str, BoundStage], indent: str) -> 
         if stage.staging is not None and stage.staging.loop == loop.name:
             doubled = ", double buffered" * (stage.staging.copies > 1)
             yield f"{indent}load {', '.join(definition.reads)} into shared memory{doubled}"
-        for attached_stage in attached:
-            yield from _stage_lines(attached_stage, bound, indent)
+        for other in bound.values():
+            if other.stage.attach_point == AttachPoint(stage.name, loop.name):
+                yield from _stage_lines(other, bound, indent)
     target = Load(definition.ref, tuple(own.values[axis] for axis in definition.axes))
     value = substitute(definition.term, own.values)
     yield f"{indent}{target} {_UPDATES[definition.reduction]} {value}"

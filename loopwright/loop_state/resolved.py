@@ -3,8 +3,6 @@
 These are quick estimates. They ignore alignment and overlap between tiles; `bounds` is exact.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from functools import lru_cache
@@ -22,7 +20,7 @@ from loopwright.loop_state.stage import AttachPoint, Stage, Stages, readers_of
 from loopwright.loop_state.state import LoopState
 from loopwright.loop_state.steps.legality import runs_in_parallel
 
-Tile = tuple[int, ...]  # how much of each of a stage's axes is covered: spatial, then reduce
+Coverage = tuple[int, ...]  # how much of each of a stage's axes is covered: spatial, then reduce
 Sizes = tuple[tuple[str, int], ...]
 
 
@@ -40,7 +38,7 @@ class Access(NamedTuple):
     item_bytes: int
     dimensions: tuple[Dimension, ...]  # in the order of the source's axes
 
-    def box(self, tile: Tile) -> list[int]:
+    def box(self, tile: Coverage) -> list[int]:
         """How much of each axis of the source a tile touches."""
         box = []
         for extent, rates, spread in self.dimensions:
@@ -50,7 +48,7 @@ class Access(NamedTuple):
             box.append(extent if reach > extent else int(reach))
         return box
 
-    def footprint(self, tile: Tile) -> int:
+    def footprint(self, tile: Coverage) -> int:
         """In bytes."""
         return math.prod(self.box(tile)) * self.item_bytes
 
@@ -58,7 +56,7 @@ class Access(NamedTuple):
 class Work(NamedTuple):
     """What one point of a stage does."""
 
-    extents: Tile
+    extents: Coverage
     write: Access
     reads: tuple[Access, ...]
     operations: int
@@ -66,35 +64,30 @@ class Work(NamedTuple):
     branches: int
 
 
-class NestLoop(NamedTuple):
+class ResolvedLoop(NamedTuple):
     name: str
     extent: int
     kind: LoopKind
     reduces: bool
     axis: int  # the axis that it walks; the innermost, for a fused loop
-    tile: Tile  # what all the iterations of this loop cover
+    tile: Coverage  # what all the iterations of this loop cover
 
 
-class NestStage(NamedTuple):
+class ResolvedStage(NamedTuple):
     stage: Stage
     work: Work
-    loops: tuple[NestLoop, ...]
-    region: Tile  # what one run of the stage covers
+    loops: tuple[ResolvedLoop, ...]
+    region: Coverage  # what one run of the stage covers
     runs: int  # how often the loops around its attach point run it
     in_parallel: bool  # whether one of those loops is parallel
     precomputed: bool  # it runs when the kernel is built, and costs nothing later
 
-    @property
-    def buffer_shape(self) -> list[int]:
-        """Innermost in memory last."""
-        return [self.region[axis] for axis in self.stage.storage_order]
 
-
-def resolve(schedule: LoopState, sizes: Mapping[str, int]) -> dict[str, NestStage]:
+def resolve(schedule: LoopState, sizes: Mapping[str, int]) -> dict[str, ResolvedStage]:
     """Every stage, producers first."""
     stages, frozen = schedule._stages, tuple(sorted(sizes.items()))
     precomputed = schedule._precomputed()
-    done: dict[str, NestStage] = {}
+    done: dict[str, ResolvedStage] = {}
     for name in reversed(stages):
         stage = stages[name]
         shapes = tuple([schedule._shape_of(source) for source in stage.definition.reads])
@@ -107,13 +100,17 @@ def resolve(schedule: LoopState, sizes: Mapping[str, int]) -> dict[str, NestStag
             runs = consumer.runs * math.prod([loop.extent for loop in around])
         parallel = attach_point is not None and runs_in_parallel(stages, stage)
         loops = _loops(stage, region)
-        done[name] = NestStage(stage, work, loops, region, runs, parallel, name in precomputed)
+        done[name] = ResolvedStage(stage, work, loops, region, runs, parallel, name in precomputed)
     return {name: done[name] for name in stages}
 
 
 def _needed(
-    stage: Stage, work: Work, attach_point: AttachPoint, stages: Stages, done: dict[str, NestStage]
-) -> Tile:
+    stage: Stage,
+    work: Work,
+    attach_point: AttachPoint,
+    stages: Stages,
+    done: dict[str, ResolvedStage],
+) -> Coverage:
     """How much of a stage is read during one iteration of the attach point's loop."""
     rank = len(stage.definition.axes)
     box = [1] * rank
@@ -132,7 +129,7 @@ def _needed(
     return (*box, *work.extents[rank:])
 
 
-def _loops(stage: Stage, region: Tile) -> tuple[NestLoop, ...]:
+def _loops(stage: Stage, region: Coverage) -> tuple[ResolvedLoop, ...]:
     # Each loop is a list of (axis, extent) parts, outermost first; only fused loops have several.
     parts = {name: [(axis, region[axis])] for axis, name in enumerate(stage.definition.all_axes)}
     for relation in stage.relations:
@@ -153,7 +150,7 @@ def _loops(stage: Stage, region: Tile) -> tuple[NestLoop, ...]:
         for axis, extent in parts[name]:
             total *= extent
             covered[axis] = min(covered[axis] * extent, region[axis])
-        loops.append(NestLoop(name, total, kind, reduces, parts[name][-1][0], tuple(covered)))
+        loops.append(ResolvedLoop(name, total, kind, reduces, parts[name][-1][0], tuple(covered)))
     return tuple(loops[::-1])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.expr.dtypes import as_dtype
@@ -15,10 +15,13 @@ from loopwright.loop_state.state import StageName
 from loopwright.loop_state.steps import trace
 from loopwright.loop_state.steps.gpu import GpuSteps
 from loopwright.loop_state.steps.legality import MAX_FACTOR, check_loops
+from loopwright.loop_state.steps.trace import Step, variadic_step
+
+_Mark = Literal["parallel", "vectorize", "unroll"]
 
 
 class Schedule(GpuSteps):
-    """How a DAG's loops are arranged. `Schedule(dag)` is the plain nest; printing shows it.
+    """How a DAG's loops are arranged. `Schedule(dag)` is the plain loop nest; print it to see.
 
     A stage is named by its tensor or its name, and a loop by its name.
     """
@@ -64,7 +67,7 @@ class Schedule(GpuSteps):
         reduces = own.loops[place].reduces
         new = [Loop(f"{loop}.{level}", reduces) for level in range(len(factors) + 1)]
         loops = (*own.loops[:place], *new, *own.loops[place + 1 :])
-        step = ("split", self._place(own.name), place, *factors)
+        step = variadic_step("split", self._place(own.name), place, *factors)
         return self._relooped(step, own._replace(loops=loops, relations=tuple(relations)), new)
 
     def fuse(self, stage: StageName, *loops: str) -> Schedule:
@@ -81,7 +84,7 @@ class Schedule(GpuSteps):
             fused = f"{fused}@{loop}"
         new = Loop(fused, own.loops[places[0]].reduces)
         arranged = (*own.loops[: places[0]], new, *own.loops[places[-1] + 1 :])
-        step = ("fuse", self._place(own.name), *places)
+        step = variadic_step("fuse", self._place(own.name), *places)
         return self._relooped(step, own._replace(loops=arranged, relations=tuple(relations)), [new])
 
     def reorder(self, stage: StageName, *loops: str) -> Schedule:
@@ -95,7 +98,7 @@ class Schedule(GpuSteps):
             arranged[slot] = own.loops[place]
         own = own._replace(loops=tuple(arranged))
         check_loops(own)
-        step = ("reorder", self._place(own.name), *places)
+        step = variadic_step("reorder", self._place(own.name), *places)
         return self._updated(step, own, attach_points_changed=bool(self._attached_to(own.name)))
 
     def parallel(self, stage: StageName, loop: str) -> Schedule:
@@ -134,21 +137,13 @@ class Schedule(GpuSteps):
     def compute_at(self, stage: StageName, host: StageName, loop: str) -> Schedule:
         """Compute, in each iteration of a later stage's loop, just the part that is read there."""
         own, around = self._movable(stage, "move"), self._stage(host)
-        step = (
-            "compute_at",
-            self._place(own.name),
-            self._place(around.name),
-            around.place_of(loop),
-        )
-        if step[2] <= step[1]:
+        place, consumer, at = self._place(own.name), self._place(around.name), around.place_of(loop)
+        if consumer <= place:
             raise ScheduleError(
                 f"cannot compute {own.name} in {around.name}, which does not use it"
             )
-        return self._updated(
-            step,
-            own._replace(attach_point=AttachPoint(around.name, loop)),
-            attach_points_changed=True,
-        )
+        own = own._replace(attach_point=AttachPoint(around.name, loop))
+        return self._updated(("compute_at", place, consumer, at), own, attach_points_changed=True)
 
     def cache_write(self, stage: StageName) -> Schedule:
         """Compute into a new stage, NAME.local, and copy from it."""
@@ -180,7 +175,7 @@ class Schedule(GpuSteps):
         prefetches = tuple(
             p._replace(source=new_name) if p.source == name else p for p in own.prefetches
         )
-        step = ("pack", self._place(own.name), self._place(name), stored, dtype)
+        step: Step = ("pack", self._place(own.name), self._place(name), stored, dtype)
         return self._expanded(step, [pack], own._replace(definition=reader, prefetches=prefetches))
 
     def store_as(self, stage: StageName, *axes: str, padding: int = 0) -> Schedule:
@@ -190,7 +185,8 @@ class Schedule(GpuSteps):
         if sorted(map(str, axes)) != sorted(names):
             raise ScheduleError(f"store_as must list each axis of {own.name} once: {names}")
         layout = tuple(names.index(axis) for axis in axes)
-        step = ("store_as", self._place(own.name), layout, _whole_number(padding, "padding", 0))
+        padding = _whole_number(padding, "padding", 0)
+        step: Step = ("store_as", self._place(own.name), layout, padding)
         return self._updated(step, own._replace(layout=layout, padding=padding))
 
     def prefetch(self, stage: StageName, source: StageName, loop: str, ahead: int = 0) -> Schedule:
@@ -200,7 +196,8 @@ class Schedule(GpuSteps):
         """
         own, name = self._stage(stage), self._source(stage, source)
         request = Prefetching(name, loop, _whole_number(ahead, "a prefetch distance", 0))
-        step = ("prefetch", self._place(own.name), self._place(name), own.place_of(loop), ahead)
+        at = own.place_of(loop)
+        step: Step = ("prefetch", self._place(own.name), self._place(name), at, ahead)
         return self._updated(step, own._replace(prefetches=(*own.prefetches, request)))
 
     def rfactor(self, stage: StageName, loop: str) -> Schedule:
@@ -213,7 +210,7 @@ class Schedule(GpuSteps):
             raise ScheduleError(f"rfactor needs a reduce loop, but {loop} of {own.name} is spatial")
         self._require_none_attached(own, "rfactor")
         partial, total = rewrites.factored(own, loop, self._new_name(f"{own.name}.partial"))
-        step = ("rfactor", self._place(own.name), own.place_of(loop))
+        step: Step = ("rfactor", self._place(own.name), own.place_of(loop))
         return self._expanded(step, [partial], Stage.plain(total))
 
     def winograd(self, stage: StageName, tile: int = 4) -> Schedule:
@@ -232,18 +229,14 @@ class Schedule(GpuSteps):
         operands = dot_product.narrow_operands(own.definition)
         if operands is None:
             raise ScheduleError(f"{own.name} is not an int32 sum of products of narrow integers")
-        step = (
-            "dot_product",
-            self._place(own.name),
-            own.place_of(axis),
-            _whole_number(width, "a width", 2),
-        )
+        loop, width = own.place_of(axis), _whole_number(width, "a width", 2)
+        step: Step = ("dot_product", self._place(own.name), loop, width)
         names = (self._new_name(f"{own.name}.left"), self._new_name(f"{own.name}.right"))
         shapes = tuple(self._shape_of(load.source.name) for load in operands)
         *added, total = dot_product.as_words(own.definition, axis, width, names, shapes)
         return self._expanded(step, added, Stage.plain(total))
 
-    def _relooped(self, step: tuple[Any, ...], own: Stage, new: list[Loop]) -> Schedule:
+    def _relooped(self, step: Step, own: Stage, new: list[Loop]) -> Schedule:
         made = [r.fused if isinstance(r, Fuse) else r.inner for r in own.relations]
         made += [r.outer for r in own.relations if isinstance(r, Split)]
         if len(set(made)) < len(made):
@@ -251,7 +244,7 @@ class Schedule(GpuSteps):
         check_loops(own)
         return self._updated(step, own)
 
-    def _marked(self, action: str, own: Stage, loop: str, kind: LoopKind) -> Schedule:
+    def _marked(self, action: _Mark, own: Stage, loop: str, kind: LoopKind) -> Schedule:
         place = own.place_of(loop)
         old = own.loops[place]
         if old.kind is not LoopKind.SERIAL:
@@ -259,21 +252,15 @@ class Schedule(GpuSteps):
         loops = (*own.loops[:place], Loop(loop, old.reduces, kind), *own.loops[place + 1 :])
         own = own._replace(loops=loops)
         check_loops(own)
-        nested = bool(self._attached_to(own.name)) or (
-            kind is LoopKind.PARALLEL and own.attach_point is not None
-        )
-        return self._updated(
-            (action, self._place(own.name), place), own, attach_points_changed=nested
-        )
+        nested = kind is LoopKind.PARALLEL and own.attach_point is not None
+        step: Step = (action, self._place(own.name), place)
+        return self._updated(step, own, nested or bool(self._attached_to(own.name)))
 
     def _free_loop(self, own: Stage, loop: str, action: str) -> int:
         place = own.place_of(loop)
         if (kind := own.loops[place].kind) is not LoopKind.SERIAL:
             raise ScheduleError(f"cannot {action} loop {loop} of {own.name}: it is {kind}")
-        attach_point = (own.name, loop)
-        users = [
-            other.name for other in self._stages.values() if other.attach_point == attach_point
-        ]
+        users = [s.name for s in self._stages.values() if s.attach_point == (own.name, loop)]
         if users := users + [f"a prefetch of {p.source}" for p in own.prefetches if p.loop == loop]:
             raise ScheduleError(f"cannot {action} loop {loop} of {own.name}: {users[0]} is in it")
         return place

@@ -1,20 +1,20 @@
 """The state that steps act on: the stages, and the record of how they came about."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
-from typing import Any, Self, TypeAlias
+from functools import cached_property, lru_cache
+from typing import NamedTuple, Self, TypeAlias
 from weakref import WeakKeyDictionary
 
-from loopwright.compute_dag import ComputeDAG, Extent, Tensor
+from loopwright.compute_dag import AccessAnalyzer, ComputeDAG, Extent, Load, Tensor
+from loopwright.compute_dag.access import Computation
 from loopwright.errors import InputError, ScheduleError, suggest
 from loopwright.loop_state.definition import Definition, definitions_of
 from loopwright.loop_state.printer import show_nest
 from loopwright.loop_state.stage import Stage, Stages, readers_of
 from loopwright.loop_state.steps.gpu_legality import check_gpu
 from loopwright.loop_state.steps.legality import check_attach_points
+from loopwright.loop_state.steps.trace import Step
 
-Step: TypeAlias = tuple[Any, ...]  # its name, then arguments; stages and loops are positions
 StageName: TypeAlias = str | Tensor
 Origin: TypeAlias = Mapping[str, int | str | bool]
 
@@ -22,7 +22,35 @@ Origin: TypeAlias = Mapping[str, int | str | bool]
 _plain_stages: WeakKeyDictionary[ComputeDAG, Stages] = WeakKeyDictionary()
 
 
+class _StageAnalyzer(AccessAnalyzer[str]):
+    def __init__(self, dag: ComputeDAG, definitions: tuple[Definition, ...]) -> None:
+        self._named: dict[str, Computation] = {dag.names[t]: t for t in dag.inputs}
+        self._named |= {definition.name: definition for definition in definitions}
+        super().__init__(list(self._named), [dag.names[t] for t in dag.outputs])
+
+    def _computation(self, tensor: str) -> Computation:
+        return self._named[tensor]
+
+    def _source(self, load: Load) -> str:
+        return str(load.source.name)
+
+
+_analyze = lru_cache(64)(_StageAnalyzer)  # most steps leave every definition as it is
+
+
+class Firing(NamedTuple):
+    """A sketch rule that applied to a stage, with the analysis that the rule saw."""
+
+    stage: str
+    rule: str
+    reason: str
+    access: AccessAnalyzer[str]
+
+
 class LoopState:
+    """The stages of a DAG with their loops, and the steps that arranged them."""
+
+    firings: tuple[Firing, ...] = ()  # for `explain`; they are not stored
     _for_gpu = False  # whether it has a step that only a GPU can carry out
 
     def __init__(self, dag: ComputeDAG) -> None:
@@ -36,6 +64,11 @@ class LoopState:
         self._stages = _plain_stages[dag]
         self._inputs = {dag.names[tensor]: tensor for tensor in dag.inputs}
         self._outputs = tuple(dag.names[tensor] for tensor in dag.outputs)
+
+    @cached_property
+    def access(self) -> AccessAnalyzer[str]:
+        """The access analysis of the stages as they are now, by name."""
+        return _analyze(self.dag, tuple([stage.definition for stage in self._stages.values()]))
 
     def __str__(self) -> str:
         return show_nest(self._stages, self._precomputed())
@@ -92,9 +125,8 @@ class LoopState:
             if from_constants and definition.is_static and name not in self._outputs:
                 known.add(name)
         for name in reversed(self._stages):
-            if (
-                attach_point := self._stages[name].attach_point
-            ) is not None and attach_point.stage not in known:
+            attach_point = self._stages[name].attach_point
+            if attach_point is not None and attach_point.stage not in known:
                 known.discard(name)
         return known.difference(self._inputs)
 
@@ -110,6 +142,7 @@ class LoopState:
     def _with_origin(self, origin: Origin) -> Self:
         marked = object.__new__(type(self))
         marked.__dict__.update(self.__dict__)
+        marked.__dict__.pop("access", None)
         marked.origin = origin
         return marked
 
@@ -129,8 +162,5 @@ class LoopState:
         return readers_of(self._stages, name)
 
     def _attached_to(self, consumer: str) -> list[Stage]:
-        return [
-            s
-            for s in self._stages.values()
-            if s.attach_point is not None and s.attach_point.stage == consumer
-        ]
+        stages = self._stages.values()
+        return [s for s in stages if s.attach_point and s.attach_point.stage == consumer]

@@ -1,7 +1,5 @@
 """The range that an index sweeps while inner loops run, in terms of the outer loops."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Set
 from typing import NamedTuple

@@ -4,8 +4,6 @@ Padding and joining test every element, though only the tiles at an edge can fai
 the tests, loads need no mask and neighbours can be transposed together.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from loopwright.compute_dag import Axis, Expr, Var

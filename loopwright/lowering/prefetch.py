@@ -1,7 +1,5 @@
 """The hints that a prefetch step puts at the start of a loop's body."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from loopwright.compute_dag import Axis, Const, Expr, Load
@@ -17,7 +15,7 @@ _MAX_LINES = 8
 
 
 def prefetches(read: Load, loops: Sequence[BoundLoop], ahead: int) -> Block:
-    """For the last of the enclosing `loops`. Nothing, where `read` has no steady stride in it."""
+    """The hints for the innermost of `loops`; none unless `read` has a constant stride there."""
     var = loops[-1].var
     if var is None or loops[-1].loop.kind is LoopKind.VECTOR or any(i.reads for i in read.args):
         return ()
@@ -63,6 +61,5 @@ def _in_next_panel(
     start = substitute(offset, {var: 0 for var, _ in walking})
     panel = walking[-1][0].extent * walking[-1][1]
     pace = index.ceildiv(stride, scalar.apply("max", passes, 1))
-    return start + panel + (
-        position * (panel // stride) + (offset - start) // stride
-    ) * pace, passes
+    steps = position * (panel // stride) + (offset - start) // stride
+    return start + panel + steps * pace, passes

@@ -1,7 +1,5 @@
 """From a schedule's stages to loop IR: buffers, loops, and producers inside their attach points."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
@@ -13,10 +11,10 @@ from loopwright.compute_dag.expr.rewrite import rebuild, substitute, transform
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.bounds import BoundLoop, BoundStage, infer_bounds
 from loopwright.loop_state.definition import Definition
-from loopwright.loop_state.stage import AttachPoint, enclosing
+from loopwright.loop_state.stage import enclosing
 from loopwright.lowering.ir import Allocate, Block, Buffer, Store, guarded
 from loopwright.lowering.prefetch import prefetches
-from loopwright.lowering.tiles import Nest, plain_nest, reduction_nest
+from loopwright.lowering.tiles import LoopNest, plain_nest, reduction_nest
 from loopwright.target import Target
 
 _NESTED = 16  # stages whose allocations may all lie inside each other
@@ -86,14 +84,8 @@ class NestBuilder:
         shapes = tuple(self.schedule._shape_of(source) for source in definition.reads)
         term = transform(substitute(with_selects(definition, shapes), own.values), self._placed)
         element = self._element(definition.at(*(own.values[axis] for axis in definition.axes)))
-        attached = [
-            [
-                other
-                for other, b in self.bound.items()
-                if b.stage.attach_point == AttachPoint(name, loop.name)
-            ]
-            for loop in stage.loops
-        ]
+        points = {other: b.stage.attach_point for other, b in self.bound.items()}
+        attached = [[n for n, at in points.items() if at == (name, x.name)] for x in stage.loops]
 
         def enter(place: int, body: Block) -> Block:
             loops = around + own.loops[: place + 1]
@@ -104,7 +96,8 @@ class NestBuilder:
                     hints += prefetches(read, loops, ahead) if read is not None else ()
             return hints + self.compute(attached[place], loops, body)
 
-        nest = Nest(own.loops, enter, max((i + 1 for i, g in enumerate(attached) if g), default=0))
+        attached_until = max((i + 1 for i, names in enumerate(attached) if names), default=0)
+        nest = LoopNest(own.loops, enter, attached_until)
         store = Store(element.source, element.args, term)
         if definition.reduction is None:
             return guarded(own.guard, plain_nest(nest, store))
@@ -121,7 +114,7 @@ class NestBuilder:
         return self._element(node) if isinstance(node, Load) else node
 
     def _is_whole(self, name: str) -> bool:
-        """Whether all of it exists before its readers start; otherwise it is fresh in the cache."""
+        """Whether a source is complete before it is read. If not, it is still in the cache."""
         return name not in self.bound or self.bound[name].stage.attach_point is None
 
     def _element(self, load: Load) -> Load:

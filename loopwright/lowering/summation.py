@@ -46,9 +46,7 @@ CONTRACTION = BlockLimits(1280, 512)
 
 
 def limits_for(definition: Definition) -> BlockLimits:
-    reads = [[load.args] for load in definition.loads]
-    shares_operands = len(reads) > 1 and reuses_data(definition.axes, reads, reduces=True)
-    return CONTRACTION if shares_operands else PLAIN
+    return CONTRACTION if len(definition.loads) > 1 and reuses_data(definition) else PLAIN
 
 
 @dataclass(frozen=True)

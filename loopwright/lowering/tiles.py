@@ -1,10 +1,8 @@
 """One stage's loops, with register tiles and a version of each for every shape of tail.
 
-A tail is settled once, outside the loops that it would slow down: a tile that is short by some
-rows gets code for exactly those rows, and only a tile's last vector is ever masked.
+The test for a tail is hoisted out of the loops that it would slow down: a tile that is short by
+some rows gets code for exactly those rows, and only a tile's last vector is ever masked.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Callable, Set
@@ -29,16 +27,16 @@ from loopwright.target import Target
 _MAX_VERSIONS = 16  # of one register tile
 _MAX_ENUMERATED = 1 << 16  # points tried to find the extents that a loop can have
 
-Extents = dict[int, Expr]  # by the loop's place; the loops whose tails are settled
+Extents = dict[int, Expr]  # by the loop's place; the extents that a version has fixed
 
 
-class Nest(NamedTuple):
+class LoopNest(NamedTuple):
     loops: tuple[BoundLoop, ...]
     enter: Callable[[int, Block], Block]  # adds what else happens in the loop at that place
     attached_until: int  # no other stage is computed in the loops from this place on
 
 
-def plain_nest(nest: Nest, store: Store) -> Block:
+def plain_nest(nest: LoopNest, store: Store) -> Block:
     return _loops(nest, list(range(len(nest.loops))), {}, (store,))
 
 
@@ -49,7 +47,7 @@ def _is_flat(bound: BoundLoop) -> bool:
     return bound.loop.kind is LoopKind.VECTOR and bound.var.extent.hi <= MAX_TILE_WIDTH
 
 
-def _loops(nest: Nest, places: list[int], extents: Extents, body: Block) -> Block:
+def _loops(nest: LoopNest, places: list[int], extents: Extents, body: Block) -> Block:
     """The loops at these places, around the body. The straight-line ones get a full version."""
     cut = len(places)
     while cut and places[cut - 1] >= nest.attached_until and _is_flat(nest.loops[places[cut - 1]]):
@@ -59,21 +57,24 @@ def _loops(nest: Nest, places: list[int], extents: Extents, body: Block) -> Bloc
     return _wrap(nest, places[:cut], extents, inner)
 
 
-def _wrap(nest: Nest, places: list[int], extents: Extents, body: Block) -> Block:
+def _wrap(nest: LoopNest, places: list[int], extents: Extents, body: Block) -> Block:
     for place in reversed(places):
         loop, var, extent, guard = nest.loops[place]
         body = guarded(guard, nest.enter(place, body))
         if var is not None:
             extent = extents.get(place, extent)
-            rolled = (
-                loop.kind is LoopKind.UNROLLED and loop.reduces and not isinstance(extent, Const)
-            )
+            unrolled_sum = loop.kind is LoopKind.UNROLLED and loop.reduces
+            rolled = unrolled_sum and not isinstance(extent, Const)
             body = (For(var, extent, body, LoopKind.SERIAL if rolled else loop.kind),)
     return body
 
 
 def _versions(
-    nest: Nest, places: list[int], extents: Extents, build: Callable[[Extents], Block], most: int
+    nest: LoopNest,
+    places: list[int],
+    extents: Extents,
+    build: Callable[[Extents], Block],
+    most: int,
 ) -> Block:
     """Branch on the extents of these loops, to at most about `most` versions with known extents."""
     own = {nest.loops[place].var for place in range(min(places, default=0), len(nest.loops))}
@@ -111,7 +112,7 @@ def _possible_extents(extent: Expr, full: int) -> tuple[list[int], bool]:
 
 
 def reduction_nest(
-    nest: Nest, store: Store, definition: Definition, padded: Set[Buffer], target: Target
+    nest: LoopNest, store: Store, definition: Definition, padded: Set[Buffer], target: Target
 ) -> Block:
     """The innermost reduce loops, and the flat loops in them, accumulate in registers.
 
@@ -135,7 +136,7 @@ def reduction_nest(
     if start == len(loops):
         block = plain_nest(nest, commit(store.value))
     else:
-        tile = _RegisterTile(nest, start, definition, store.value, commit, padded, target)
+        tile = _RegisterTileBuilder(nest, start, definition, store.value, commit, padded, target)
         block = _wrap(nest, list(range(start)), {}, tile.build())
     if partials is None:
         return block
@@ -149,7 +150,9 @@ def reduction_nest(
 class _PartialResults:
     """What the reduce loops outside the register tile, `outer`, accumulate in memory."""
 
-    def __init__(self, nest: Nest, outer: list[Axis], definition: Definition, result: Load) -> None:
+    def __init__(
+        self, nest: LoopNest, outer: list[Axis], definition: Definition, result: Load
+    ) -> None:
         self.nest, self.outer, self.definition, self.result = nest, outer, definition, result
         # float16 is rounded once, so its partial results need a wider place than the result's.
         self.running = self._scratch("running", "float32") if result.dtype == "float16" else result
@@ -205,7 +208,7 @@ class _PartialResults:
         return (Allocate(totals.source, start + blocking.apply((loop,), flush) + finish),)
 
 
-def _bare(nest: Nest) -> Nest:
+def _bare(nest: LoopNest) -> LoopNest:
     return nest._replace(enter=lambda place, body: body)
 
 
@@ -218,10 +221,10 @@ def _combine(definition: Definition, total: Expr, term: Expr) -> Expr:
     return scalar.apply(scalar.COMBINERS[str(definition.reduction)], total, term)
 
 
-class _RegisterTile:
+class _RegisterTileBuilder:
     def __init__(
         self,
-        nest: Nest,
+        nest: LoopNest,
         start: int,
         definition: Definition,
         term: Expr,

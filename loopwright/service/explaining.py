@@ -7,15 +7,16 @@ from functools import lru_cache
 from typing import Any
 
 from loopwright.compute_dag import ComputeDAG, Extent, Tensor
+from loopwright.compute_dag.access import FLAGS
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import InputError, LoopwrightError, suggest
+from loopwright.loop_state import Schedule
 from loopwright.records import Record, Store, ranked
 from loopwright.records.record import decode_dag
 from loopwright.target import resolve_target, resolve_threads, threads_for
 
 Json = dict[str, Any]
 
-FLAGS = ("is_injective", "is_strictly_inlineable", "needs_multi_level_tiling", "is_output")
 MAX_HISTORY = 200
 _FIELDS = (
     *("id", "workload_key", "target", "threads", "sizes", "status"),
@@ -67,16 +68,12 @@ def describe_dag(dag: ComputeDAG) -> Json:
 
 
 def _access(dag: ComputeDAG, tensor: Tensor) -> Json:
-    reads = dag.access.read_from[tensor]
+    reads, kind = dag.access.read_from[tensor], "constant" if tensor.constant else "input"
     return {
         "name": dag.names[tensor],
         "dtype": tensor.dtype,
         "shape": list(map(_plain, tensor.shape)),
-        "kind": "computed"
-        if tensor.body is not None
-        else "constant"
-        if tensor.constant
-        else "input",
+        "kind": kind if tensor.body is None else "computed",
         **{flag: getattr(dag.access, flag)(tensor) for flag in FLAGS},
         "read_from": {
             dag.names[source]: [list(map(str, indices)) for indices in tuples]
@@ -102,24 +99,35 @@ def find_best(
     if (record := store.best(key, target, threads, sizes)) is None:
         return _borrow(store, key, target, resolve_threads(threads), sizes) if nearest else None
     try:
-        nest = str(record.replay())
+        schedule = record.replay()
     except LoopwrightError as error:
         raise InputError(f"the record {record.id} cannot be replayed: {error}") from None
-    return as_best(record) | {"loop_nest": nest, "history": _history(store, record)}
+    shown = {"loop_nest": str(schedule), "rules": _rules(record, schedule)}
+    return as_best(record) | shown | {"history": _history(store, record)}
+
+
+def _rules(record: Record, schedule: Schedule) -> str | None:
+    from loopwright.scheduler.rules.derivation import explain_rules
+
+    try:
+        target = resolve_target(record.target)
+    except InputError:
+        return None  # the record is for a target that this version does not know
+    return explain_rules(schedule, target, record.threads, record.dims_for(schedule.dag))
 
 
 def _history(store: Store, best: Record) -> list[Json]:
-    leaders: list[Record] = []
+    bests: list[Record] = []
     slot: Json = {"target": best.target, "threads": best.threads, "sizes": best.sizes}
     history = list(store.find(best.workload_key, **slot))
-    standing = set(ranked(history))
+    valid = set(ranked(history))
     for record in history:
-        lowest = leaders[-1].cost if leaders else math.inf
-        if record in standing and (record.cost < lowest or record.id == best.id):
-            if leaders and leaders[-1].schedule_json == record.schedule_json:
-                leaders.pop()  # it was only timed again
-            leaders.append(record)
-    return list(map(summarize, leaders[-MAX_HISTORY:]))
+        lowest = bests[-1].cost if bests else math.inf
+        if record in valid and (record.cost < lowest or record.id == best.id):
+            if bests and bests[-1].schedule_json == record.schedule_json:
+                bests.pop()  # it was only timed again
+            bests.append(record)
+    return list(map(summarize, bests[-MAX_HISTORY:]))
 
 
 def _borrow(
@@ -138,8 +146,8 @@ def _borrow(
     threads = threads_for(target, threads)
     space = Space(dag, target, threads, dims)
     near = nearest_records(dag, dims, target, threads, store.bests(), count=4, close_only=False)
-    for lender in near:
-        for candidate in adapt(space, [lender]):
+    for record in near:
+        for candidate in adapt(space, [record]):
             return {
                 "workload_key": key,
                 "target": target.name,
@@ -150,6 +158,6 @@ def _borrow(
                 "schedule": json.loads(candidate.schedule.to_json()),
                 "loop_nest": str(candidate.schedule),
                 "borrowed": True,
-                "borrowed_from": summarize(lender),
+                "borrowed_from": summarize(record),
             }
     return None

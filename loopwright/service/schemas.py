@@ -199,6 +199,7 @@ class Best(BaseModel):
     borrowed_from: RecordSummary | None = None
     id: str | None = Field(None, description="Of the record.")
     loop_nest: str | None = Field(None, description="With `explain=true`.")
+    rules: str | None = Field(None, description="With `explain=true`: the sketch rules that fired.")
     history: list[RecordSummary] | None = Field(
         None, description="With `explain=true`: each record that was the best so far, oldest first."
     )

@@ -1,6 +1,9 @@
 """The description of a CPU, and the table of known microarchitectures."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from loopwright.target.machine import MachineModel
 
 KIB = 1024
 
@@ -41,6 +44,10 @@ class Target:
     def vector_registers(self) -> int:
         return 32 if "avx512f" in self.features or "neon" in self.features else 16
 
+    @property
+    def machine(self) -> MachineModel:
+        return MICROARCHITECTURES.get(self.cpu, MICROARCHITECTURES["x86-64"]).machine
+
     def lanes(self, item_bytes: int) -> int:
         return self.vector_bytes // item_bytes
 
@@ -62,43 +69,51 @@ _V4_VNNI = (*_V4, "avx512vnni")
 _NEON = ("neon",)
 _NEON_DOT = (*_NEON, "dotprod")
 
-# name -> features, then L1, L2 and L3 in KiB. Sizes come from here even for the host, so that a
-# target's name alone decides the code that is generated for it.
-MICROARCHITECTURES: dict[str, tuple[tuple[str, ...], int, int, int]] = {
-    "x86-64": (_V1, 32, 256, 8192),
-    "x86-64-v2": (_V2, 32, 256, 8192),
-    "x86-64-v3": (_V3, 32, 256, 8192),
-    "x86-64-v4": (_V4, 32, 1024, 16384),
-    "haswell": (_V3, 32, 256, 8192),
-    "broadwell": (_V3, 32, 256, 8192),
-    "skylake": (_V3, 32, 256, 8192),
-    "alderlake": (_V3_VNNI, 48, 1280, 24576),
-    "raptorlake": (_V3_VNNI, 48, 2048, 24576),
-    "meteorlake": (_V3_VNNI, 48, 2048, 24576),
-    "skylake-avx512": (_V4, 32, 1024, 32768),
-    "cascadelake": (_V4_VNNI, 32, 1024, 32768),
-    "icelake-client": (_V4_VNNI, 48, 512, 8192),
-    "icelake-server": (_V4_VNNI, 48, 1280, 49152),
-    "tigerlake": (_V4_VNNI, 48, 1280, 12288),
-    "sapphirerapids": (_V4_VNNI, 48, 2048, 65536),
-    "emeraldrapids": (_V4_VNNI, 48, 2048, 65536),
-    "graniterapids": (_V4_VNNI, 48, 2048, 65536),
-    "znver1": (_V3, 32, 512, 8192),
-    "znver2": (_V3, 32, 512, 16384),
-    "znver3": (_V3, 32, 512, 32768),
-    "znver4": (_V4_VNNI, 32, 1024, 32768),
-    "znver5": (_V4_VNNI, 48, 1024, 32768),
-    "armv8-a": (_NEON, 32, 512, 4096),
-    "cortex-a72": (_NEON, 32, 512, 1024),
-    "cortex-a76": (_NEON_DOT, 64, 512, 2048),
-    "neoverse-n1": (_NEON_DOT, 64, 1024, 32768),
-    "neoverse-n2": (_NEON_DOT, 64, 1024, 32768),
-    "neoverse-v1": (_NEON_DOT, 64, 1024, 32768),
-    "neoverse-v2": (_NEON_DOT, 64, 2048, 32768),
-    "apple-m1": (_NEON_DOT, 128, 3072, 8192),
-    "apple-m2": (_NEON_DOT, 128, 4096, 8192),
-    "apple-m3": (_NEON_DOT, 128, 4096, 8192),
-    "apple-m4": (_NEON_DOT, 128, 4096, 8192),
+
+class Cpu(NamedTuple):
+    features: tuple[str, ...]
+    l1_kib: int
+    l2_kib: int
+    l3_kib: int
+    machine: MachineModel = MachineModel()
+
+
+# Sizes come from here even for the host, so that a target's name alone decides its code.
+MICROARCHITECTURES = {
+    "x86-64": Cpu(_V1, 32, 256, 8192),
+    "x86-64-v2": Cpu(_V2, 32, 256, 8192),
+    "x86-64-v3": Cpu(_V3, 32, 256, 8192),
+    "x86-64-v4": Cpu(_V4, 32, 1024, 16384),
+    "haswell": Cpu(_V3, 32, 256, 8192),
+    "broadwell": Cpu(_V3, 32, 256, 8192),
+    "skylake": Cpu(_V3, 32, 256, 8192),
+    "alderlake": Cpu(_V3_VNNI, 48, 1280, 24576),
+    "raptorlake": Cpu(_V3_VNNI, 48, 2048, 24576),
+    "meteorlake": Cpu(_V3_VNNI, 48, 2048, 24576),
+    "skylake-avx512": Cpu(_V4, 32, 1024, 32768),
+    "cascadelake": Cpu(_V4_VNNI, 32, 1024, 32768),
+    "icelake-client": Cpu(_V4_VNNI, 48, 512, 8192),
+    "icelake-server": Cpu(_V4_VNNI, 48, 1280, 49152),
+    "tigerlake": Cpu(_V4_VNNI, 48, 1280, 12288),
+    "sapphirerapids": Cpu(_V4_VNNI, 48, 2048, 65536),
+    "emeraldrapids": Cpu(_V4_VNNI, 48, 2048, 65536),
+    "graniterapids": Cpu(_V4_VNNI, 48, 2048, 65536),
+    "znver1": Cpu(_V3, 32, 512, 8192),
+    "znver2": Cpu(_V3, 32, 512, 16384),
+    "znver3": Cpu(_V3, 32, 512, 32768),
+    "znver4": Cpu(_V4_VNNI, 32, 1024, 32768),
+    "znver5": Cpu(_V4_VNNI, 48, 1024, 32768),
+    "armv8-a": Cpu(_NEON, 32, 512, 4096),
+    "cortex-a72": Cpu(_NEON, 32, 512, 1024),
+    "cortex-a76": Cpu(_NEON_DOT, 64, 512, 2048),
+    "neoverse-n1": Cpu(_NEON_DOT, 64, 1024, 32768),
+    "neoverse-n2": Cpu(_NEON_DOT, 64, 1024, 32768),
+    "neoverse-v1": Cpu(_NEON_DOT, 64, 1024, 32768),
+    "neoverse-v2": Cpu(_NEON_DOT, 64, 2048, 32768),
+    "apple-m1": Cpu(_NEON_DOT, 128, 3072, 8192),
+    "apple-m2": Cpu(_NEON_DOT, 128, 4096, 8192),
+    "apple-m3": Cpu(_NEON_DOT, 128, 4096, 8192),
+    "apple-m4": Cpu(_NEON_DOT, 128, 4096, 8192),
 }
 
 # For a host that is not in the table, or whose hypervisor hides features: the best comes first.
@@ -106,5 +121,5 @@ GENERIC_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64", "armv8-a")
 
 
 def describe(cpu: str, triple: str) -> Target:
-    features, l1, l2, l3 = MICROARCHITECTURES[cpu]
+    features, l1, l2, l3, _ = MICROARCHITECTURES[cpu]
     return Target(cpu, triple, features, l1 * KIB, l2 * KIB, l3 * KIB)

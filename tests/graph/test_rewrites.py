@@ -249,10 +249,7 @@ def test_dequantised_operands_multiply_as_integers(op, weight):
 
 @pytest.mark.parametrize(
     ("anchor", "weight"),
-    [
-        ("Conv", (6, 4, 3, 3)),
-        pytest.param("ConvTranspose<group = 2>", (4, 3, 2, 2), marks=slow),
-    ],
+    [("Conv", (6, 4, 3, 3)), pytest.param("ConvTranspose<group = 2>", (4, 3, 2, 2), marks=slow)],
 )
 def test_batch_norm_folds_into_the_weights(anchor, weight):
     vectors = {name: values((6,), seed=i) for i, name in enumerate("bsom")}

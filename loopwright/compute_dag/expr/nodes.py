@@ -140,9 +140,7 @@ class Expr:
         )
 
     def __repr__(self) -> str:
-        from loopwright.compute_dag.expr.printer import show
-
-        return show(self)
+        return printer.show(self)
 
     def __copy__(self) -> Expr:
         return self
@@ -371,5 +369,5 @@ def is_op(node: Expr, *names: str) -> bool:
     return isinstance(node, Op) and node.op in names
 
 
-# `scalar` builds nodes, and nodes call it from their operators.
-from loopwright.compute_dag.expr import scalar  # noqa: E402
+# These two need the classes above, whose operators and `repr` call them in turn.
+from loopwright.compute_dag.expr import printer, scalar  # noqa: E402

@@ -2,7 +2,7 @@
 
 from loopwright.cuda.launch_plan import plan_launches
 from loopwright.cuda.rules.chains import chain_rows
-from loopwright.cuda.rules.contractions import is_contraction, tile_contraction
+from loopwright.cuda.rules.contractions import tile_contraction, tiles_as_matmul
 from loopwright.cuda.rules.fusion import fuse_epilogues, inline_stages, row_group
 from loopwright.cuda.rules.maps import spread_map
 from loopwright.cuda.rules.reductions import divide_long_reductions, spread_reduction, spread_rows
@@ -14,7 +14,7 @@ def bind_stages(context: RuleContext) -> None:
         fused = {stage.epilogue for stage in context.schedule._stages.values()}
         if name in fused or name in context.constants() or not context.is_free(name):
             continue
-        if is_contraction(context, name):
+        if tiles_as_matmul(context, name):
             tile_contraction(context, name)
         elif (group := row_group(context, name)) is not None:
             spread_rows(context, name, group)

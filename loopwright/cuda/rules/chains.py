@@ -4,12 +4,11 @@ A team of threads takes each row through all the stages, and keeps what lies bet
 memory. No operand is reused between rows, so this pays where launches outweigh the arithmetic.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 
 from loopwright.compute_dag import Axis, Expr
+from loopwright.compute_dag.access import long_axes
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.cuda.rules.common import (
     Part,
@@ -23,26 +22,23 @@ from loopwright.cuda.rules.common import (
     sweep,
     widest_vector,
 )
-from loopwright.scheduler.rules.context import RuleContext, long_axes
+from loopwright.scheduler.rules.context import RuleContext
 from loopwright.target.cuda import WARP
 
 _ROW_BYTES = 16384  # of shared memory, for all the stages' shares of a row
 _LITTLE = 1 << 23  # products in a stage that takes about as long as a few launches
 _EACH = 32  # products of a row that one thread is given
-_CROWD = 256  # the most threads for a row, by default
+_MAX_TEAM = 256  # the most threads for a row, by default
 
 #: For each stage of a chain, the axes that select the row, as the last stage knows them.
-_Members = Mapping[str, Mapping[Expr, Axis]]
+_Members = Mapping[str, Mapping[Axis, Expr]]
 
 
 def chain_rows(context: RuleContext) -> None:
     constants = context.constants()
     for consumer in reversed(context.schedule.stages):
-        if (
-            consumer in constants
-            or context.definition(consumer).reduction
-            or not context.is_free(consumer)
-        ):
+        reduces = context.definition(consumer).reduction
+        if consumer in constants or reduces or not context.is_free(consumer):
             continue
         members = _members(context, consumer, rows := _row_axes(context, consumer))
         # With one result for each row, as in a softmax, nothing needs shared memory.
@@ -51,34 +47,34 @@ def chain_rows(context: RuleContext) -> None:
         if wide:
             work = max(map(context.points, wide))
             per_row = work // points(context, rows)
-            default = work <= _LITTLE and per_row <= _EACH * _CROWD * 4
+            default = work <= _LITTLE and per_row <= _EACH * _MAX_TEAM * 4
             if context.about(consumer).switch("chain", "sketch", default, promising=True):
                 _chain(context, consumer, members, per_row)
 
 
 def _row_axes(context: RuleContext, consumer: str) -> list[Axis]:
-    """Those that select a value of a reduction which the whole row reads, such as its sum."""
+    """The axes that select a value of a reduction which the whole row reads, such as its sum."""
     definition = context.definition(consumer)
     axes = long_axes(definition.axes)
     for source, (load, *_) in definition.reads.items():
         rows = [axis for axis in axes if axis in load.vars]
-        if (
-            context.is_stage(source)
-            and context.definition(source).reduction
-            and len(rows) < len(axes)
-        ):
+        reduces = context.is_stage(source) and context.definition(source).reduction
+        if reduces and len(rows) < len(axes):
             return rows
     return []
 
 
 def _members(context: RuleContext, consumer: str, rows: list[Axis]) -> _Members:
     """The consumer first, and each reader before what it reads."""
-    members: dict[str, Mapping[Expr, Axis]] = {consumer: {axis: axis for axis in rows}}
+    members: dict[str, Mapping[Axis, Expr]] = {consumer: {axis: axis for axis in rows}}
     room: float = _ROW_BYTES
     for name in reversed(context.schedule.stages) if rows else ():
-        if name == consumer or name in context.constants() or context.is_output(name):
+        if not context.can_join(name, members):
             continue
-        selecting = _selecting(context, name, members) if context.is_free(name) else {}
+        if context.access.num_common_outer_iterators(name, consumer, any_order=True) < len(rows):
+            continue
+        common = context.access.common_iterators(name, consumer)
+        selecting = {axis: row for axis, row in common.items() if row in {*rows}}
         definition = context.definition(name)
         kept = [axis.extent for axis in definition.axes if axis not in selecting]
         nbytes = math.prod(extent.hi for extent in kept) * ITEM_BYTES[definition.dtype]
@@ -88,24 +84,11 @@ def _members(context: RuleContext, consumer: str, rows: list[Axis]) -> _Members:
     return members
 
 
-def _selecting(context: RuleContext, name: str, members: _Members) -> dict[Expr, Axis]:
-    """The axes of a stage along which every read, and all are by members, stays in its row."""
-    readers = context.readers(name)
-    if any(reader.name not in members for reader in readers):
-        return {}
-    found: dict[Expr, Axis] = {}
-    for place, axis in enumerate(context.definition(name).axes):
-        reads = [(r.name, load.args[place]) for r in readers for load in r.reads[name]]
-        meanings = {members[reader].get(position) for reader, position in reads}
-        if len(meanings) == 1 and (row := meanings.pop()) is not None:
-            found[axis] = row
-    return found
-
-
 def _chain(context: RuleContext, consumer: str, members: _Members, per_row: int) -> None:
     decide, definition = context.about(consumer), context.definition(consumer)
-    rows = list(members[consumer].values())
-    team = min(max(round_up(per_row / _EACH), WARP), _CROWD)
+    rows = list(members[consumer])
+    context.fired("row chain", consumer, f"{', '.join(members)} have their rows in common")
+    team = min(max(round_up(per_row / _EACH), WARP), _MAX_TEAM)
     near = team * 2, team // 2
     team = decide("crew", "parallel", powers(WARP, 512), team, ordered=True, promising=near)
     columns = [axis for axis in definition.axes if axis not in members[consumer]]
@@ -113,11 +96,12 @@ def _chain(context: RuleContext, consumer: str, members: _Members, per_row: int)
     assert row is not None
     arrange(context, consumer, [(row, "block"), *sweep(context, consumer, inner, columns, team)])
     for name in list(members)[1:]:
+        context.fired("compute at", name, f"it has {len(rows)} iterators in common with {consumer}")
         context.schedule = context.schedule.compute_at(name, consumer, row)
         _share_out(context, name, members[name], team)
 
 
-def _share_out(context: RuleContext, name: str, selecting: Mapping[Expr, Axis], team: int) -> None:
+def _share_out(context: RuleContext, name: str, selecting: Mapping[Axis, Expr], team: int) -> None:
     definition = context.definition(name)
     terms = definition.reduce_axes
     kept = [axis for axis in long_axes(definition.axes) if axis not in selecting]

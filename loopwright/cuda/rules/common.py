@@ -1,15 +1,14 @@
 """Small steps and questions that several GPU rules share."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 
 from loopwright.compute_dag import Axis
+from loopwright.compute_dag.access import long_axes
 from loopwright.compute_dag.expr import index
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.loop_state.definition import Definition
-from loopwright.scheduler.rules.context import RuleContext, long_axes
+from loopwright.scheduler.rules.context import RuleContext
 from loopwright.target import CudaTarget
 
 _MAX_UNROLLED = 32  # elements of a row that one thread keeps in registers

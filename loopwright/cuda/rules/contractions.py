@@ -1,13 +1,10 @@
 """Products and convolutions, as a matrix product with tiles in shared memory and in registers."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import NamedTuple
 
-from loopwright.compute_dag import Axis
+from loopwright.compute_dag.access import MatrixAxes
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
-from loopwright.cuda.launch_plan import operands_of
 from loopwright.cuda.rules.common import (
     Part,
     arrange,
@@ -21,7 +18,7 @@ from loopwright.cuda.rules.common import (
 from loopwright.errors import ScheduleError
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.steps.legality import MAX_COPIES
-from loopwright.scheduler.rules.context import RuleContext, ceil_div, long_axes
+from loopwright.scheduler.rules.context import RuleContext, ceil_div
 from loopwright.target.cuda import PROCESSOR_REGISTERS, WARP
 
 _LEAST_REUSE = 4  # rows or columns; with fewer, tiles in shared memory save next to nothing
@@ -29,12 +26,6 @@ _VECTOR = 4
 _LARGE_TILE = 64  # sums of one thread, which with their operands take about 128 registers
 _FULL = PROCESSOR_REGISTERS // 128  # such threads on one multiprocessor
 _WARP_SHAPE = 4, 8  # a warp then reads each operand's values in one pass over the banks
-
-
-class _Sides(NamedTuple):
-    batch: list[Axis]
-    rows: list[Axis]
-    columns: list[Axis]  # these hold the result's innermost axis, unless `batch` does
 
 
 class _Tiling(NamedTuple):
@@ -58,22 +49,9 @@ _TILINGS = (
 )
 
 
-def _sides(definition: Definition) -> _Sides | None:
-    operands = operands_of(definition)
-    if definition.reduction != "sum" or len(operands) != 2 or not all(x.reads for x in operands):
-        return None
-    a, b = (operand.vars for operand in operands)
-    rows = [axis for axis in definition.axes if axis in a and axis not in b]
-    columns = [axis for axis in definition.axes if axis in b and axis not in a]
-    if not rows or not columns or not definition.reduce_axes:
-        return None
-    if long_axes(definition.axes)[-1] in {*rows}:
-        rows, columns = columns, rows
-    return _Sides([axis for axis in definition.axes if (axis in a) == (axis in b)], rows, columns)
-
-
-def is_contraction(context: RuleContext, name: str) -> bool:
-    sides = _sides(context.definition(name))
+def tiles_as_matmul(context: RuleContext, name: str) -> bool:
+    """Decide whether a contraction gets tiles in shared memory."""
+    sides = context.access.matrix_axes(name)
     if sides is None:
         return False
     reuse = min(points(context, sides.rows), points(context, sides.columns))
@@ -82,9 +60,10 @@ def is_contraction(context: RuleContext, name: str) -> bool:
 
 
 def tile_contraction(context: RuleContext, name: str) -> None:
+    context.fired("multi-level tiling", name, "its rows and its columns each share an operand")
     _pack_constants(context, name)
     definition, decide = context.definition(name), context.about(name)
-    sides = _sides(definition)
+    sides = context.access.matrix_axes(name)
     assert sides is not None
     guess = _first_guess(context, definition, sides)
 
@@ -111,10 +90,10 @@ def tile_contraction(context: RuleContext, name: str) -> None:
     if decide.switch("double_buffer", "prefetch", repeats):
         context.schedule = context.schedule.double_buffer(name)
     # A register or two too many would leave a large tile alone on its multiprocessor.
-    crowd = tiling.down * tiling.across * tiling.slices
-    large = tiling.rows * tiling.columns == _LARGE_TILE and WARP <= crowd < _FULL
+    block_threads = tiling.down * tiling.across * tiling.slices
+    large = tiling.rows * tiling.columns == _LARGE_TILE and WARP <= block_threads < _FULL
     if large and decide.switch("cap_registers", "other", True, promising=True):
-        context.schedule = context.schedule.keep_resident(name, _FULL // crowd)
+        context.schedule = context.schedule.keep_resident(name, _FULL // block_threads)
 
 
 def _cut_side(
@@ -126,7 +105,7 @@ def _cut_side(
     return cut(context, name, loop, "block", *spread, (width, "vectorize"))
 
 
-def _first_guess(context: RuleContext, definition: Definition, sides: _Sides) -> _Tiling:
+def _first_guess(context: RuleContext, definition: Definition, sides: MatrixAxes) -> _Tiling:
     """The tiling with the least time on its busiest multiprocessor."""
     batch, rows, columns = (points(context, axes) for axes in sides)
     steps = points(context, definition.reduce_axes)
@@ -156,5 +135,5 @@ def _pack_constants(context: RuleContext, name: str) -> None:
             continue
         with contextlib.suppress(ScheduleError):
             packed = context.schedule.pack(name, source, [axis.name for axis in axes])
-            if _sides(packed._stages[name].definition) is not None:
+            if packed.access.matrix_axes(name) is not None:
                 context.schedule = packed

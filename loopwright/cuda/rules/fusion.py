@@ -1,17 +1,17 @@
 """Which stages share a launch: by inlining, as an epilogue, or as the reductions of one row."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import NamedTuple
 
-from loopwright.compute_dag import Axis, Const, Expr
+from loopwright.compute_dag import Axis
+from loopwright.compute_dag.access import long_axes
 from loopwright.cuda.rules.common import points, processors, stride_along
-from loopwright.cuda.rules.contractions import is_contraction
+from loopwright.cuda.rules.contractions import tiles_as_matmul
 from loopwright.errors import ScheduleError
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.steps.gpu_legality import epilogue_axes
-from loopwright.scheduler.rules.context import RuleContext, long_axes
+from loopwright.scheduler.rules.context import RuleContext
+from loopwright.scheduler.rules.inlining import can_substitute
 
 _MAX_NODES = 400  # of a body that is inlined further
 _FREE = 4  # operations that hide behind any load
@@ -23,32 +23,35 @@ def inline_stages(context: RuleContext) -> None:
     constants = context.constants()
     for name in context.schedule.stages:
         definition = context.definition(name)
-        movable = not definition.reduction and not context.is_output(name) and context.is_free(name)
-        if movable and _inlines(context, definition, constants):
+        if definition.reduction or context.access.is_output(name) or not context.is_free(name):
+            continue
+        if reason := _why_inline(context, definition, constants):
+            context.fired("inline", name, reason)
             context.schedule = context.schedule.inline(name)
 
 
-def _inlines(context: RuleContext, definition: Definition, constants: set[str]) -> bool:
-    name, readers = definition.name, context.readers(definition.name)
-    copies = sum(len(reader.reads[name]) for reader in readers)
-    if sum(1 for _ in definition.term.walk()) * min(copies, 4) > _MAX_NODES:
-        return False
-    if any(not context.is_free(reader.name) for reader in readers):
-        return False
-    cost = context.cost(definition)
+def _why_inline(context: RuleContext, definition: Definition, constants: set[str]) -> str | None:
+    """The reason to inline a stage, or None if it is to be stored."""
+    if not can_substitute(context, definition, _MAX_NODES):
+        return None
+    name, readers = definition.name, context.consumers(definition.name)
+    cost = context.inlining_cost(name)
     if name in constants and cost and any(reader.name not in constants for reader in readers):
-        return False  # stored, it is computed when the kernel is built
-    if copies == 1 and readers[0].reduction is None and epilogue_axes(definition, readers[0]):
-        return True
-    sources = [source for source in definition.reads if context.is_stage(source)]
+        return None  # stored, it is computed when the kernel is built
+    if any(_is_epilogue(context, name, reader) for reader in readers):
+        return "its one consumer matches it element by element"
     ends_a_product = any(
-        is_contraction(context, source)
-        and len(context.readers(source)) == 1
-        and epilogue_axes(context.definition(source), definition)
-        for source in sources
+        tiles_as_matmul(context, source) and _is_epilogue(context, source, definition)
+        for source in definition.reads
     )
     default = cost <= _AFFORDABLE and not (ends_a_product and cost)
-    return context.about(name).switch("inline", "location", default, promising=cost > _FREE)
+    chosen = context.about(name).switch("inline", "location", default, promising=cost > _FREE)
+    return f"each read repeats only {cost} operations" if chosen else None
+
+
+def _is_epilogue(context: RuleContext, name: str, reader: Definition) -> bool:
+    matches = context.access.elementwise_match(name, reader.name, any_order=True)
+    return matches and bool(epilogue_axes(context.definition(name), reader))
 
 
 def fuse_epilogues(context: RuleContext) -> None:
@@ -56,9 +59,14 @@ def fuse_epilogues(context: RuleContext) -> None:
     constants = context.constants()
     sums = [context.definition(name) for name in context.schedule.stages if name not in constants]
     for definition in sorted(sums, key=lambda own: -context.points(own)):
-        if definition.reduction is not None and context.is_free(definition.name):
-            with contextlib.suppress(ScheduleError):
-                context.schedule = context.schedule.fuse_epilogue(definition.name)
+        name, access = definition.name, context.access
+        if definition.reduction is None or not context.is_free(name):
+            continue
+        for reader in access.consumers(name):
+            if access.elementwise_match(name, reader, any_order=True):
+                with contextlib.suppress(ScheduleError):
+                    context.schedule = context.schedule.fuse_epilogue(name)
+                    context.fired("fuse epilogue", reader, f"it matches {name} element by element")
 
 
 class RowGroup(NamedTuple):
@@ -69,48 +77,25 @@ class RowGroup(NamedTuple):
 def row_group(context: RuleContext, consumer: str) -> RowGroup | None:
     """The reductions that a stage reads one value of for each row, as softmax and norms do."""
     definition = context.definition(consumer)
-    meanings: dict[str, dict[Expr, Expr]] = {consumer: {axis: axis for axis in definition.axes}}
+    members = [consumer]
     rows: set[Axis] | None = None
     for name in reversed(context.schedule.stages):
-        meaning = _as_row_value(context, name, meanings)
-        if meaning is None:
+        stage = context.stage(name)
+        if not stage.definition.reduction or stage.epilogue or not context.can_join(name, members):
             continue
-        selected = {value for value in meaning.values() if isinstance(value, Axis)}
+        common = context.access.common_iterators(name, consumer)
+        if tiles_as_matmul(context, name) or len(common) < len(stage.definition.axes):
+            continue
+        selected = {value for value in common.values() if isinstance(value, Axis)}
         if rows is None or rows == selected:
-            rows, meanings[name] = selected, meaning
+            rows, members = selected, [*members, name]
     if rows is None:
         return None
-    group = RowGroup([axis for axis in definition.axes if axis in rows], list(meanings)[1:])
+    group = RowGroup([axis for axis in definition.axes if axis in rows], members[1:])
     first = context.definition(group.reductions[0])
-    along = all(
-        stride_along(context, first, axis) <= 1 for axis in long_axes(first.reduce_axes)[-1:]
-    )
+    along = all(stride_along(context, first, a) <= 1 for a in long_axes(first.reduce_axes)[-1:])
     count = points(context, group.rows)
     busy = count >= processors(context) // 4 or context.points(definition) // count <= _SMALL
     default = (along and busy) or max(map(context.points, (definition, first))) <= _SMALL
-    return (
-        group if context.about(consumer).switch("rows", "sketch", default, promising=True) else None
-    )
-
-
-def _as_row_value(
-    context: RuleContext, name: str, meanings: dict[str, dict[Expr, Expr]]
-) -> dict[Expr, Expr] | None:
-    """A reduction's axes in terms of the consumer's, if the group alone reads it, at one place."""
-    stage, readers = context.stage(name), context.readers(name)
-    if stage.definition.reduction is None or stage.epilogue or name in context.constants():
-        return None
-    if name in meanings or context.is_output(name) or not context.is_free(name):
-        return None
-    if any(reader.name not in meanings for reader in readers) or is_contraction(context, name):
-        return None
-    places = {
-        tuple(i if isinstance(i, Const) else meanings[reader.name].get(i) for i in load.args)
-        for reader in readers
-        for load in reader.reads[name]
-    }
-    if len(places) != 1:
-        return None
-    pairs = zip(stage.definition.axes, places.pop(), strict=True)
-    meaning: dict[Expr, Expr] = {axis: value for axis, value in pairs if value is not None}
-    return meaning if len(meaning) == len(stage.definition.axes) else None
+    chosen = context.about(consumer).switch("rows", "sketch", default, promising=True)
+    return group if chosen else None

@@ -1,8 +1,7 @@
 """Element-wise stages: vectors in the result's order, or tiles where that is a transposition."""
 
-from __future__ import annotations
-
 from loopwright.compute_dag import Axis
+from loopwright.compute_dag.access import long_axes
 from loopwright.cuda.rules.common import (
     arrange,
     cut,
@@ -13,7 +12,7 @@ from loopwright.cuda.rules.common import (
     stride_along,
     widest_vector,
 )
-from loopwright.scheduler.rules.context import RuleContext, long_axes
+from loopwright.scheduler.rules.context import RuleContext
 from loopwright.target.cuda import WARP
 
 _THREADS = 256
@@ -23,14 +22,15 @@ def spread_map(context: RuleContext, name: str) -> None:
     definition, decide = context.definition(name), context.about(name)
     crossing = _crossing(context, name)
     if crossing is not None and decide.switch("transpose", "sketch", True, promising=True):
+        context.fired("transpose", name, "it reads and writes along different axes")
         _transpose(context, name, *crossing)
         return
+    context.fired("bind map", name, "it reduces nothing, and is stored whole")
     plenty = points(context, definition.axes) >= 4 * _THREADS * processors(context)
     widest = widest_vector(definition, definition.axes)
     width = decide("lanes", "tile", powers(1, widest), widest, ordered=True)
-    threads = decide(
-        "threads", "tile", powers(WARP, 512), _THREADS if plenty else 128, ordered=True
-    )
+    usual = _THREADS if plenty else 128
+    threads = decide("threads", "tile", powers(WARP, 512), usual, ordered=True)
     rounds = decide("rounds", "unroll", (1, 2, 4), 4 // width if plenty else 1, ordered=True)
     (loop,) = grouped(context, name, definition.axes)
     inner = (rounds, "unroll"), (threads, "thread"), (width, "vectorize")
@@ -42,10 +42,9 @@ def _crossing(context: RuleContext, name: str) -> tuple[Axis, Axis] | None:
     """The axes along which the source and the result are contiguous, where they differ."""
     definition = context.definition(name)
     axes = long_axes(definition.axes)
-    if (
-        not axes
-        or min(context.size(axes[-1].extent), stride_along(context, definition, axes[-1])) < 8
-    ):
+    if not axes or context.size(axes[-1].extent) < 8:
+        return None
+    if stride_along(context, definition, axes[-1]) < 8:
         return None
     for axis in axes[:-1]:
         if stride_along(context, definition, axis) == 1 and context.size(axis.extent) >= 8:

@@ -1,7 +1,6 @@
 """Reductions with no reuse: a thread, part of a warp, a warp or a block for each result."""
 
-from __future__ import annotations
-
+from loopwright.compute_dag.access import long_axes
 from loopwright.cuda.rules.common import (
     Part,
     arrange,
@@ -15,9 +14,9 @@ from loopwright.cuda.rules.common import (
     sweep,
     widest_vector,
 )
-from loopwright.cuda.rules.contractions import is_contraction
+from loopwright.cuda.rules.contractions import tiles_as_matmul
 from loopwright.cuda.rules.fusion import RowGroup
-from loopwright.scheduler.rules.context import RuleContext, long_axes
+from loopwright.scheduler.rules.context import RuleContext
 from loopwright.target.cuda import WARP
 
 _BLOCK = 128  # threads, where several rows share a block
@@ -33,10 +32,11 @@ def divide_long_reductions(context: RuleContext) -> None:
         results, terms = points(context, definition.axes), points(context, definition.reduce_axes)
         if terms < _LONG or results >= processors(context) or definition.dtype == "float16":
             continue
-        if name in constants or not context.is_free(name) or is_contraction(context, name):
+        if name in constants or not context.is_free(name) or tiles_as_matmul(context, name):
             continue
         decide = context.about(name)
         if decide.switch("divide", "sketch", True, promising=True):
+            context.fired("rfactor", name, f"it has {terms} terms for each of {results} results")
             share = min(max(round_up(terms * results / (4 * processors(context))), 4096), 1 << 20)
             share = decide("share", "tile", powers(1024, 1 << 20), share, ordered=True)
             _, loop = grouped(context, name, definition.axes, definition.reduce_axes)
@@ -47,6 +47,7 @@ def divide_long_reductions(context: RuleContext) -> None:
 def spread_rows(context: RuleContext, consumer: str, group: RowGroup) -> None:
     """One team of threads makes all the passes over a row, which stays in registers or in L1."""
     definition = context.definition(consumer)
+    context.fired("row group", consumer, f"each row reads one {', '.join(group.reductions)}")
     columns = [axis for axis in definition.axes if axis not in {*group.rows}]
     swept = [context.definition(name).reduce_axes for name in group.reductions]
     length = max(points(context, axes) for axes in (columns, definition.reduce_axes, *swept))
@@ -54,21 +55,18 @@ def spread_rows(context: RuleContext, consumer: str, group: RowGroup) -> None:
     rows, inner, terms = grouped(context, consumer, group.rows, columns, definition.reduce_axes)
     outer = cut(context, consumer, rows, "block", (together, "thread"))
     if terms is not None and points(context, columns) < team:
-        parts = [
-            *([(inner, "serial")] if inner else []),
-            *sweep(context, consumer, terms, definition.reduce_axes, team),
-        ]
+        parts = [(inner, "serial")] if inner else []
+        parts += sweep(context, consumer, terms, definition.reduce_axes, team)
     else:
-        parts = [
-            *sweep(context, consumer, inner, columns, team),
-            *([(terms, "serial")] if terms else []),
-        ]
+        parts = sweep(context, consumer, inner, columns, team)
+        parts += [(terms, "serial")] if terms else []
     if not outer and parts:  # the one row still needs a loop to compute its reductions in
         first, kind = parts[0]
         outer, parts = _unit_loop(context, consumer, first, kind, parts)
     arrange(context, consumer, outer + parts)
     for name in group.reductions if outer else ():
         own = context.definition(name)
+        context.fired("compute at", name, f"all its iterators are common with {consumer}")
         context.schedule = context.schedule.compute_at(name, consumer, outer[-1][0])
         place, loop = grouped(context, name, own.axes, own.reduce_axes)
         passes = sweep(context, name, loop, own.reduce_axes, team)
@@ -102,6 +100,7 @@ def _team(context: RuleContext, name: str, rows: int, length: int) -> tuple[int,
 def spread_reduction(context: RuleContext, name: str) -> None:
     definition, decide = context.definition(name), context.about(name)
     results, terms = points(context, definition.axes), points(context, definition.reduce_axes)
+    context.fired("bind reduction", name, "it is not tiled as a matrix product")
     along = [stride_along(context, definition, a) for a in long_axes(definition.reduce_axes)[-1:]]
     by_rows = (along == [1] and terms >= 16) or (results < WARP and terms > results)
     spatial, loop = grouped(context, name, definition.axes, definition.reduce_axes)

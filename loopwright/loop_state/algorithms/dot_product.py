@@ -4,16 +4,15 @@ The result is an ordinary int32 contraction whose term is one of DOTS, so every 
 to it, and the back end maps it onto vpmaddwd, VNNI or sdot where the target has them.
 """
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 from loopwright.compute_dag import Axis, Expr, Extent, Load, Op
+from loopwright.compute_dag.access import summed_factors
 from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.compute_dag.expr.rewrite import substitute
 from loopwright.errors import ScheduleError
-from loopwright.loop_state.algorithms.rewrites import factors_of, safely, slides
+from loopwright.loop_state.algorithms.rewrites import safely, slides
 from loopwright.loop_state.definition import Definition, named_axes, without_unit_axes
 
 # operation -> the types of the values packed in its two operands
@@ -27,7 +26,7 @@ DOTS = {
 
 def narrow_operands(definition: Definition) -> tuple[Load, Load] | None:
     """The two loads, if the definition is `sum(int32(a[...]) * int32(b[...]))`."""
-    sides = factors_of(definition)
+    sides = summed_factors(definition)
     if sides is None or definition.dtype != "int32" or not all(is_op(s, "cast") for s in sides):
         return None
     a, b = (side.args[0] for side in sides)

@@ -3,14 +3,12 @@
 They are cached, since search applies the same few of them to thousands of candidates.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
-from loopwright.compute_dag import Axis, Expr, Extent, Load, Op
+from loopwright.compute_dag import Axis, Expr, Extent, Load
 from loopwright.compute_dag.evaluate import guarded_nodes
 from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.expr.nodes import is_op
@@ -61,17 +59,13 @@ def _read_to_pack(reader: Definition, source: str, layout: tuple[Piece, ...]) ->
         )
     (load,) = loads
     for node, guards in guarded_nodes(reader.term):
-        if (node is load and guards) or (is_op(node, "checked") and _contains(node.args[2], load)):
+        if (node is load and guards) or (is_op(node, "checked") and load in {*node.args[2].walk()}):
             raise ScheduleError(f"{reader.name} reads {source} under a condition or a check")
     return load
 
 
-def _contains(e: Expr, load: Load) -> bool:
-    return any(node is load for node in e.walk())
-
-
 def safely(reader: Definition, load: Load, shape: tuple[Extent, ...]) -> Expr:
-    """When the load is valid outside its reader, whose other loops might not have run at all."""
+    """The condition under which a load is in bounds once it is hoisted out of its reader."""
     own = running(load.vars)
     inside = [(i >= 0) & (i < extent) for i, extent in zip(load.args, shape, strict=True)]
     if all(proves(condition, own) for condition in inside):
@@ -111,9 +105,8 @@ def packed(
     value = scalar.where(valid & safely(reader, load, shape), substitute(load, values), False)
     term = without_unit_axes(value.astype(dtype or load.dtype), axes)
     pack = Definition(name, axes, term, role="pack")
-    read = without_unit_axes(pack.at(*positions), tuple(reader.all_axes.values())).astype(
-        load.dtype
-    )
+    wide = without_unit_axes(pack.at(*positions), tuple(reader.all_axes.values()))
+    read = wide.astype(load.dtype)
     return pack, reader.with_term(replace_loads(reader.term, lambda x: read if x is load else x))
 
 
@@ -162,9 +155,8 @@ def factored(stage: Stage, loop: str, name: str) -> tuple[Definition, Definition
     partial = Definition(name, axes, term, reduce_axes, old.reduction if rest else None, "rfactor")
     over = Axis(axes[-1].name, axes[-1].extent, reduces=True)
     total = without_unit_axes(partial.at(*old.axes, over), (*old.axes, over))
-    return partial, Definition(
-        old.name, old.axes, total, (over,), old.reduction, rounded_to=old.dtype
-    )
+    final = Definition(old.name, old.axes, total, (over,), old.reduction, rounded_to=old.dtype)
+    return partial, final
 
 
 def slides(position: Expr) -> bool:
@@ -177,11 +169,3 @@ def slides(position: Expr) -> bool:
                 return True
             reach += abs(coefficient) * term.hi
     return False
-
-
-def factors_of(definition: Definition) -> tuple[Expr, Expr] | None:
-    """The two sides of a sum of products."""
-    term = definition.term
-    if definition.reduction == "sum" and isinstance(term, Op) and term.op == "mul":
-        return term.args[0], term.args[1]
-    return None

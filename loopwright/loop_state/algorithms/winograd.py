@@ -12,21 +12,19 @@ Each float in Y is `watch`ed: if one is not finite, the kernel runs again withou
 For 8-bit integers, U and V hold two channels in each word, and M takes integer dot products.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from loopwright.compute_dag import Axis, Const, Expr, Load, Op
+from loopwright.compute_dag.access import summed_factors
 from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.expr.dtypes import FLOATS, INTEGER_RANGE, ITEM_BYTES
 from loopwright.compute_dag.expr.rewrite import substitute
 from loopwright.errors import ScheduleError
 from loopwright.loop_state.algorithms import winograd_transforms as transforms
 from loopwright.loop_state.algorithms.dot_product import narrow_operands
-from loopwright.loop_state.algorithms.rewrites import factors_of
 from loopwright.loop_state.algorithms.winograd_transforms import Transform
 from loopwright.loop_state.definition import Definition, named_axes, without_unit_axes
 
@@ -44,7 +42,7 @@ class Convolution(NamedTuple):
 def match_convolution(definition: Definition) -> Convolution | None:
     """Recognise a 3x3 window that slides by one, from the access pattern alone."""
     floats = definition.dtype in ("float32", "float64")
-    sides = factors_of(definition) if floats else narrow_operands(definition)
+    sides = summed_factors(definition) if floats else narrow_operands(definition)
     if sides is None or not (floats or all(ITEM_BYTES[side.dtype] == 1 for side in sides)):
         return None
     if not all(axis.extent.lo > 0 for axis in definition.reduce_axes):
@@ -79,7 +77,7 @@ def _paired_axis(definition: Definition, found: Convolution) -> Axis | None:
 
 
 def tiles_of(definition: Definition) -> tuple[int, ...]:
-    """The tiles that it can take. For integers, those that are exact whatever the values."""
+    """The tile sizes that a convolution allows; for integers, only those that are exact."""
     if (found := match_convolution(definition)) is None:
         return ()
     if definition.dtype in FLOATS:
@@ -117,11 +115,7 @@ def _pick(position: Axis, values: list[Expr]) -> Expr:
 
 
 def _stage(
-    name: str,
-    role: str,
-    axes: Sequence[Axis],
-    term: Expr,
-    reduce_axes: Sequence[Axis] = (),
+    name: str, role: str, axes: Sequence[Axis], term: Expr, reduce_axes: Sequence[Axis] = ()
 ) -> Definition:
     """A definition over fresh axes in place of the given ones."""
     own, reduced = named_axes(
@@ -159,7 +153,7 @@ def _operands(definition: Definition, found: Convolution) -> tuple[list[Axis], E
 
 @lru_cache(256)
 def transformed(definition: Definition, m: int, names: tuple[str, ...]) -> tuple[Definition, ...]:
-    """U, V, M and Y under these names, then the convolution itself as a view of Y."""
+    """The stages for filters, inputs, products and outputs, then the result as a view."""
     image, filters, positions, taps = found = _checked(definition, m)
     others = [a for a in definition.axes if a not in set(positions)]
     batch = [a for a in others if a not in filters.vars]

@@ -5,8 +5,6 @@ fraction for its weight. Floats take it into the filters. Integers apply a whole
 the products, and divide that multiple out of the result, so they round nothing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -92,7 +90,7 @@ def for_floats(tile: int) -> Transforms:
 
 
 def for_integers(tile: int) -> Transforms:
-    """Its outputs are too large by a factor, which `unscaled` removes."""
+    """The outputs are too large by a factor, which `unscaled` removes."""
     whole, (bits, odd) = _WHOLE[tile], _MULTIPLES[tile]
 
     def outputs(m: Sequence[Expr]) -> list[Expr]:

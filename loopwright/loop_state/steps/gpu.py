@@ -1,13 +1,12 @@
 """The steps for GPUs. Each top-level stage is one launch."""
 
-from __future__ import annotations
-
 from typing import Self
 
 from loopwright.errors import ScheduleError
 from loopwright.loop_state.loops import Loop, LoopKind
 from loopwright.loop_state.stage import Stage, Staging
-from loopwright.loop_state.state import LoopState, StageName, Step
+from loopwright.loop_state.state import LoopState, StageName
+from loopwright.loop_state.steps.trace import Step
 
 
 class GpuSteps(LoopState):
@@ -38,7 +37,7 @@ class GpuSteps(LoopState):
         own = self._stage(stage)
         if own.staging is not None:
             raise ScheduleError(f"{own.name} is cached at loop {own.staging.loop} already")
-        step = ("cache_shared", self._place(own.name), own.place_of(loop))
+        step: Step = ("cache_shared", self._place(own.name), own.place_of(loop))
         return self._on_gpu(step, own._replace(staging=Staging(loop)))
 
     def double_buffer(self, stage: StageName) -> Self:
@@ -58,7 +57,7 @@ class GpuSteps(LoopState):
                 f"cannot fuse an epilogue into {own.name}: it must be an intermediate with one "
                 "reader, and have none yet"
             )
-        step = ("fuse_epilogue", self._place(own.name))
+        step: Step = ("fuse_epilogue", self._place(own.name))
         return self._on_gpu(step, own._replace(epilogue=readers[0].name))
 
     def keep_resident(self, stage: StageName, blocks: int) -> Self:
@@ -69,7 +68,7 @@ class GpuSteps(LoopState):
         own = self._stage(stage)
         if type(blocks) is not int or blocks < 1:
             raise ScheduleError(f"keep_resident takes a positive number of blocks, not {blocks!r}")
-        step = ("keep_resident", self._place(own.name), blocks)
+        step: Step = ("keep_resident", self._place(own.name), blocks)
         return self._on_gpu(step, own._replace(resident=blocks))
 
     def _on_gpu(self, step: Step, stage: Stage) -> Self:

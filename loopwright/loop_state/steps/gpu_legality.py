@@ -1,10 +1,9 @@
 """The conditions that a schedule meets once it has a GPU step, whatever the device."""
 
-from __future__ import annotations
-
 import math
 
 from loopwright.compute_dag import Axis, Expr
+from loopwright.compute_dag.access import paired_axes
 from loopwright.compute_dag.expr import index
 from loopwright.compute_dag.expr.dtypes import FLOATS
 from loopwright.errors import ScheduleError
@@ -83,15 +82,10 @@ def _check_epilogue(stage: Stage, stages: Stages) -> None:
     if [reader.name for reader in readers] != [stage.epilogue]:
         raise ScheduleError(f"{what}: it must be its only reader")
     reader = readers[0]
-    consumers = any(
-        other.attach_point and other.attach_point.stage == reader.name for other in stages.values()
-    )
+    encloses = any(s.attach_point and s.attach_point.stage == reader.name for s in stages.values())
     shared = sum(other.epilogue == reader.name for other in stages.values()) > 1
-    if (
-        consumers
-        or shared
-        or reader._replace(layout=None, padding=0) != Stage.plain(reader.definition)
-    ):
+    plain = reader._replace(layout=None, padding=0) == Stage.plain(reader.definition)
+    if encloses or shared or not plain:
         raise ScheduleError(f"{what} and also be scheduled otherwise")
     if epilogue_axes(stage.definition, reader.definition) is None:
         raise ScheduleError(f"{what}: it does not read each element once, for one of its own")
@@ -102,13 +96,7 @@ def epilogue_axes(reduction: Definition, reader: Definition) -> dict[Axis, Expr]
     loads = reader.reads.get(reduction.name, [])
     if reader.reduction is not None or len(loads) != 1:
         return None
-    paired: dict[Axis, Expr] = {a: index.ZERO for a in reader.axes if a.extent is index.ONE}
-    for position, axis in zip(loads[0].args, reduction.axes, strict=True):
-        if axis.extent is index.ONE and position is index.ZERO:
-            continue
-        if not isinstance(position, Axis) or position in paired:
-            return None
-        if position.extent is not axis.extent:
-            return None
-        paired[position] = axis
-    return paired if len(paired) == len(reader.axes) else None
+    paired = paired_axes(reduction, reader, loads[0].args)
+    if paired is None or sum(at is not index.ZERO for at in loads[0].args) != len(paired):
+        return None
+    return dict.fromkeys(reader.axes, index.ZERO) | {at: axis for axis, at in paired.items()}

@@ -1,7 +1,5 @@
 """The conditions that every schedule meets. Lowering relies on them and checks no others."""
 
-from __future__ import annotations
-
 import math
 
 from loopwright.errors import ScheduleError

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from loopwright.errors import InputError, ScheduleError, UnsupportedError
 
@@ -17,6 +17,24 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MAX_STEPS = 10_000
+
+#: A step is its action, the position of its stage, and the arguments named here.
+Step: TypeAlias = (
+    tuple[Literal["inline", "cache_write", "double_buffer", "fuse_epilogue"], int]
+    | tuple[Literal["parallel", "vectorize", "unroll", "rfactor", "cache_shared"], int, int]  # loop
+    | tuple[Literal["split", "fuse", "reorder"], *tuple[int, ...]]  # a loop and factors, or loops
+    | tuple[Literal["compute_at"], int, int, int]  # consumer, its loop
+    | tuple[Literal["pack"], int, int, tuple[tuple[int, int], ...], str | None]  # source, layout
+    | tuple[Literal["store_as"], int, tuple[int, ...], int]  # axes, padding
+    | tuple[Literal["prefetch"], int, int, int, int]  # source, loop, bytes ahead
+    | tuple[Literal["bind"], int, int, str]  # loop, "block" or "thread"
+    | tuple[Literal["winograd", "keep_resident"], int, int]  # tile size; blocks
+    | tuple[Literal["dot_product"], int, int, int]  # loop, width
+)
+
+
+def variadic_step(action: Literal["split", "fuse", "reorder"], *numbers: int) -> Step:
+    return cast(Step, (action, *numbers))  # mypy cannot infer a tuple of open length
 
 
 def encode(schedule: Schedule) -> str:

@@ -4,16 +4,14 @@ The numbers are ratios to the target's sizes and to the work done wherever they 
 what the cost model learns on one workload or machine carries over to another.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from loopwright.loop_state import Schedule
 from loopwright.loop_state.loops import LoopKind
-from loopwright.loop_state.resolved import Access, NestLoop, NestStage, Tile, resolve
+from loopwright.loop_state.resolved import Access, Coverage, ResolvedLoop, ResolvedStage, resolve
 from loopwright.target import Target
 
 #: Stored with a trained model. Raise it whenever a feature changes its meaning or its place.
@@ -24,34 +22,45 @@ _PER_STAGE = 36
 _TOTALS = 12
 WIDTH = _TOTALS + _DESCRIBED_STAGES * _PER_STAGE
 
+Named = dict[str, float]
+
 
 def extract(
     schedule: Schedule, sizes: Mapping[str, int], target: Target, threads: int
 ) -> np.ndarray:
-    nest = resolve(schedule, sizes)
-    stages = [_Stage(s, nest, target, threads) for s in nest.values() if not s.precomputed]
+    return as_row(describe(schedule, sizes, target, threads))
+
+
+def as_row(named: Mapping[str, float]) -> np.ndarray:
+    return np.array([*named.values()] + [0.0] * (WIDTH - len(named)), np.float32)
+
+
+def describe(schedule: Schedule, sizes: Mapping[str, int], target: Target, threads: int) -> Named:
+    """A CPU schedule's features by name, in the order of the row."""
+    resolved = resolve(schedule, sizes)
+    stages = [_Stage(s, resolved, target, threads) for s in resolved.values() if not s.precomputed]
     stages.sort(key=lambda stage: -stage.cycles)
     cycles = sum(stage.cycles for stage in stages)
     work = sum(stage.work for stage in stages)
-    inner = [stage for stage in stages if stage.nest.stage.attach_point is not None]
-    roots = [stage for stage in stages if stage.nest.stage.attach_point is None]
-    row = [
-        _log(work),
-        _log(cycles),
-        cycles * threads * target.lanes(4) / work,
-        len(roots),
-        len(inner),
-        len(nest) - len(stages),
-        sum(stage.cycles for stage in stages if stage.speedup == 1) / cycles,
-        sum(stage.cycles for stage in stages if stage.lanes == 1) / cycles,
-        sum(stage.buffer_bytes for stage in inner) / target.l1_bytes,
-        sum(stage.buffer_bytes for stage in roots) / target.l2_bytes,
-        next((step[2] for step in schedule.steps if step[0] == "winograd"), 0),
-        threads,
-    ]
-    for stage in stages[:_DESCRIBED_STAGES]:
-        row += stage.describe(cycles)
-    return np.array(row + [0.0] * (WIDTH - len(row)), np.float32)
+    inner = [stage for stage in stages if stage.own.stage.attach_point is not None]
+    roots = [stage for stage in stages if stage.own.stage.attach_point is None]
+    row = {
+        "log_work": _log(work),
+        "log_cycles": _log(cycles),
+        "cycles_per_operation": cycles * threads * target.lanes(4) / work,
+        "root_stages": len(roots),
+        "attached_stages": len(inner),
+        "precomputed_stages": len(resolved) - len(stages),
+        "serial_share": sum(stage.cycles for stage in stages if stage.speedup == 1) / cycles,
+        "scalar_share": sum(stage.cycles for stage in stages if stage.lanes == 1) / cycles,
+        "attached_bytes_in_l1": sum(stage.buffer_bytes for stage in inner) / target.l1_bytes,
+        "root_bytes_in_l2": sum(stage.buffer_bytes for stage in roots) / target.l2_bytes,
+        "winograd_tile": next((step[2] for step in schedule.steps if step[0] == "winograd"), 0),
+        "threads": threads,
+    }
+    for rank, stage in enumerate(stages[:_DESCRIBED_STAGES]):
+        row |= {f"stage{rank}.{name}": value for name, value in stage.describe(cycles).items()}
+    return row
 
 
 def beside(row: np.ndarray, default: np.ndarray) -> np.ndarray:
@@ -63,15 +72,16 @@ class _Stage:
     """A stage's register tile, memory traffic and balance, and a rough count of its cycles."""
 
     def __init__(
-        self, nest: NestStage, others: Mapping[str, NestStage], target: Target, threads: int
+        self, own: ResolvedStage, others: Mapping[str, ResolvedStage], target: Target, threads: int
     ) -> None:
-        self.nest, self._others, self._target = nest, others, target
-        loops, work = nest.loops, nest.work
+        self.own, self._others, self._target = own, others, target
+        loops, work = own.loops, own.work
         self._accesses = (*work.reads, work.write)
-        self._footprints: dict[Tile, int] = {}
-        self._points = max(nest.runs * math.prod(nest.region), 1)
+        self._footprints: dict[Coverage, int] = {}
+        self._points = max(own.runs * math.prod(own.region), 1)
         self.work = self._points * (max(work.operations, 1) + 8 * work.costly_calls)
-        self.buffer_bytes = math.prod(nest.buffer_shape) * work.write.item_bytes
+        self.buffer_bytes = math.prod(own.region[: len(own.stage.definition.axes)])
+        self.buffer_bytes *= work.write.item_bytes
 
         self._body = len(loops)  # where the straight-line code starts
         while self._body and loops[self._body - 1].kind in (LoopKind.VECTOR, LoopKind.UNROLLED):
@@ -82,21 +92,23 @@ class _Stage:
         width = max(self._vector.extent, 1) if self._vector else 1
         self._statements = max(math.prod(self._tile) // width, 1) * -(-width // self.lanes)
         self._loads = sum(map(self._loads_of, work.reads))
-        self._padding = max(math.prod([loop.extent for loop in loops]), 1) / max(
-            math.prod(nest.region), 1
-        )
+        iterations = max(math.prod([loop.extent for loop in loops]), 1)
+        self._padding = iterations / max(math.prod(own.region), 1)
         self._traffic = [self._bytes_past(size) for size in (target.l1_bytes, target.l2_bytes)]
         self._tasks = self._parallel_extent()
         self.speedup = self._tasks / math.ceil(self._tasks / threads)
         bodies = self._points / max(math.prod(self._tile), 1)
-        arithmetic = self._statements * (max(work.operations, 2) / 4 + 6 * work.costly_calls)
-        latency = 4 if nest.stage.definition.reduction else 1
-        self._compute = bodies * max(arithmetic, self._loads / 2, latency)
-        memory = self._traffic[0] / 32 + self._traffic[1] / 16
-        self.cycles = (self._compute + memory / 2 + 8 * nest.runs) / self.speedup + 1
+        machine = target.machine
+        # A multiply and an add make one instruction, and a costly call about twelve.
+        instructions = self._statements * (max(work.operations, 2) / 2 + 12 * work.costly_calls)
+        arithmetic = machine.arithmetic_cycles(instructions)
+        latency = machine.latency if own.stage.definition.reduction else 1
+        self._compute = bodies * max(arithmetic, self._loads * machine.load_cycles(), latency)
+        memory = machine.traffic_cycles(*self._traffic)
+        self.cycles = (self._compute + memory / 2 + 8 * own.runs) / self.speedup + 1
 
-    def describe(self, all_cycles: float) -> list[float]:
-        nest, target, loops = self.nest, self._target, self.nest.loops
+    def describe(self, all_cycles: float) -> Named:
+        own, target, loops = self.own, self._target, self.own.loops
         reducing = next((p for p in range(self._body, 0, -1) if not loops[p - 1].reduces), 0)
         spatial = [loop.extent for loop in loops[self._body :] if not loop.reduces]
         width = self._vector.extent if self._vector else 1
@@ -105,96 +117,101 @@ class _Stage:
         depth = math.prod([loop.extent for loop in loops[reducing:] if loop.reduces])
         levels = [p for p in range(reducing, -1, -1) if p < len(loops) and loops[p].extent > 1]
         footprints = [self._footprint(self._tile_at(place)) for place in levels[:4]]
-        footprints += [self._footprint(nest.region)] * (4 - len(footprints))
-        strides = [self._stride(read, self._innermost_serial()) for read in nest.work.reads] or [0]
-        prefetches = nest.stage.prefetches
-        return [
-            self.cycles / all_cycles,
-            _log(self._points),
-            nest.work.operations,
-            self._points / max(math.prod(nest.work.extents), 1),  # recomputation
-            _log(self._points / max(nest.runs, 1)),
-            width / self.lanes,
-            width / (math.ceil(width / self.lanes) * self.lanes or 1),
-            float(self._vector is not None and self._vector.reduces),
-            sum(abs(self._stride(a, self._vector)) > a.item_bytes for a in self._accesses),
-            _log(self._statements),
-            accumulators / target.vector_registers,
-            self._loads / self._statements,
-            _log(depth),
-            math.prod([loop.extent for loop in loops[:reducing] if loop.reduces]),
-            math.prod([loop.extent for loop in loops[self._body :] if loop.reduces]),
-            _log(loops[self._body - 1].extent) if self._body else 0,
-            self._padding,
-            *(_log(footprint / target.l1_bytes * 16) for footprint in footprints),
-            *(_log(16 * traffic / self._points) for traffic in self._traffic),
-            self._compute * self.lanes / self.work,
-            _log(self._tasks),
-            self.speedup,
-            _log(max(strides)),
-            _log(min(strides)),
-            sum(stride > 0 and stride % 2048 == 0 for stride in strides),  # cache set conflicts
-            _log(self._stride(nest.work.write, loops[reducing - 1] if reducing else None)),
-            sum(read.source in self._others for read in nest.work.reads),
-            nest.work.branches,
-            len(prefetches),
-            _log(max([p.ahead for p in prefetches], default=0)),
-            _log(self.buffer_bytes / target.l1_bytes * 16),
-            nest.stage.padding,
-        ]
+        footprints += [self._footprint(own.region)] * (4 - len(footprints))
+        strides = [self._stride(read, self._innermost_serial()) for read in own.work.reads] or [0]
+        prefetches = own.stage.prefetches
+        return {
+            "share_of_cycles": self.cycles / all_cycles,
+            "log_points": _log(self._points),
+            "operations": own.work.operations,
+            "recomputation": self._points / max(math.prod(own.work.extents), 1),
+            "log_points_per_run": _log(self._points / max(own.runs, 1)),
+            "vectors": width / self.lanes,
+            "lane_use": width / (math.ceil(width / self.lanes) * self.lanes or 1),
+            "vector_reduces": float(self._vector is not None and self._vector.reduces),
+            "strided_accesses": sum(
+                abs(self._stride(a, self._vector)) > a.item_bytes for a in self._accesses
+            ),
+            "log_statements": _log(self._statements),
+            "register_use": accumulators / target.vector_registers,
+            "loads_per_statement": self._loads / self._statements,
+            "log_depth": _log(depth),
+            "depth_blocks": math.prod([loop.extent for loop in loops[:reducing] if loop.reduces]),
+            "unrolled_terms": math.prod(
+                [loop.extent for loop in loops[self._body :] if loop.reduces]
+            ),
+            "log_inner_extent": _log(loops[self._body - 1].extent) if self._body else 0,
+            "tail_waste": self._padding,
+            **{
+                f"log_footprint{n}": _log(footprint / target.l1_bytes * 16)
+                for n, footprint in enumerate(footprints, 1)
+            },
+            **{
+                f"log_misses_l{n}": _log(16 * traffic / self._points)
+                for n, traffic in enumerate(self._traffic, 1)
+            },
+            "compute_per_operation": self._compute * self.lanes / self.work,
+            "log_tasks": _log(self._tasks),
+            "speedup": self.speedup,
+            "log_max_stride": _log(max(strides)),
+            "log_min_stride": _log(min(strides)),
+            "set_conflicts": sum(stride > 0 and stride % 2048 == 0 for stride in strides),
+            "log_write_stride": _log(
+                self._stride(own.work.write, loops[reducing - 1] if reducing else None)
+            ),
+            "intermediates_read": sum(read.source in self._others for read in own.work.reads),
+            "branches": own.work.branches,
+            "prefetches": len(prefetches),
+            "log_prefetch_distance": _log(max([p.ahead for p in prefetches], default=0)),
+            "log_buffer_in_l1": _log(self.buffer_bytes / target.l1_bytes * 16),
+            "row_padding": own.stage.padding,
+        }
 
-    def _tile_at(self, place: int) -> Tile:
-        loops = self.nest.loops
-        return loops[place].tile if place < len(loops) else (1,) * len(self.nest.region)
+    def _tile_at(self, place: int) -> Coverage:
+        loops = self.own.loops
+        return loops[place].tile if place < len(loops) else (1,) * len(self.own.region)
 
-    def _footprint(self, tile: Tile) -> int:
+    def _footprint(self, tile: Coverage) -> int:
         if tile not in self._footprints:
             self._footprints[tile] = sum([access.footprint(tile) for access in self._accesses])
         return self._footprints[tile]
 
-    def _innermost_serial(self) -> NestLoop | None:
-        return next((x for x in reversed(self.nest.loops[: self._body]) if x.extent > 1), None)
+    def _innermost_serial(self) -> ResolvedLoop | None:
+        return next((x for x in reversed(self.own.loops[: self._body]) if x.extent > 1), None)
 
     def _loads_of(self, read: Access) -> float:
         elements = read.footprint(self._tile) / read.item_bytes
-        return (
-            elements / self.lanes
-            if self._stride(read, self._vector) == read.item_bytes
-            else elements
-        )
+        contiguous = self._stride(read, self._vector) == read.item_bytes
+        return elements / self.lanes if contiguous else elements
 
-    def _stride(self, access: Access, loop: NestLoop | None) -> float:
+    def _stride(self, access: Access, loop: ResolvedLoop | None) -> float:
         """The bytes by which an access moves for one step along a loop's axis."""
         if loop is None:
             return 0
         source = self._others.get(access.source)
-        order: Sequence[int] = (
-            source.stage.storage_order if source else range(len(access.dimensions))
-        )
+        order = source.stage.storage_order if source else range(len(access.dimensions))
         step, moved = access.item_bytes, 0.0
         for axis in reversed(order):
             extent, rates, _ = access.dimensions[axis]
-            moved += step * sum(
-                [rate for along, rate, _ in rates if along == loop.axis and rate >= 1]
-            )
+            moved += step * sum([r for along, r, _ in rates if along == loop.axis and r >= 1])
             step *= source.region[axis] if source else extent
         return moved
 
     def _bytes_past(self, capacity: int) -> float:
         """The traffic through a cache: each tile that fits in it is fetched once."""
-        repeats = self.nest.runs
-        for place, loop in enumerate(self.nest.loops):
+        repeats = self.own.runs
+        for place, loop in enumerate(self.own.loops):
             # What a loop reuses stays in the cache as long as one of its iterations fits.
             if loop.extent > 1 and self._footprint(self._tile_at(place + 1)) <= capacity:
                 return repeats * self._footprint(loop.tile)
             repeats *= loop.extent
-        return repeats * self._footprint(self._tile_at(len(self.nest.loops)))
+        return repeats * self._footprint(self._tile_at(len(self.own.loops)))
 
     def _parallel_extent(self) -> int:
-        nest = self.nest
-        while nest.in_parallel and nest.stage.attach_point is not None:
-            nest = self._others[nest.stage.attach_point.stage]
-        return max(math.prod([x.extent for x in nest.loops if x.kind is LoopKind.PARALLEL]), 1)
+        own = self.own
+        while own.in_parallel and own.stage.attach_point is not None:
+            own = self._others[own.stage.attach_point.stage]
+        return max(math.prod([x.extent for x in own.loops if x.kind is LoopKind.PARALLEL]), 1)
 
 
 def _log(value: float) -> float:

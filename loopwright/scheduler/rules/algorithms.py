@@ -1,17 +1,15 @@
 """Rules that change how a reduction is computed: Winograd, integer dot products and rfactor."""
 
-from __future__ import annotations
-
 import math
 
+from loopwright.compute_dag.access import long_axes
 from loopwright.compute_dag.expr.dtypes import FLOATS, ITEM_BYTES
 from loopwright.loop_state.algorithms.dot_product import narrow_operands
 from loopwright.loop_state.algorithms.winograd import Convolution, match_convolution, tiles_of
 from loopwright.loop_state.definition import Definition
 from loopwright.lowering.math import has_dot_product
-from loopwright.scheduler.rules.context import RuleContext, ceil_div, long_axes
+from loopwright.scheduler.rules.context import RuleContext, ceil_div
 
-_MEMORY_BYTES_PER_CYCLE = 12  # for weights that no cache holds, partly hidden by prefetching
 _LONG_REDUCTION = 1 << 16
 
 
@@ -42,6 +40,7 @@ def _winograd(context: RuleContext, name: str) -> bool:
     ranked = sorted(cycles, key=cycles.__getitem__)
     close = [tile for tile in ranked if cycles[tile] < 2 * cycles[ranked[0]]]
     if tile := context.about(name)("winograd", "sketch", options, ranked[0], promising=close):
+        context.fired("winograd", name, "it is a 3x3 convolution that tolerates the rounding")
         context.schedule = context.schedule.winograd(name, tile)
     return bool(tile)
 
@@ -66,16 +65,18 @@ def _winograd_cycles(context: RuleContext, name: str, convolution: Convolution, 
         operations = operations * 1.1 + 14 * points * tiles * (inputs * wasted_lanes + outputs)
         if filters.source.name not in context.constants():
             operations += 40 * weights
-    streaming = weights * ITEM_BYTES[definition.dtype] / together / _MEMORY_BYTES_PER_CYCLE
-    return operations / (2 * context.lanes(definition) * context.threads) + streaming
+    machine, nbytes = context.target.machine, weights * ITEM_BYTES[definition.dtype] / together
+    instructions = operations / (context.lanes(definition) * context.threads)
+    return machine.arithmetic_cycles(instructions) + machine.traffic_cycles(memory=nbytes)
 
 
 def _widths(context: RuleContext, definition: Definition) -> list[int]:
     """How many of these narrow integers the target can multiply and add at once; widest first."""
     kinds = sorted((x.dtype for x in narrow_operands(definition) or ()), reverse=True)
-    four = "int16" not in kinds and "dot_" + "_".join(f"{kind[0]}8" for kind in kinds)
-    widths = [4] * bool(four and has_dot_product(four, context.target))
-    return widths + [2] * has_dot_product("dot_i16", context.target)
+    instructions = {4: "dot_" + "_".join(f"{kind[0]}8" for kind in kinds), 2: "dot_i16"}
+    if "int16" in kinds:
+        del instructions[4]
+    return [width for width, op in instructions.items() if has_dot_product(op, context.target)]
 
 
 def _dot_product(context: RuleContext, name: str) -> None:
@@ -85,13 +86,14 @@ def _dot_product(context: RuleContext, name: str) -> None:
     shared = [a for a in long_axes(definition.reduce_axes) if all(a in x.vars for x in operands)]
     # Words along a sliding axis would copy the operand once for every position of the window.
     alone = [a for a in shared if all(any(i is a for i in x.args) for x in operands)]
-    if not alone or not context.reuses(name):
+    if not alone or not context.access.is_contraction(name):
         return
     axis = max(alone, key=lambda a: context.size(a.extent))
     widths = _widths(context, definition)
     default = widths[0] if widths else 0
-    options = [0, 2, *[4] * all(x.dtype != "int16" for x in operands)]
+    options = [0, 2] if any(x.dtype == "int16" for x in operands) else [0, 2, 4]
     if width := context.about(name)("dot_product", "sketch", options, default, promising=widths):
+        context.fired("dot product", name, "it is a contraction of narrow integers")
         context.schedule = context.schedule.dot_product(name, axis.name, width)
 
 
@@ -111,9 +113,8 @@ def _rfactor(context: RuleContext, name: str) -> None:
     wanted = max(_LONG_REDUCTION // 8 * extent // terms, 1)
     factors = [f for f in (1 << n for n in range(18)) if f < extent or f == 1]
     exact = [f for f in factors if extent % f == 0 and f * 8 >= wanted] or factors
-    factor = decide(
-        "part", "tile", factors, min(exact, key=lambda f: abs(f - wanted)), ordered=True
-    )
-    context.schedule = context.schedule.split(name, outer.name, factor).rfactor(
-        name, f"{outer.name}.0"
-    )
+    nearest = min(exact, key=lambda f: abs(f - wanted))
+    factor = decide("part", "tile", factors, nearest, ordered=True)
+    context.fired("rfactor", name, f"it has {terms} terms for each of only {results} results")
+    divided = context.schedule.split(name, outer.name, factor)
+    context.schedule = divided.rfactor(name, f"{outer.name}.0")

@@ -1,24 +1,17 @@
 """Cutting a top-level stage into blocks, which are the tasks that threads share."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from loopwright.compute_dag import Axis
+from loopwright.compute_dag.access import long_axes
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.loop_state.stage import AttachPoint
-from loopwright.scheduler.rules.context import (
-    RuleContext,
-    ceil_div,
-    is_dynamic,
-    long_axes,
-    stored_axes,
-)
+from loopwright.scheduler.rules.context import RuleContext, ceil_div, is_dynamic, stored_axes
 from loopwright.scheduler.rules.decisions import Decide
 from loopwright.scheduler.rules.fusion import Chain
-from loopwright.scheduler.rules.register_tiles import Tile, sweeps
+from loopwright.scheduler.rules.register_tiles import RegisterTile, sweeps
 
 GRAIN = 1 << 14  # operations that make a task worth handing out
 _TASKS_PER_THREAD = 6  # enough for stealing to even out a thread that runs late
@@ -28,12 +21,12 @@ Blocks = dict[Axis, int]  # the size of a block along each axis; slowest-changin
 Loops = dict[Axis, str]  # the loop that walks each axis within a block
 
 
-class Opened(NamedTuple):
+class BlockLoops(NamedTuple):
     attach_point: AttachPoint | None  # None where one block covers everything
     inner: Loops
 
 
-def open_blocks(context: RuleContext, name: str, blocks: Blocks, operations: float) -> Opened:
+def open_blocks(context: RuleContext, name: str, blocks: Blocks, operations: float) -> BlockLoops:
     """Give a stage one outer loop over its blocks, parallel if the work is worth sharing."""
     schedule, definition = context.schedule, context.definition(name)
     outer, inner = [], {}
@@ -54,14 +47,14 @@ def open_blocks(context: RuleContext, name: str, blocks: Blocks, operations: flo
         schedule = schedule.fuse(name, *outer)
     context.schedule = schedule
     if not outer:
-        return Opened(None, inner)
+        return BlockLoops(None, inner)
     loop = "@".join(outer)
     if context.threads > 1:
         worthwhile = operations >= 2 * GRAIN or not definition.is_static
         doubtful = GRAIN // 4 <= operations <= 16 * GRAIN
         if context.about(name).switch("parallel", "parallel", worthwhile, promising=doubtful):
             context.schedule = schedule.parallel(name, loop)
-    return Opened(AttachPoint(name, loop), inner)
+    return BlockLoops(AttachPoint(name, loop), inner)
 
 
 def block_size(
@@ -72,9 +65,8 @@ def block_size(
     options = {ceil_div(units, count) for count in _COUNTS} | {1}
     options |= {count for count in _COUNTS if count < units or is_dynamic(axis)}
     wanted = max(wanted, 1)
-    default = (
-        wanted if is_dynamic(axis) and wanted >= units else ceil_div(units, ceil_div(units, wanted))
-    )
+    even = ceil_div(units, ceil_div(units, wanted))
+    default = wanted if is_dynamic(axis) and wanted >= units else even
     nearby = [min(options, key=lambda n: abs(n - goal)) for goal in (default / 2.5, default * 2.5)]
     return unit * decide(what, "tile", options, default, ordered=True, promising=nearby)
 
@@ -90,9 +82,8 @@ def fill_blocks(
         if left >= 2 * size and not is_dynamic(axis):
             blocks[axis] = size
         elif left > 1 or unit > 1:
-            blocks[axis] = block_size(
-                context, context.about(name), f"block{place}", axis, unit, left // unit
-            )
+            decide = context.about(name)
+            blocks[axis] = block_size(context, decide, f"block{place}", axis, unit, left // unit)
         else:
             blocks[axis] = 1
         left = 1 if blocks[axis] < size else left // size
@@ -119,7 +110,7 @@ def chain_blocks(context: RuleContext, consumer: str, chain: Chain) -> Blocks:
     return fill_blocks(context, consumer, chain.rows, units, rows) | across
 
 
-def reduction_blocks(context: RuleContext, name: str, tile: Tile) -> Blocks:
+def reduction_blocks(context: RuleContext, name: str, tile: RegisterTile) -> Blocks:
     definition = context.definition(name)
     axes = long_axes(definition.axes)
     vector, loads = tile.vector, definition.loads
@@ -129,7 +120,7 @@ def reduction_blocks(context: RuleContext, name: str, tile: Tile) -> Blocks:
     if sweeps(context, name, tile):
         results = context.elements(name) // (tile.rows * context.threads)
         points = min(results, context.target.l1_bytes // (16 * tile.rows))
-    elif vector is None or vector.reduces or not rows or not context.reuses(name):
+    elif vector is None or vector.reduces or not rows or not context.access.is_contraction(name):
         terms = context.points(definition) // context.elements(name)
         points = min(GRAIN // terms, context.target.l1_bytes // 8)
     else:
@@ -139,22 +130,17 @@ def reduction_blocks(context: RuleContext, name: str, tile: Tile) -> Blocks:
 
 
 def _contraction_blocks(
-    context: RuleContext, name: str, tile: Tile, vector: Axis, rows: list[Axis]
+    context: RuleContext, name: str, tile: RegisterTile, vector: Axis, rows: list[Axis]
 ) -> Blocks:
     """A block of rows stays in L2 while the panels of the other operand stream past it."""
-    definition, decide, cache = (
-        context.definition(name),
-        context.about(name),
-        context.target.l2_bytes,
-    )
+    definition, decide = context.definition(name), context.about(name)
+    cache = context.target.l2_bytes
     batch = [a for a in long_axes(definition.axes) if a is not vector and a not in set(rows)]
     rows.sort(key=lambda axis: axis is tile.row)
     item = ITEM_BYTES[definition.dtype]
     height, batches = (math.prod(context.size(a.extent) for a in part) for part in (rows, batch))
-    depth, columns = (
-        context.points(definition) // context.elements(name),
-        context.size(vector.extent),
-    )
+    depth = context.points(definition) // context.elements(name)
+    columns = context.size(vector.extent)
     others = [load for load in definition.loads if vector not in load.vars]
     stored = sum(context.elements(load.source.name) for load in others) // (height * batches)
     row_bytes = item * max(min(depth, 2 * stored, 1024), 1)
@@ -172,9 +158,8 @@ def _contraction_blocks(
     blocks = fill_blocks(context, name, rows, {axis: tile.extent(axis) for axis in rows}, most)
     covered = math.prod(min(blocks[axis], context.size(axis.extent)) for axis in rows)
     made = batches * ceil_div(height, covered)
-    wanted = min(
-        panels // ceil_div(tasks, made), max(cache // 8 // (covered * tile.width * item), 1)
-    )
+    in_cache = max(cache // 8 // (covered * tile.width * item), 1)
+    wanted = min(panels // ceil_div(tasks, made), in_cache)
     across = {vector: block_size(context, decide, "panels", vector, tile.width, wanted)}
     outer = {axis: tile.extent(axis) for axis in batch}
     return outer | (blocks | across if by_rows else across | blocks)

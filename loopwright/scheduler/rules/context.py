@@ -1,15 +1,13 @@
 """A schedule under construction, and the questions that rules ask about it."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from loopwright.compute_dag import Axis, Expr, Extent, Load
-from loopwright.compute_dag.access import reuses_data
+from loopwright.compute_dag import AccessAnalyzer, Axis, Expr, Extent, Load
+from loopwright.compute_dag.access import long_axes
 from loopwright.compute_dag.dag import count_operations
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.compute_dag.expr import index
@@ -17,9 +15,9 @@ from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.compute_dag.expr.scalar import COSTLY
 from loopwright.loop_state import Schedule
-from loopwright.loop_state.algorithms.dot_product import DOTS
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.stage import Stage
+from loopwright.loop_state.state import Firing
 from loopwright.options import Options
 from loopwright.scheduler.rules.decisions import Decide, Decider
 from loopwright.target import Target
@@ -34,6 +32,8 @@ _COSTLY_CALL = 16  # in plain operations
 
 @dataclass
 class RuleContext:
+    """What a sketch rule works on. A rule replaces `schedule` with one that has more steps."""
+
     schedule: Schedule
     target: Target
     threads: int
@@ -45,6 +45,14 @@ class RuleContext:
     _subjects: dict[str, Decide] = field(default_factory=dict)
     _counts: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def access(self) -> AccessAnalyzer[str]:
+        return self.schedule.access
+
+    def fired(self, rule: str, name: str, reason: str) -> None:
+        """Record for `explain` that a rule applies to a stage. Call it before adding the steps."""
+        self.schedule.firings += (Firing(name, rule, reason, self.access),)
+
     def remember(self, key: Hashable, compute: Callable[[], _T]) -> _T:
         if key not in self.memo:
             self.memo[key] = compute()
@@ -52,19 +60,19 @@ class RuleContext:
         return result
 
     def about(self, name: str) -> Decide:
-        """Stages are known by what they are and by their rank among such, never by name."""
+        """A stage's decisions. Their names, such as "map0.inline", recur in similar DAGs."""
         if name not in self._subjects:
             definition = self.definition(name)
             what = definition.role
             if what == "compute":
-                reduces = definition.reduction is not None
-                what = "contraction" if self.reuses(name) else "reduction" if reduces else "map"
+                what = "reduction" if definition.reduction else "map"
+                what = "contraction" if self.access.is_contraction(name) else what
             self._subjects[name] = self.decider.about(f"{what}{self._counts[what]}")
             self._counts[what] += 1
         return self._subjects[name]
 
     def rename(self, old: str, new: str) -> None:
-        """The decisions about a stage go on under its new name."""
+        """Keep a stage's decisions when its work moves to a stage of another name."""
         self._subjects[new] = self.about(old)
         del self._subjects[old]
 
@@ -80,17 +88,24 @@ class RuleContext:
     def is_free(self, name: str) -> bool:
         """Whether no rule has arranged its loops yet."""
         stage = self.stage(name)
-        loops = self.remember(
-            ("plain", stage.definition), lambda: Stage.plain(stage.definition).loops
-        )
+        own = stage.definition
+        loops = self.remember(("plain", own), lambda: Stage.plain(own).loops)
         plain = stage.loops == loops and stage.attach_point is None
         return plain and not stage.prefetches and not self.schedule._attached_to(name)
 
-    def is_output(self, name: str) -> bool:
-        return name in self.schedule._outputs
+    def consumers(self, name: str) -> list[Definition]:
+        names = self.access.consumers(name)
+        return [self.definition(other) for other in self.access.topo_order if other in names]
 
-    def readers(self, name: str) -> list[Definition]:
-        return [stage.definition for stage in self.schedule._readers(name)]
+    def can_attach(self, name: str) -> bool:
+        """Whether the stage may still be moved into another's loops."""
+        movable = self.is_stage(name) and not self.access.is_output(name) and self.is_free(name)
+        return movable and name not in self.constants()
+
+    def can_join(self, name: str, members: Collection[str]) -> bool:
+        """Whether the stage can be computed row by row with `members`, which alone read it."""
+        consumers = self.access.consumers(name)
+        return bool(consumers) and consumers.issubset(members) and self.can_attach(name)
 
     def constants(self) -> set[str]:
         """The inputs and stages whose values are known when the kernel is built."""
@@ -101,7 +116,7 @@ class RuleContext:
         return given | self.schedule._precomputed()
 
     def size(self, extent: Extent) -> int:
-        """At the sizes aimed at; at least 1."""
+        """The extent at the sizes being tuned for, and at least 1."""
         if not isinstance(extent, Expr):
             return max(extent, 1)
         if extent not in self.memo:
@@ -116,7 +131,7 @@ class RuleContext:
         return math.prod([self.size(axis.extent) for axis in definition.all_axes.values()])
 
     def cost(self, definition: Definition) -> int:
-        """Of one point, in plain operations."""
+        """The work for one point, in plain operations."""
 
         def count() -> int:
             calls = sum(is_op(node, *COSTLY) for node in definition.term.walk())
@@ -124,19 +139,14 @@ class RuleContext:
 
         return self.remember(("cost", definition), count)
 
+    def inlining_cost(self, name: str) -> int:
+        """The work that each read repeats. A strictly inlineable stage has only arithmetic."""
+        own = self.definition(name)
+        strict = self.access.is_strictly_inlineable(name)
+        return count_operations(own.term) if strict else self.cost(own)
+
     def lanes(self, definition: Definition) -> int:
         return self.target.lanes(max(ITEM_BYTES[definition.dtype], 4))
-
-    def reuses(self, name: str) -> bool:
-        """Whether it is a reduction of several operands that needs multi-level tiling."""
-        d = self.definition(name)
-
-        def check() -> bool:
-            reads = [[load.args] for load in d.loads]
-            product = d.reduction == "sum" and is_op(d.term, "mul", *DOTS) and len(d.loads) > 1
-            return product and reuses_data(d.axes, reads, reduces=True)
-
-        return self.remember(("reuses", d), check)
 
     def stride(self, load: Load, axis: Axis) -> int:
         """How many elements of its source's memory lie between two steps along an axis."""
@@ -158,12 +168,8 @@ class RuleContext:
         return self.remember((load, axis, shape, order), measure)
 
 
-def long_axes(axes: tuple[Axis, ...]) -> list[Axis]:
-    return [axis for axis in axes if axis.extent is not index.ONE]
-
-
 def stored_axes(context: RuleContext, name: str) -> list[Axis]:
-    """Its axes longer than 1, innermost in memory last."""
+    """A stage's axes longer than 1, innermost in memory last."""
     stage = context.stage(name)
     return long_axes(tuple(stage.definition.axes[place] for place in stage.storage_order))
 

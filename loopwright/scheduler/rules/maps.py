@@ -1,13 +1,12 @@
 """The loops of stages that reduce nothing: element-wise work, copies and small fixed transforms."""
 
-from __future__ import annotations
-
 from loopwright.compute_dag import Axis
+from loopwright.compute_dag.access import long_axes
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.stage import AttachPoint
 from loopwright.scheduler.rules.blocks import GRAIN, Blocks, Loops, fill_blocks, open_blocks
-from loopwright.scheduler.rules.context import RuleContext, long_axes, stored_axes, table_axes
+from loopwright.scheduler.rules.context import RuleContext, stored_axes, table_axes
 from loopwright.scheduler.rules.inlining import make_innermost
 
 _LINE = 16  # elements that a transposing copy takes from each source row at a time
@@ -15,7 +14,7 @@ _MAX_GATHERS = 12  # in an unrolled body; more gain nothing over scalar code, an
 
 
 def _vector_axis(context: RuleContext, name: str, axes: list[Axis]) -> Axis | None:
-    """The innermost one, unless it would leave most lanes empty."""
+    """The innermost axis, unless vectors along it would leave most lanes empty."""
     tables = set(table_axes(context, context.definition(name)))
     free = [axis for axis in axes if axis not in tables]
     if len(free) > 1 and free[-1].extent.hi < 4 <= context.size(free[-2].extent) // 2:
@@ -57,10 +56,8 @@ def tile_map(context: RuleContext, name: str, inner: Loops) -> None:
     last = [] if vector is None else [inner[vector]]
     if vector is not None and tables:
         for loads in definition.reads.values():
-            if (
-                context.stride(loads[0], vector) > 1
-                and loads[0].source.name not in context.constants()
-            ):
+            constant = loads[0].source.name in context.constants()
+            if context.stride(loads[0], vector) > 1 and not constant:
                 make_innermost(context, loads[0], vector)
         if sum(context.stride(load, vector) > 1 for load in definition.loads) > _MAX_GATHERS:
             outer, last = outer + last, []
@@ -69,16 +66,14 @@ def tile_map(context: RuleContext, name: str, inner: Loops) -> None:
             outer, last = [*outer, f"{last[0]}.0"], [f"{last[0]}.1"]
     elif (across := _transposed_axis(context, name, vector, axes)) is not None:
         # Four unrolled neighbours let the code generator transpose in registers.
-        context.schedule = context.schedule.split(name, last[0], lanes).split(
-            name, inner[across], 4
-        )
+        context.schedule = context.schedule.split(name, last[0], lanes)
+        context.schedule = context.schedule.split(name, inner[across], 4)
         outer.remove(inner[across])
         # Walk in long runs through the side that is in memory rather than fresh in the cache.
         writes = any(context.is_stage(source) for source in definition.reads)
         pair = [f"{last[0]}.0", f"{inner[across]}.0"]
-        writes = name not in context.constants() and context.about(name).switch(
-            "runs", "other", writes, True
-        )
+        varies = name not in context.constants()
+        writes = varies and context.about(name).switch("runs", "other", writes, promising=True)
         outer += pair[::-1] if writes else pair
         tables, last = [f"{inner[across]}.1"], [f"{last[0]}.1"]
     schedule, order = context.schedule, [*outer, *tables, *last]
@@ -102,9 +97,7 @@ def schedule_pack(
     if name in context.constants():
         tile_map(context, name, inner)
         return
-    banded = len(axes) >= 3 and any(
-        context.stride(load, axes[-1]) == 1 for load in definition.loads
-    )
+    banded = len(axes) >= 3 and any(context.stride(x, axes[-1]) == 1 for x in definition.loads)
     if attach_point is not None:
         context.schedule = context.schedule.compute_at(name, *attach_point)
     else:

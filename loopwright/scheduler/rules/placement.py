@@ -1,10 +1,9 @@
 """Walks from the outputs back, giving each stage its loops and the place where it is computed."""
 
-from __future__ import annotations
-
 import math
 
 from loopwright.compute_dag import Axis
+from loopwright.compute_dag.access import long_axes
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.loop_state.resolved import resolve
 from loopwright.loop_state.stage import AttachPoint
@@ -18,16 +17,10 @@ from loopwright.scheduler.rules.blocks import (
     reduction_blocks,
     uncut_axes,
 )
-from loopwright.scheduler.rules.context import (
-    RuleContext,
-    ceil_div,
-    long_axes,
-    stored_axes,
-    table_axes,
-)
+from loopwright.scheduler.rules.context import RuleContext, ceil_div, stored_axes, table_axes
 from loopwright.scheduler.rules.maps import map_blocks, tile_map, whole
 from loopwright.scheduler.rules.reductions import tile_reduction
-from loopwright.scheduler.rules.register_tiles import Tile, choose_tile
+from loopwright.scheduler.rules.register_tiles import RegisterTile, choose_tile
 
 _CHAIN_ROWS = (4, 6, 8, 12, 16, 24, 36, 48, 96)
 _REREAD = 5  # times L2: weights that every block may read again, to keep its intermediates local
@@ -44,18 +37,19 @@ def place_stages(context: RuleContext) -> None:
 
 
 class _Placer:
+    """Remembers where each consumer's blocks are, so that its producers can attach there."""
+
     def __init__(self, context: RuleContext) -> None:
         self.context = context
         self.done: set[str] = set()
         self.blocks: dict[str, AttachPoint] = {}  # the loop body that holds one block of each stage
-        self.tasks: dict[
-            AttachPoint, AttachPoint
-        ] = {}  # for such a attach point, the whole task, where that is more
-        self.invited: set[str] = set()  # stages for which their consumer shaped its blocks
+        self.tasks: dict[AttachPoint, AttachPoint] = {}  # the task around a block, if it is larger
+        self.planned: set[str] = set()  # stages for which their consumer shaped its blocks
 
     def place(self, name: str) -> None:
         context = self.context
         if name in context.constants():
+            context.fired("precompute", name, "it depends on constants alone")
             self._inside(name, None)
         elif not self._attach(name):
             self._at_top(name)
@@ -64,21 +58,17 @@ class _Placer:
     def _attach(self, name: str) -> bool:
         """Compute a stage in the blocks of its readers, if that repeats little work."""
         context = self.context
-        attach_points = {self._attach_point_of(reader.name) for reader in context.readers(name)}
-        if (
-            context.is_output(name)
-            or len(attach_points) != 1
-            or (attach_point := attach_points.pop()) is None
-        ):
+        attach_points = {self._attach_point_of(reader.name) for reader in context.consumers(name)}
+        attach_point = attach_points.pop() if len(attach_points) == 1 else None
+        if context.access.is_output(name) or attach_point is None:
             return False
         attached = context.schedule.compute_at(name, *attach_point)
-        nest = resolve(attached, context.sizes)
-        own, definition = nest[name], context.definition(name)
-        if name not in self.invited:
+        own, definition = resolve(attached, context.sizes)[name], context.definition(name)
+        if name not in self.planned:
             repeats = own.runs * math.prod(own.region) / context.points(definition)
             work = context.points(definition) * (context.cost(definition) + 4)
-            used = sum(context.points(reader) for reader in context.readers(name))
-            heavy = context.reuses(name) or bool(table_axes(context, definition))
+            used = sum(context.points(reader) for reader in context.consumers(name))
+            heavy = context.access.is_contraction(name) or bool(table_axes(context, definition))
             cheap = repeats <= 1.7 or (repeats - 1) * work <= 0.04 * used
             if repeats > 16 and not cheap:
                 return False
@@ -87,20 +77,17 @@ class _Placer:
             if not context.about(name).switch("attach", kind, default, repeats < 4):
                 return False
         context.schedule, self.blocks[name] = attached, attach_point
+        context.fired("compute at", name, f"its consumers all run in {attach_point.stage}'s blocks")
         self._inside(name, dict(zip(definition.all_axes.values(), own.region, strict=True)))
         return True
 
     def _stays_in_cache(self, name: str) -> bool:
         """Whether heavy work gains from running in blocks: it is large, and its weights are not."""
         context, definition = self.context, self.context.definition(name)
-        if not context.reuses(name):
-            return all(
-                context.stage(r.name).attach_point is not None for r in context.readers(name)
-            )
+        if not context.access.is_contraction(name):
+            return all(context.stage(r).attach_point for r in context.access.consumers(name))
         constants, item = context.constants(), ITEM_BYTES[definition.dtype]
-        weights = item * sum(
-            context.elements(source) for source in definition.reads if source in constants
-        )
+        weights = item * sum(map(context.elements, constants.intersection(definition.reads)))
         cache = context.target.l2_bytes
         return 0 < weights <= _REREAD * cache and item * context.elements(name) > cache
 
@@ -116,7 +103,9 @@ class _Placer:
             return sizes
         return {a: n if a.reduces else min(blocks.get(a, 1) or n, n) for a, n in sizes.items()}
 
-    def _inside(self, name: str, region: dict[Axis, int] | None, tile: Tile | None = None) -> None:
+    def _inside(
+        self, name: str, region: dict[Axis, int] | None, tile: RegisterTile | None = None
+    ) -> None:
         """The loops of a stage that has no blocks of its own."""
         context, definition = self.context, self.context.definition(name)
         if definition.reduction is None:
@@ -125,15 +114,15 @@ class _Placer:
             return
         extents = {axis: max(n, 1) for axis, n in (region or self._extents(name)).items()}
         tile = tile or choose_tile(context, name, extents, self._innermost(name))
-        if (
-            tile.vector is not None
-            and not tile.vector.reduces
-            and tile.vector is not self._innermost(name)
-        ):
+        if tile.vector is not None and self._crosses_layout(name, tile.vector):
             others = [axis.name for axis in definition.axes if axis is not tile.vector]
             context.schedule = context.schedule.store_as(name, *others, tile.vector.name)
         self._spread_rows(name)
         tile_reduction(context, name, tile, whole(definition), extents, self._task_of(name))
+
+    def _crosses_layout(self, name: str, vector: Axis) -> bool:
+        """Whether vectors along this axis would be scattered when they are stored."""
+        return not vector.reduces and vector is not self._innermost(name)
 
     def _innermost(self, name: str) -> Axis | None:
         axes = stored_axes(self.context, name)
@@ -142,14 +131,10 @@ class _Placer:
     def _spread_rows(self, name: str) -> None:
         """Pad the rows of a stage that is written or read in many streams at once."""
         context, stage = self.context, self.context.stage(name)
-        tables = [table_axes(context, d) for d in (stage.definition, *context.readers(name))]
+        tables = [table_axes(context, d) for d in (stage.definition, *context.consumers(name))]
         axis, item = self._innermost(name), ITEM_BYTES[stage.definition.dtype]
-        if (
-            not any(tables)
-            or axis is None
-            or context.is_output(name)
-            or name in context.constants()
-        ):
+        fixed = context.access.is_output(name) or name in context.constants()
+        if fixed or not any(tables) or axis is None:
             return
         order = [stage.definition.axes[place].name for place in stage.storage_order]
         conflicts = order[-1] == axis.name and context.size(axis.extent) * item % _CONFLICTING == 0
@@ -161,24 +146,26 @@ class _Placer:
         reduces = context.definition(name).reduction is not None
         epilogue_of = None if reduces else fusion.fused_reduction(context, name)
         chain = fusion.row_chain(context, name)
-        if chain is not None and (heavy := [m for m in chain.members if context.reuses(m)]):
+        if chain is not None and (
+            heavy := [m for m in chain.members if context.access.is_contraction(m)]
+        ):
             # Contractions that only stand side by side are better off with blocks of their own.
             alone = epilogue_of is not None and heavy == [epilogue_of[0]]
             chain = None if alone or self._innermost(name) in set(chain.rows) else chain
         if chain is not None and context.about(name).switch("chain", "sketch", True):
+            rows = ", ".join(row.name for row in chain.rows)
+            context.fired("row chain", name, f"{', '.join(chain.members)} share iterators {rows}")
             self._chain(name, chain)
         elif reduces:
             self._reduction(name)
         elif epilogue_of is not None and context.about(name).switch("epilogue", "sketch", True):
             producer, axes = epilogue_of
             written = next((own for own, at in axes.items() if at is self._innermost(name)), None)
-            self._epilogue(
-                name,
-                producer,
-                axes,
-                choose_tile(context, producer, self._extents(producer), written),
-            )
+            tile = choose_tile(context, producer, self._extents(producer), written)
+            context.fired("fuse epilogue", name, f"it matches {producer} element by element")
+            self._epilogue(name, producer, axes, tile)
         else:
+            context.fired("tile map", name, "it reduces nothing, and is stored whole")
             self._map(name)
 
     def _open(self, name: str, blocks: Blocks, *members: str) -> dict[Axis, str]:
@@ -199,38 +186,27 @@ class _Placer:
         producer, periods = found
         axes = stored_axes(context, name)
         # Whole tiles only. The producer's vectors need the consumer's other innermost axis in full.
-        channel = [
-            a
-            for a in axes
-            if a not in periods and a in context.definition(name).reads[producer][0].args[-1].vars
-        ]
+        last_index = context.definition(name).reads[producer][0].args[-1]
+        channel = [axis for axis in axes if axis not in periods and axis in last_index.vars]
         tiled = [axis for axis in axes if axis in periods]
         blocks = {axis: 1 for axis in axes if axis not in {*channel, *tiled}}
         decide = context.about(name)
         for place, axis in enumerate(tiled):
-            count = (
-                1
-                if axis is not tiled[-1]
-                else min(ceil_div(context.size(axis.extent), periods[axis]), 16)
-            )
+            tiles = ceil_div(context.size(axis.extent), periods[axis])
+            count = min(tiles, 16) if axis is tiled[-1] else 1
             blocks[axis] = block_size(context, decide, f"tiles{place}", axis, periods[axis], count)
-        for axis in channel:
-            blocks[axis] = block_size(
-                context, decide, "channels", axis, 2 * context.lanes(context.definition(name)), 8
-            )
-        self.invited.add(producer)
+        unit = 2 * context.lanes(context.definition(name))
+        blocks |= {axis: block_size(context, decide, "channels", axis, unit, 8) for axis in channel}
+        self.planned.add(producer)
         tile_map(context, name, self._open(name, blocks, producer))
 
     def _reduction(self, name: str) -> None:
         context, definition = self.context, self.context.definition(name)
         tile = choose_tile(context, name, self._extents(name), self._innermost(name))
-        crosses = (
-            tile.vector is not None
-            and not tile.vector.reduces
-            and tile.vector is not self._innermost(name)
-        )
-        may_cache = context.reuses(name) and context.stage(name).layout is None
+        crosses = tile.vector is not None and self._crosses_layout(name, tile.vector)
+        may_cache = context.access.is_contraction(name) and context.stage(name).layout is None
         if may_cache and context.about(name).switch("cache_write", "location", crosses):
+            context.fired("cache write", name, "it is a contraction with no epilogue to fuse")
             before = set(context.schedule.stages)
             context.schedule = context.schedule.cache_write(name)
             (local,) = set(context.schedule.stages) - before
@@ -240,31 +216,27 @@ class _Placer:
         self._spread_rows(name)
         blocks = reduction_blocks(context, name, tile)
         inner = self._open(name, blocks)
-        tile_reduction(
-            context, name, tile, inner, self._extents(name, blocks), self.blocks.get(name)
-        )
+        extents = self._extents(name, blocks)
+        tile_reduction(context, name, tile, inner, extents, self.blocks.get(name))
 
-    def _epilogue(self, consumer: str, producer: str, axes: dict[Axis, Axis], tile: Tile) -> None:
+    def _epilogue(
+        self, consumer: str, producer: str, axes: dict[Axis, Axis], tile: RegisterTile
+    ) -> None:
         """The consumer takes the producer's blocks, and finishes each while it is in the cache."""
         context = self.context
         blocks = reduction_blocks(context, producer, tile)
-        tile_map(
-            context,
-            consumer,
-            self._open(consumer, {axes[a]: size for a, size in blocks.items()}, producer),
-        )
+        inner = self._open(consumer, {axes[a]: size for a, size in blocks.items()}, producer)
+        tile_map(context, consumer, inner)
         if (attach_point := self.blocks.get(consumer)) is not None:
-            context.schedule, self.blocks[producer] = (
-                context.schedule.compute_at(producer, *attach_point),
-                attach_point,
-            )
+            context.schedule = context.schedule.compute_at(producer, *attach_point)
+            self.blocks[producer] = attach_point
         self._inside(producer, self._extents(producer, blocks), tile)
         self.done.add(producer)
 
     def _chain(self, consumer: str, chain: fusion.Chain) -> None:
         """A few rows at a time pass through every stage, so no intermediate leaves the cache."""
         context = self.context
-        self.invited.update(chain.members)
+        self.planned.update(chain.members)
         context.chained.update(chain.members)
         extents = self._extents(consumer)
         if (shared := self._shared_row(chain)) is None:
@@ -280,7 +252,7 @@ class _Placer:
             tile_reduction(context, consumer, tile, inner, extents, self._task_of(consumer))
 
     def _open_in_steps(self, consumer: str, chain: fusion.Chain, shared: Axis) -> tuple[Loops, int]:
-        """A task has as many rows as it can, to pack its operands once; a step of it has few."""
+        """Tile the rows twice: large tasks pack operands once, and small steps stay in cache."""
         context, decide = self.context, self.context.about(consumer)
         others = {row: 1 for row in chain.rows if row is not shared}
         tasks = math.prod(context.size(row.extent) for row in others)
@@ -296,10 +268,8 @@ class _Placer:
             schedule = context.schedule.split(consumer, loop, step)
             context.schedule = schedule.reorder(consumer, f"{loop}.0", f"{loop}.1", *rest)
             inner[shared], attach_point = f"{loop}.1", AttachPoint(consumer, f"{loop}.0")
-            self.tasks[attach_point], self.blocks[consumer] = (
-                self.blocks.get(consumer, attach_point),
-                attach_point,
-            )
+            self.tasks[attach_point] = self.blocks.get(consumer, attach_point)
+            self.blocks[consumer] = attach_point
         return inner, step
 
     def _task_of(self, name: str) -> AttachPoint | None:
@@ -309,7 +279,7 @@ class _Placer:
     def _shared_row(self, chain: fusion.Chain) -> Axis | None:
         """A row axis along which a contraction of the chain reuses an operand."""
         for name, own in chain.members.items():
-            if self.context.reuses(name):
+            if self.context.access.is_contraction(name):
                 loads = self.context.definition(name).loads
                 for row in reversed(chain.rows):
                     if any(own[row] not in load.vars for load in loads):

@@ -1,42 +1,27 @@
-"""The register tile of a reduction: which axis the vectors run along, and how many are kept.
-
-Tiles are ranked by a small model of a core that does two multiply-adds and two loads a cycle, and
-needs eight independent sums to hide their latency.
-"""
-
-from __future__ import annotations
+"""The register tile of a reduction: which axis the vectors run along, and how many are kept."""
 
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from loopwright.compute_dag import Axis, Load
+from loopwright.compute_dag.access import long_axes
 from loopwright.compute_dag.evaluate import guarded_nodes
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.loop_state.algorithms.rewrites import slides
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.steps.legality import MAX_TILE_WIDTH
-from loopwright.scheduler.rules.context import (
-    TYPICAL_SIZE,
-    RuleContext,
-    ceil_div,
-    is_dynamic,
-    long_axes,
-)
+from loopwright.scheduler.rules.context import TYPICAL_SIZE, RuleContext, ceil_div, is_dynamic
 from loopwright.scheduler.rules.inlining import movable_dimension
 
-_LATENCY = 4.0
-_GATHER = 0.7  # cycles for each element that is moved on its own
-_ACROSS = 5.0  # cycles to reduce a vector to one value
-_FROM_L2 = 1.5  # cycles to load a vector that no other row has brought into L1
 _MAX_BODY = 96  # vector operations
 _KEPT = 10
 _DISTANT = 1024  # bytes between the rows of an operand
 _IN_MEMORY = 24  # times L2: a larger operand is unlikely to wait in the last cache
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     vector: Axis | None  # None: scalar code
     width: int  # in elements
     row: Axis | None
@@ -48,19 +33,19 @@ class Tile(NamedTuple):
 
 class _Ranked(NamedTuple):
     cycles: float
-    tile: Tile
+    tile: RegisterTile
 
 
 def choose_tile(
     context: RuleContext, name: str, extents: Mapping[Axis, int], written: Axis | None
-) -> Tile:
-    """`extents` is what one run covers; along `written`, the result is wanted in order."""
+) -> RegisterTile:
+    """`extents` is what one run of the stage covers, and `written` its contiguous axis."""
     definition, decide = context.definition(name), context.about(name)
     layouts = tuple(context.stage(s).layout for s in definition.reads if context.is_stage(s))
     key = ("tiles", definition, tuple(extents.values()), written, layouts)
     ranked = context.remember(key, lambda: _rank(context, definition, extents, written))
     if not ranked:
-        return Tile(None, 1, None, 1)
+        return RegisterTile(None, 1, None, 1)
     best = next(iter(ranked.values()))[0].cycles
     close = [axes for axes, tiles in ranked.items() if tiles[0].cycles < 1.5 * best]
     tiles = ranked[decide("axes", "sketch", ranked, next(iter(ranked)), promising=close[:3])]
@@ -73,7 +58,7 @@ def choose_tile(
     return named[decide("registers", "tile", named, default, promising=list(named)[:3])]
 
 
-def sweeps(context: RuleContext, name: str, tile: Tile) -> bool:
+def sweeps(context: RuleContext, name: str, tile: RegisterTile) -> bool:
     """Whether to reduce a few rows of a large operand at a time, across a wide block.
 
     A tile that walked down all its distant rows would take a sliver of each page, which no
@@ -85,7 +70,7 @@ def sweeps(context: RuleContext, name: str, tile: Tile) -> bool:
         return False
     if context.size(reducing[0].extent) < 64 or context.size(vector.extent) < 4 * tile.width:
         return False
-    packed = context.constants() if context.reuses(name) else set()
+    packed = context.constants() if context.access.is_contraction(name) else set()
     sizes = [
         context.elements(load.source.name) * item
         for load in definition.loads
@@ -109,7 +94,9 @@ def _rank(
         rows: list[Axis | None] = [axis for axis in spatial[::-1] if axis is not vector]
         for row in rows or [None]:
             label = f"{places[vector]}/{'' if row is None else places[row]}"
-            found[label] = _Model(context, definition, extents, vector, row, written).best_tiles()
+            found[label] = _TileRanker(
+                context, definition, extents, vector, row, written
+            ).best_tiles()
     ordered = sorted(found.items(), key=lambda item: item[1][0].cycles)
     return {label: t for label, t in ordered[:4] if t[0].cycles <= 2.5 * ordered[0][1][0].cycles}
 
@@ -127,7 +114,9 @@ def packable(context: RuleContext, definition: Definition, load: Load) -> bool:
     return context.remember(("packable", definition, load), check)
 
 
-class _Model:
+class _TileRanker:
+    """Estimates, by the target's machine model, the cycles of each tile along two axes."""
+
     def __init__(
         self,
         context: RuleContext,
@@ -138,50 +127,48 @@ class _Model:
         written: Axis | None,
     ) -> None:
         self.context, self.definition, self.extents = context, definition, extents
-        self.vector, self.row = vector, row
+        self.vector, self.row, self.machine = vector, row, context.target.machine
         self.lanes = context.lanes(definition)
         self.loads = definition.loads
-        self.operations = max(context.cost(definition), 1) * (
-            1 if definition.reduction == "sum" else 3
-        )
+        combining = 1 if definition.reduction == "sum" else 3
+        self.operations = max(context.cost(definition), 1) * combining
         self.terms = math.prod(extents[axis] for axis in definition.reduce_axes)
         # The core overlaps tiles that are short enough to be in flight together.
         steps = self.terms / (self.lanes if vector.reduces else 1)
-        self.latency = _LATENCY if steps > 32 else _LATENCY / 2
-        self.shares_panels = context.reuses(definition.name)
+        self.latency = self.machine.latency / (1 if steps > 32 else 2)
+        self.shares_panels = context.access.is_contraction(definition.name)
         self.penalty = 0.0  # cycles for each point, whatever the tile
         self.load_cycles = {load: self._load_cycles(load) for load in self.loads}
         if written is not None and vector is not written and not vector.reduces:
-            self.penalty += _GATHER / self.terms
+            self.penalty += self.machine.gather_cycles / self.terms
 
     def _load_cycles(self, load: Load) -> float:
         context, stride = self.context, self.context.stride(load, self.vector)
         if stride <= 1:
-            return 0.5
+            return self.machine.load_cycles()
         can_pack = packable(context, self.definition, load) and not self.vector.reduces
         if can_pack and load.source.name in context.constants():
-            return 0.5
+            return self.machine.load_cycles()
         if can_pack or movable_dimension(context, load, self.vector) is not None:
             touched = math.prod(context.size(a.extent) for a in self.extents if a in load.vars)
             touched = min(touched, context.elements(load.source.name))
-            self.penalty += _GATHER * touched / context.points(self.definition)
-            return 0.5
-        return 1.5 if stride == 2 else _GATHER * self.lanes
+            self.penalty += self.machine.gather_cycles * touched / context.points(self.definition)
+            return self.machine.load_cycles()
+        return self.machine.load_cycles(stride, self.lanes)
 
     def _most_rows(self) -> int:
-        """Every number of rows that a last tile can have is compiled, so rows must earn it."""
+        """Each possible height of the last tile gets its own code, so tall tiles are limited."""
         assert self.row is not None
         if self.shares_panels and self.vector.reduces:
             apart = [self.context.stride(x, self.row) * ITEM_BYTES[x.dtype] for x in self.loads]
             if any(distance and distance % _DISTANT == 0 for distance in apart):
                 return 6  # each row is a stream, and they all compete for the same sets of L1
         if self.shares_panels:
-            return (
-                14 if not is_dynamic(self.row) or self.context.target.vector_registers > 16 else 8
-            )
+            few_registers = self.context.target.vector_registers <= 16
+            return 8 if is_dynamic(self.row) and few_registers else 14
         return 1 if self.vector.reduces or is_dynamic(self.row) else 4
 
-    def _fitting(self) -> list[Tile]:
+    def _fitting(self) -> list[RegisterTile]:
         registers = self.context.target.vector_registers
         most_rows = 1 if self.row is None else int(min(self.row.extent.hi, self._most_rows()))
         if self.row is not None and not is_dynamic(self.row):
@@ -193,11 +180,11 @@ class _Model:
             for rows in range(1, most_rows + 1):
                 sums, shared = rows * vectors, vectors if rows > 1 else 0
                 if sums + shared + spare <= registers and sums * self.operations <= _MAX_BODY:
-                    found.append(Tile(self.vector, vectors * self.lanes, self.row, rows))
-        return found or [Tile(self.vector, self.lanes, self.row, 1)]
+                    found.append(RegisterTile(self.vector, vectors * self.lanes, self.row, rows))
+        return found or [RegisterTile(self.vector, self.lanes, self.row, 1)]
 
     def best_tiles(self) -> list[_Ranked]:
-        """The first serves other sizes too; the best for the size aimed at is never far behind."""
+        """First a tile that is good at typical sizes too, then the best at the tuned size."""
         aimed = {axis: self.extents[axis] for axis in (self.vector, self.row) if axis is not None}
         whole = {a for a, n in aimed.items() if is_dynamic(a) and n == self.context.size(a.extent)}
         typical = {a: max(n, TYPICAL_SIZE) if a in whole else n for a, n in aimed.items()}
@@ -208,7 +195,7 @@ class _Model:
         kept = dict.fromkeys([best, min(now, key=now.__getitem__), *close])
         return [_Ranked(blended[tile], tile) for tile in kept]
 
-    def _cycles(self, tile: Tile, sizes: Mapping[Axis, int]) -> float:
+    def _cycles(self, tile: RegisterTile, sizes: Mapping[Axis, int]) -> float:
         columns, height = sizes[self.vector], 1 if self.row is None else sizes[self.row]
         total = 0.0
         for rows, row_count in _pieces(height, tile.rows):
@@ -216,10 +203,10 @@ class _Model:
                 total += row_count * count * self._step(rows, ceil_div(width, self.lanes))
         per_point = total / (columns * height)
         if self.vector.reduces:
-            return per_point + (_ACROSS + tile.width / self.lanes) / self.terms
-        return (
-            per_point + (1 / self.lanes + 8 / (tile.rows * min(tile.width, columns))) / self.terms
-        )
+            finishing = self.machine.horizontal_cycles + tile.width / self.lanes
+        else:
+            finishing = 1 / self.lanes + 8 / (tile.rows * min(tile.width, columns))
+        return per_point + finishing / self.terms
 
     def _step(self, rows: int, vectors: int) -> float:
         loading = sum(
@@ -230,10 +217,12 @@ class _Model:
         )
         sums = rows * vectors
         # Elements that are put together from several loads take the arithmetic units too.
-        shuffling = vectors * sum(cycles - 0.5 for cycles in self.load_cycles.values())
-        slowest = max(sums * self.operations / 2 + shuffling, loading, self.latency)
+        plain = self.machine.load_cycles()
+        shuffling = vectors * sum(cycles - plain for cycles in self.load_cycles.values())
+        arithmetic = self.machine.arithmetic_cycles(sums * self.operations)
+        slowest = max(arithmetic + shuffling, loading, self.latency)
         if self.shares_panels:
-            slowest = max(slowest, vectors * _FROM_L2)
+            slowest = max(slowest, vectors * self.machine.l2_load_cycles)
         # Fewer loads and more sums in flight leave slack for everything that the model ignores.
         return slowest + 0.12 * loading + 0.3 + 0.5 * (rows > 1 and 8 <= sums < 10)
 

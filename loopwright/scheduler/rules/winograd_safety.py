@@ -5,8 +5,6 @@ gives an exact zero, a sure sign or a whole number. That is harmless if the weig
 thing, and if nothing that reads the result magnifies a small difference.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
@@ -150,10 +148,9 @@ _ON_BOUNDS: dict[str, Callable[[list[float]], float]] = {
 
 def _has_ordinary_weights(dag: ComputeDAG, tensor: Tensor, constants: Constants | None) -> bool:
     """Whether the tensor is a sum of products with constant weights such as training gives."""
-    body = dag.bodies[tensor]
-    if not isinstance(body, Reduce) or body.op != "sum" or not is_op(body.args[0], "mul"):
-        return False
-    for factor in body.args[0].args:
+    for factor in dag.access.factors(tensor):
+        if factor not in set(dag.bodies[tensor].args[0].args):
+            continue  # it is checked at run time, so it is no plain read of weights
         load = factor.args[0] if is_op(factor, "cast") else factor
         if isinstance(load, Load) and load.source.constant:
             summed = [any(isinstance(v, Axis) and v.reduces for v in i.vars) for i in load.args]

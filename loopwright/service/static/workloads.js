@@ -64,6 +64,7 @@ async function explain(page, record) {
   const best = await get(`workloads/${page.id}/best?${query}`, page.signal);
   return [
     card("Best loop nest", h("p", { class: "muted" }, slotOf(best)), h("pre", { class: "nest" }, highlight(best.loop_nest))),
+    best.rules && card("Sketch rules", h("pre", {}, best.rules)),
     best.history.length > 1 && card("Each new best", history(best.history)),
   ];
 }

@@ -8,7 +8,7 @@ from loopwright.tools.explain.plots import roofline_plot, time_plot
 from loopwright.tools.explain.report import LEVELS, Explanation, KernelReport
 from loopwright.tools.units import duration, percent, sizes
 
-_OPEN = ("dag", "schedule")
+_OPEN = ("dag", "rules", "schedule")
 
 
 def render_page(explanation: Explanation) -> str:

@@ -16,15 +16,15 @@ from loopwright.loop_state import Schedule
 from loopwright.lowering.native import NativeFunction
 from loopwright.records import Records, open_records
 from loopwright.scheduler.dispatch import Dispatcher
-from loopwright.scheduler.sizes import Dims, expand_dims
+from loopwright.scheduler.sizes import Dims, default_size, expand_dims
 from loopwright.system.timing_lock import machine_lock
-from loopwright.target import Target, resolve_target, resolve_threads
+from loopwright.target import Target, resolve_target, resolve_threads, threads_for
 from loopwright.target.backend import backend_of
 from loopwright.tools.explain.report import Code, Explanation, KernelReport
 from loopwright.tools.roofline import Roofline, Work, measure_roofline, work_of
 from loopwright.tools.samples import blaming, samples_for
 from loopwright.vm.model import KernelTiming, Model
-from loopwright.vm.program import KernelEntry, Program
+from loopwright.vm.program import KernelEntry
 
 T = TypeVar("T")
 
@@ -40,13 +40,13 @@ def explain_model(
         model.run(inputs)  # it has no code until then
     seconds = roofline = None
     if backend_of(model.target).why_unrunnable():
-        kernels = [_report(entry, None, {}, model.program) for entry in model.kernels]
+        kernels = [_report(entry, None, {}, model) for entry in model.kernels]
     else:
         with machine_lock(), blaming(sample):
             seconds, timings = _profile(model, sample.feeds)
             roofline = _roofline(model.target, model.threads)
         timings.sort(key=lambda timing: -timing.seconds)
-        kernels = [_report(t.kernel, t.seconds, t.sizes, model.program) for t in timings]
+        kernels = [_report(t.kernel, t.seconds, t.sizes, model) for t in timings]
     return Explanation(title, model.target, model.threads, sample.sizes, seconds, kernels, roofline)
 
 
@@ -67,10 +67,7 @@ def _profile(model: Model, feeds: Mapping[str, Any]) -> tuple[float, list[Kernel
 
 
 def _report(
-    entry: KernelEntry,
-    seconds: float | None,
-    calls: Mapping[tuple[int, ...], int],
-    program: Program,
+    entry: KernelEntry, seconds: float | None, calls: Mapping[tuple[int, ...], int], model: Model
 ) -> KernelReport:
     """`calls` counts the calls at each combination of the kernel's sizes."""
     count, work = sum(calls.values()), Work()
@@ -84,7 +81,9 @@ def _report(
     largest = max(points, key=lambda sizes: size_of(dag.flops, sizes), default=None)
     text = variants[-1][1] if largest is None else _variant_at(variants, largest)
     on_host = isinstance(entry.native, NativeFunction)  # even a GPU's program may have such kernels
-    code = Code(Schedule.from_json(dag, text), (on_host and program.host) or program.target)
+    target = (on_host and model.program.host) or model.program.target
+    sizes = largest or {dim.name: default_size(dim.name) for dim in dag.dims}
+    code = Code(Schedule.from_json(dag, text), target, threads_for(target, model.threads), sizes)
     return KernelReport(entry.name, entry.source, count, seconds, work, code)
 
 
@@ -110,10 +109,9 @@ def explain_dag(
         seconds = timing.seconds
         with machine_lock():
             roofline = _roofline(machine, count)
-    name = dag.names[dag.outputs[0]]
-    kernel = KernelReport(
-        name, choice.source, 1, seconds, work_of(dag, sizes), Code(schedule, machine)
-    )
+    code = Code(schedule, machine, threads_for(machine, count), sizes)
+    name, work = dag.names[dag.outputs[0]], work_of(dag, sizes)
+    kernel = KernelReport(name, choice.source, 1, seconds, work, code)
     return Explanation(dag.workload_key, machine, count, sizes, seconds, [kernel], roofline)
 
 

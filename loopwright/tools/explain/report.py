@@ -6,8 +6,10 @@ from typing import Any
 
 from loopwright import lowering
 from loopwright.compute_dag import ComputeDAG
+from loopwright.compute_dag.access import FLAGS
 from loopwright.loop_state import Schedule
 from loopwright.runtime.kernel import code_text
+from loopwright.scheduler.rules.derivation import explain_rules
 from loopwright.target import Target
 from loopwright.target.backend import backend_of
 from loopwright.tools.roofline import Roofline, Work
@@ -16,16 +18,11 @@ from loopwright.tools.units import duration, gigaflops, percent
 LEVELS = {
     "dag": "Computation",
     "access": "Access analysis",
+    "rules": "Sketch rules",
     "schedule": "Loop nest",
     "loops": "Loop IR",
     "llvm": "LLVM",
     "asm": "Assembly",
-}
-FLAGS = {
-    "is_injective": "injective",
-    "is_strictly_inlineable": "strictly inlineable",
-    "needs_multi_level_tiling": "needs multi-level tiling",
-    "is_output": "output",
 }
 
 
@@ -35,6 +32,8 @@ class Code:
 
     schedule: Schedule
     target: Target
+    threads: int
+    sizes: dict[str, int]
 
     def text(self, level: str) -> str:
         match level:
@@ -42,6 +41,8 @@ class Code:
                 return str(self.schedule.dag)
             case "access":
                 return _access_text(self.schedule.dag)
+            case "rules":
+                return explain_rules(self.schedule, self.target, self.threads, self.sizes)
             case "schedule":
                 return str(self.schedule)
         return code_text(self._lowered.main, self.target, level)
@@ -138,11 +139,7 @@ class Explanation:
 
     def _row(self, k: KernelReport) -> tuple[str, ...]:
         resource, reached = self.bound(k)
-        what = (
-            k.name,
-            (k.workload_key or "-")[:8],
-            k.source,
-            "-" if k.seconds is None else str(k.calls),
-        )
+        calls = "-" if k.seconds is None else str(k.calls)
+        what = k.name, (k.workload_key or "-")[:8], k.source, calls
         time = duration(k.seconds), percent(self.share(k)), gigaflops(k.work.flops, k.seconds)
         return *what, *time, percent(reached), resource or "-"

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import loopwright as lw
 from loopwright.api import compiling
-from loopwright.graph.tracing import custom
+from loopwright.graph.ops import custom
 from loopwright.records import Record, open_records
 from loopwright.target import host_target
 from loopwright.vm.compiler import compile_pool, object_cache

@@ -147,4 +147,5 @@ def _offer(context: RuleContext, name: str, rule: UserRule) -> None:
         chosen, context.decider.made = context.decider.made, before
         if result is not None and decide("apply", "sketch", (False, True), False, promising=[True]):
             context.decider.made |= chosen
-            context.schedule = result
+            context.fired(name, stage, "it is a registered rule")
+            result.firings, context.schedule = context.schedule.firings, result

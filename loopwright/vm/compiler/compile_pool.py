@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from loopwright.errors import ResourceError
+from loopwright.system import dump
 from loopwright.target import resolve_threads
 from loopwright.vm.compiler.kernel_code import Built, Job
 from loopwright.vm.compiler.object_cache import compiler_digest
@@ -26,7 +27,8 @@ _JOB_SECONDS = 600.0
 def build_all(jobs: Sequence[Job]) -> list[Built]:
     """What a helper fails to build is built here, so errors are the same with and without them."""
     pool = _Pool(jobs)
-    count = min(resolve_threads(None) - 1, len(jobs) - 1, MAX_HELPERS)
+    # Helpers cannot print, so a dump is made by this process alone.
+    count = 0 if dump.enabled() else min(resolve_threads(None) - 1, len(jobs) - 1, MAX_HELPERS)
     threads = [threading.Thread(target=pool.assist, args=(n,), daemon=True) for n in range(count)]
     try:
         for thread in threads:

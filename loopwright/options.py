@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,11 +23,18 @@ class Options:
     executor: str = "vm"
     require: str | None = None
     memory_limit: int | None = None
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         _require_one_of("executor", self.executor, ("vm", "debug"))
         _require_one_of("require", self.require, (None, "tuned"))
         _require_flag("winograd", self.winograd)
+        object.__setattr__(self, "tolerance", as_tolerance(self.tolerance))
+
+    @property
+    def exact(self) -> bool:
+        """Whether to refuse even the narrowing that a model's file permits."""
+        return self.tolerance == 0
 
     def for_kernel(self, *, winograd_safe: bool) -> Options:
         """These options, less what the kernel's weights or its readers rule out."""
@@ -37,6 +46,18 @@ class Options:
     @staticmethod
     def from_job(job: Mapping[str, Any]) -> Options:
         return Options(**{name: job[name] for name in SEARCH_OPTIONS if name in job})
+
+
+def as_tolerance(value: Any) -> float | None:
+    if value is None:
+        return None
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 <= float(value) < math.inf
+    ):
+        raise InputError(f"tolerance must be a number, 0 or more, such as 2e-3; not {value!r:.80}")
+    return abs(float(value))
 
 
 def _require_flag(name: str, value: object) -> None:

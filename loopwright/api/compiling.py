@@ -56,6 +56,7 @@ def compile(
     opt_level: int = 2,
     winograd: bool = True,
     memory_limit: int | None = None,
+    tolerance: float | None = None,
 ) -> Model:
     """Compile an ONNX path, a ModelProto or a graph module, once for inputs of every size.
 
@@ -64,7 +65,7 @@ def compile(
     the model holds code for each, and runs the best one that the machine can. `opt_level=0` turns
     fusion and rewrites off.
     """
-    options = Options(winograd, opt_level, executor, require, memory_limit)
+    options = Options(winograd, opt_level, executor, require, memory_limit, tolerance=tolerance)
     listed = target if isinstance(target, list | tuple) else [target]
     if not listed:
         raise InputError("target= is an empty list; leave it out to compile for this machine")
@@ -110,7 +111,7 @@ def _compile_onnx(model: Any, request: Request, dependencies: Dependencies | Non
     # The parsed file and each form of the graph may hold a copy of every weight.
     del source
     release()
-    module = prepare(module, request.options.opt_level)
+    module = prepare(module, request.options.opt_level, exact=request.options.exact)
     release()
     programs = _programs(module, request, dependencies)
     del module
@@ -145,7 +146,10 @@ def require_onnx(model: Any) -> Any:
 
 
 def compile_module(module: ir.Module, request: Request) -> Model:
-    return _model(_programs(prepare(module, request.options.opt_level), request), request)
+    return _model(
+        _programs(prepare(module, request.options.opt_level, exact=request.options.exact), request),
+        request,
+    )
 
 
 def _programs(

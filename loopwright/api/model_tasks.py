@@ -17,6 +17,7 @@ from loopwright.errors import InputError
 from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates, named_dims
 from loopwright.graph.pipeline import kernels_of, prepare
+from loopwright.options import DEFAULT_OPTIONS, Options
 from loopwright.scheduler.model_sizes import scenarios
 from loopwright.scheduler.sizes import Dims, default_size
 from loopwright.scheduler.task import Task, Use
@@ -31,7 +32,9 @@ Calls = dict[str, Counter[tuple[int, ...]]]  # of one run: by workload key, then
 _MAX_SIZES = 4
 
 
-def model_tasks(model: Any, dims: Dims = None, inputs: Any = None) -> Work:
+def model_tasks(
+    model: Any, dims: Dims = None, inputs: Any = None, options: Options = DEFAULT_OPTIONS
+) -> Work:
     """`inputs` are the feeds of one run, or a list of them. The model is then run on them, so that
     sizes and numbers of calls that depend on data are seen too."""
     samples = None if inputs is None else _as_samples(inputs)
@@ -39,7 +42,7 @@ def model_tasks(model: Any, dims: Dims = None, inputs: Any = None) -> Work:
         from loopwright.api.specializing import import_for
 
         model = import_for(require_onnx(model), samples)
-    prepared = prepare(model)
+    prepared = prepare(model, exact=options.exact)
     names, uses = named_dims(prepared), kernels_of(prepared)
     if samples is None:
         combinations, defaulted = scenarios(dims, names, prepared, steps=True)

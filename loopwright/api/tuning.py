@@ -10,7 +10,7 @@ from loopwright.api.schedules import as_schedules, as_seed, require_hardware
 from loopwright.api.tasks import Work, dag_tasks
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, UnsupportedError
-from loopwright.options import Options
+from loopwright.options import DEFAULT_OPTIONS, Options
 from loopwright.records import Records, open_records, service_url
 from loopwright.scheduler.search.budget import Budget
 from loopwright.scheduler.sizes import Dims
@@ -39,6 +39,7 @@ def tune(
     seed: int | None = 0,
     winograd: bool = True,
     progress: Progress | None = None,
+    tolerance: float | None = None,
 ) -> TuneResult:
     """Tune a ComputeDAG, an ONNX path or ModelProto, or a graph module.
 
@@ -49,7 +50,7 @@ def tune(
     if seconds is None and trials is None:
         seconds = DAG_SECONDS if isinstance(what, ComputeDAG) else MODEL_SECONDS
     budget = Budget(seconds, trials)
-    options = Options(winograd=winograd)
+    options = Options(winograd=winograd, tolerance=tolerance)
     machine, starts, seed = resolve_target(target), as_schedules(initial, "initial"), as_seed(seed)
     if progress is not None and not callable(progress):
         raise InputError(f"progress takes a function of the result so far, not {progress!r}")
@@ -77,7 +78,7 @@ def tune(
     with Measurer(machine, threads) as measurer:
         from loopwright.scheduler.tuner import Tuner
 
-        work = work_of(what, dims, inputs)
+        work = work_of(what, dims, inputs, options)
         with open_records(records, create=True) as store:
             tuner = Tuner(
                 on_target(work.tasks, machine),
@@ -93,7 +94,9 @@ def tune(
             return _with_sizes(tuner.spend(budget, progress=report), work)
 
 
-def work_of(what: Any, dims: Dims = None, inputs: Any = None) -> Work:
+def work_of(
+    what: Any, dims: Dims = None, inputs: Any = None, options: Options = DEFAULT_OPTIONS
+) -> Work:
     """The kernels that `tune` would work on. They are the same for every CPU."""
     if dims is not None and inputs is not None:
         raise InputError("give either dims or inputs: both say which sizes matter")
@@ -101,7 +104,7 @@ def work_of(what: Any, dims: Dims = None, inputs: Any = None) -> Work:
         return dag_tasks(what, dims, inputs)
     from loopwright.api.model_tasks import model_tasks
 
-    return model_tasks(what, dims, inputs)
+    return model_tasks(what, dims, inputs, options)
 
 
 def on_target(tasks: list[Task], target: Target) -> list[Task]:

@@ -24,9 +24,10 @@ from loopwright.system import dump
 Pass = Callable[[ir.Module], ir.Module]
 
 
-def prepare(module: ir.Module, opt_level: int = 2) -> ir.Module:
+def prepare(module: ir.Module, opt_level: int = 2, *, exact: bool = False) -> ir.Module:
     """Level 0 makes a kernel of each operator, 1 inlines and fuses, and 2 also rewrites.
 
+    With `exact`, no operator takes the narrower arithmetic that the model's file permits.
     The result depends on neither records nor sizes, so tuning and compiling see the same kernels.
     """
     if type(opt_level) is not int or opt_level not in (0, 1, 2):

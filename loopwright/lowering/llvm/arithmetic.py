@@ -307,6 +307,18 @@ class Arithmetic:
         whole = text.binary("or", unit, text.compare("icmp sge", exponent, i64(0)))
         return text.select(whole, power, i64(0))
 
+    def keep_in_order(self, value: Value) -> None:
+        """Have a vector computed here: after the loads before it, and before those that follow.
+
+        The emitter orders a register tile's terms so that they fit the registers. LLVM's schedulers
+        would load many operands ahead and spill them, but move nothing across empty assembly.
+        """
+        if element_of(value.type) in ("float", "i32", "double"):
+            bits = (lanes_of(value.type) or 1) * (64 if "double" in value.type else 32)
+            if 128 <= bits <= 8 * self.target.vector_bytes:
+                register = "w" if self.target.architecture == "aarch64" else "v"
+                self.text.do(f'call void asm sideeffect "", "{register}"({value}) nounwind')
+
     def _dot(self, op: str, a: Value, b: Value, total: Value) -> Value:
         """`expand_math` leaves only the dot products that the target has an instruction for."""
         lanes = lanes_of(a.type)

@@ -15,6 +15,7 @@ from loopwright.compute_dag import Const, Expr, Load, Op, Sum, Var
 from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.expr.dtypes import FLOATS, INDEX, ITEM_BYTES, SIGNED, wrap
 from loopwright.compute_dag.expr.nodes import is_op
+from loopwright.loop_state.algorithms.dot_product import DOTS
 from loopwright.lowering import abi
 from loopwright.lowering.ir import Buffer, Store
 from loopwright.lowering.llvm.arithmetic import (
@@ -383,6 +384,8 @@ class Expressions:
                 mask = self.memory.mask_of(predicate, self.lanes)
                 value = self.text.select(mask, value, self._load(buffer, offset))
             predicate = Predicate(self.lanes)
+        if buffer in self.registers and is_op(stmt.value, "fma", *DOTS):
+            self.math.keep_in_order(value)
         if stride is index.ONE:
             self.memory.store(buffer, self._first_address(buffer, offset), value, predicate)
         elif predicate.mask is None and not offset.reads:

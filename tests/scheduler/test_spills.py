@@ -1,0 +1,60 @@
+"""No default schedule keeps its sums or their operands on the stack in its hot loops."""
+
+import pytest
+
+import loopwright as lw
+from loopwright.scheduler.rules.space import Space
+from loopwright.target import resolve_target
+from loopwright.tools import workloads as w
+from tests.support.assembly import assembly_of, innermost_loops
+
+
+def integer_dense(left, right):
+    x = lw.placeholder((120, 512), left, name="x")
+    weights = lw.placeholder((512, 480), right, name="w", constant=True)
+    k = lw.reduce_axis(512)
+
+    def element(i, j):
+        return lw.sum(x[i, k].astype("int32") * weights[k, j].astype("int32"), axis=k)
+
+    return lw.ComputeDAG([x, weights, lw.compute((120, 480), element, name="y")])
+
+
+QUICK = {
+    "dense": lambda: w.dense(120, 960, 768),
+    "strided convolution": lambda: w.conv2d(32, 96, 24, 24, stride=2, padding=1),
+}
+MORE = {
+    "any rows": lambda: w.dense(lw.dim("m"), 1152, 384, "gelu"),
+    "few rows": lambda: w.dense(16, 1536, 384),
+    "one row": lambda: w.dense(1, 3072, 768),
+    "matmul": lambda: w.matmul(127, 1021, 769),
+    "float64": lambda: w.matmul(200, 200, 200, "float64"),
+    "batches": lambda: w.batch_matmul(12, 128, 128, 64),
+    "attention": lambda: w.attention(6, 197, 64),
+    "winograd": lambda: w.conv2d(128, 128, 28, 28, padding=1),
+    "pointwise": lambda: w.conv2d(256, 64, 56, 56, kernel=1),
+    "stem": lambda: w.conv2d(3, 64, 224, 224, kernel=7, stride=2, padding=3),
+    "5x5": lambda: w.conv2d(32, 64, 48, 48, kernel=5, padding=2),
+    "int16": lambda: integer_dense("int16", "int16"),
+    "int8": lambda: integer_dense("uint8", "int8"),
+}
+TARGETS = ["znver3", "znver5", "neoverse-n1"]
+CASES = [
+    *((name, cpu) for name in QUICK for cpu in TARGETS),
+    *(
+        pytest.param(name, cpu, marks=pytest.mark.slow)
+        for name in MORE
+        for cpu in [*TARGETS, "sapphirerapids"]
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "cpu"), CASES)
+def test_a_default_s_multiply_adds_stay_in_registers(name, cpu):
+    target = resolve_target(f"cpu:{cpu}")
+    schedule = Space((QUICK | MORE)[name](), target, 2, {"m": 128}).realize({}).schedule
+    hot = [loop for loop in innermost_loops(assembly_of(schedule, target)) if loop.accumulates]
+    assert hot
+    for loop in hot:
+        assert not loop.spills, loop.text

@@ -56,6 +56,7 @@ class Blocking:
     var: Axis  # the loop that is cut
     iterations: int  # of that loop, in one block
     is_long: Expr  # whether the sum needs blocks at the sizes of this call
+    splits: bool = True  # if not, the loop stays whole and tests for the end of a block
 
     @staticmethod
     def of(definition: Definition, loops: Sequence[Axis], limits: BlockLimits) -> Blocking | None:
@@ -80,6 +81,9 @@ class Blocking:
         flush, size = guarded(self.is_long, flush), self.iterations
         if size == 1 or loop.kind is not LoopKind.SERIAL:
             return (replace(loop, body=loop.body + flush),)
+        if not self.splits:
+            ends_block = (loop.var % size == size - 1) | (loop.var == loop.extent - 1)
+            return (replace(loop, body=loop.body + guarded(ends_block, flush)),)
         name, serial = self.var.name, self.var.serial
         outer = Axis(f"{name}.block", index.ceildiv(self.var.extent, size), True, serial)
         inner = Axis(f"{name}.term", size, True, serial)

@@ -175,7 +175,7 @@ def test_the_default_product_moves_only_vectors_from_device_memory():
     ptx = compiled(default_schedule(product(4096, 4096, 4096))).ptx
     accesses = re.findall(r"\b(?:ld\.global|st\.global|ld\.shared)\S*", ptx)
     assert accesses and all(".v4." in access for access in accesses)
-    hot = [block for block in ptx.split("\n$L__") if "fma.rn.f32" in block]
+    hot = [block for block in re.split(r"\$L__", ptx) if "fma.rn.f32" in block]
     assert ptx.count("fma.rn.f32") == 8 * 8 * 8 and not any(".local" in block for block in hot)
     # Only a sum that is long enough to be added up in blocks keeps anything in local memory.
     assert ".local" not in compiled(default_schedule(product(1024, 1024, 1024))).ptx
@@ -228,10 +228,14 @@ def test_every_target_assembles(capability):
 
 
 def assert_fits(dag, sizes, target):
-    function = compiled(default_schedule(dag, sizes, target), target)
+    schedule = default_schedule(dag, sizes, target)
+    function = compiled(schedule, target)
     reports = assemble(function.ptx, target)
     assert set(reports) == {launch.entry for launch in function.launches}
-    assert all(report["spills"] == report["stack"] == 0 for report in reports.values()), str(dag)
+    assert all(report["spills"] == 0 for report in reports.values()), str(dag)
+    # The totals of a long sum are all that may live on the stack.
+    has_totals = ".totals" in str(backend_of(target).lower(schedule).main)
+    assert has_totals or all(report["stack"] == 0 for report in reports.values()), str(dag)
     return list(reports.values())
 
 

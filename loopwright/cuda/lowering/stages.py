@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from loopwright.compute_dag import Axis, Expr, Load, Op
@@ -205,6 +206,7 @@ class _StageCode:
         own = [b for b in loops if b.loop.reduces and b.loop.kind not in _BOUND]
         in_turn = [b.var for b in own if b.var is not None]
         if blocking := Blocking.of(self.definition, in_turn, limits_for(self.definition)):
+            blocking = replace(blocking, splits=False)  # a second counter would cause spills
             adding = in_register_blocks(
                 adding, blocking, sums[indices], lambda s: nest(tile, [], (s,)), LoopKind.SERIAL
             )

@@ -18,7 +18,7 @@ from loopwright.loop_state.bounds import BoundLoop
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.loops import Loop, LoopKind
 from loopwright.loop_state.steps.legality import MAX_TILE_WIDTH
-from loopwright.lowering import summation
+from loopwright.lowering import summation, tails
 from loopwright.lowering.ir import Allocate, Block, Buffer, For, Store, guarded
 from loopwright.lowering.summation import Blocking, add_to, assign
 from loopwright.lowering.vectorize import lanes_for
@@ -262,7 +262,24 @@ class _RegisterTileBuilder:
             _, var, extent, _ = self.nest.loops[self.vector]
             if var is not None and len(_possible_extents(extent, int(var.extent.hi))[0]) > 2:
                 varying.remove(self.vector)  # the padding lets one version serve every width
-        return _versions(self.nest, varying, {}, self._version, _MAX_VERSIONS)
+        if (tall := next(filter(self._has_many_tails, self.rows), None)) is None:
+            return _versions(self.nest, varying, {}, self._version, _MAX_VERSIONS)
+
+        def with_rows(count: int) -> Block:
+            most = _MAX_VERSIONS // (tails.PIECE_ROWS + 1)
+            return _versions(self.nest, varying, {tall: Const(count)}, self._version, most)
+
+        row, extent = self.rows[tall], self.nest.loops[tall].extent
+        full = int(row.extent.hi)
+        return guarded(extent == full, with_rows(full), tails.in_pieces(row, extent, with_rows))
+
+    def _has_many_tails(self, place: int) -> bool:
+        loop, _, extent, _ = self.nest.loops[place]
+        own = {self.nest.loops[inner].var for inner in self.places}
+        if loop.kind is not LoopKind.UNROLLED or extent.vars & own:
+            return False
+        heights, _ = _possible_extents(extent, int(self.rows[place].extent.hi))
+        return len(heights) > tails.MAX_EXACT_ROWS
 
     def _version(self, extents: Extents) -> Block:
         own = Load(self.sums, self.indices)

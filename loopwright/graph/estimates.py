@@ -17,13 +17,21 @@ def named_dims(module: ir.Module) -> list[str]:
     return [dim.name for dim in found if not dim.name.startswith("?")]
 
 
+def batch_dims(module: ir.Module) -> list[str]:
+    """The dimensions that count images, whatever their names: the first axes of rank 4 or 5."""
+    shapes = [tensor.shape for tensor in tensors_of(TupleType(module.main.signature))]
+    inner = {var for shape in shapes for e in shape[1:] if isinstance(e, Expr) for var in e.vars}
+    leading = [shape[0] for shape in shapes if len(shape) in (4, 5)]
+    return [dim.name for dim in leading if isinstance(dim, Dim) and dim not in inner]
+
+
 class Estimates:
     """Calling it evaluates an extent. A size that data decides is taken to be `default(name)`."""
 
     def __init__(
         self, module: ir.Module, given: Mapping[str, int], default: Callable[[str], int]
     ) -> None:
-        self._sizes, self._default = dict(given), default
+        self._sizes, self._default = dict.fromkeys(batch_dims(module), 1) | dict(given), default
         self._known: dict[Expr, int] = {}
         for function in functions_of(module):
             self._visit(function.body)

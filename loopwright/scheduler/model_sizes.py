@@ -8,7 +8,7 @@ from typing import NamedTuple
 from loopwright.compute_dag import Expr
 from loopwright.compute_dag.expr.dtypes import INDEX
 from loopwright.graph import ir
-from loopwright.graph.estimates import Estimates
+from loopwright.graph.estimates import Estimates, batch_dims
 from loopwright.scheduler.sizes import Dims, default_size, defaulted_dims, expand_dims
 
 _MAX_REPAIRS = 8
@@ -29,9 +29,11 @@ def scenarios(
     known = list(dict.fromkeys(names))
     left_out = defaulted_dims(dims, known)
     cache, found = _Cache.among(known), []
+    batches = batch_dims(module) if module else []
     for given in dims if isinstance(dims, list | tuple) and dims else [dims]:
         free = list(defaulted_dims(given, known))
         for sizes in expand_dims(given, known):
+            sizes |= {name: 1 for name in batches if name in free}
             for fitted in cache.fit(sizes, free, steps) if cache else [sizes]:
                 found.append(_repaired(module, fitted, free) if module and free else fitted)
     found = expand_dims(found, known)

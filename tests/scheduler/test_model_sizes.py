@@ -49,3 +49,9 @@ def test_a_decoder_is_tuned_with_no_dims(tmp_path):
     assert result.defaulted_dims == {"batch": 1, "seq": [1, 128], "total": [129, 256], "past": 128}
     assert "total was not given: [129, 256]" in str(result)
     lw.compile(model, records=records, threads=1, require="tuned")
+
+
+def test_the_first_axis_of_images_is_a_batch_whatever_its_name():
+    module = g.trace(lambda x, y: (x + 1, y + 1), T(("a", 3, "b", "c")), T(("d", 8)))
+    assert scenarios(None, "abcd", module).defaulted == {"a": 1, "b": 128, "c": 128, "d": 128}
+    assert scenarios({"a": 6}, "abcd", module).combinations[0]["a"] == 6

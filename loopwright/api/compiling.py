@@ -6,13 +6,10 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any, Literal, cast
 
-from loopwright.api.model_cache import Dependencies, ModelEntry, WatchedStore
-from loopwright.api.origin import Origin
-from loopwright.api.recompiling import RecompilingModel
+from loopwright.api.model_cache import Dependencies, WatchedStore
+from loopwright.api.opening import model_of, open_onnx
 from loopwright.api.request import Request
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError
@@ -27,7 +24,7 @@ from loopwright.scheduler.model_sizes import scenarios
 from loopwright.scheduler.sizes import Dims, default_size
 from loopwright.scheduler.winograd_kernels import winograd_kernels
 from loopwright.system.forking import postponing_fork
-from loopwright.system.memory import release_heap, release_llvm
+from loopwright.system.memory import release_heap
 from loopwright.target import Target, host_target, resolve_target, resolve_threads
 from loopwright.target.backend import backend_of
 from loopwright.vm.bytecode import HOST
@@ -35,8 +32,6 @@ from loopwright.vm.compiler.compile_pool import build_all
 from loopwright.vm.compiler.kernel_table import Choices
 from loopwright.vm.compiler.object_cache import ObjectCache
 from loopwright.vm.compiler.program import compile_program, kernel_calls
-from loopwright.vm.executable.file import Executable
-from loopwright.vm.interpreter.executor import DebugExecutor
 from loopwright.vm.model import Model
 from loopwright.vm.program import Program
 
@@ -73,28 +68,10 @@ def compile(
     request = Request(records, targets, resolve_threads(threads), dims, options)
     if isinstance(model, ir.Module):
         return compile_module(model, request)
-    compiled = _through_cache(require_onnx(model), request)
-    release_llvm()
-    return compiled
+    return open_onnx(require_onnx(model), request)
 
 
-def _through_cache(model: Any, request: Request) -> Model:
-    if (entry := ModelEntry.of(model, request)) is None:
-        return _compile_onnx(model, request)
-    if found := entry.get(partial(_programs_again, Path(model).absolute(), request.for_later())):
-        return _model(found.variants, request, found.origin)
-    dependencies = Dependencies()
-    compiled = _compile_onnx(model, request, dependencies)
-    if type(compiled) in (Model, RecompilingModel):  # not one that is compiled when it is called
-        entry.put(compiled.variants, dependencies)
-    return compiled
-
-
-def _programs_again(path: Path, request: Request) -> list[Program]:
-    return [variant.program for variant in _compile_onnx(path, request).variants]
-
-
-def _compile_onnx(model: Any, request: Request, dependencies: Dependencies | None = None) -> Model:
+def compile_onnx(model: Any, request: Request, dependencies: Dependencies | None = None) -> Model:
     from loopwright.api.specializing import OnnxSource, SpecializingModel
     from loopwright.frontend.onnx import NeedsValues
 
@@ -116,13 +93,13 @@ def _compile_onnx(model: Any, request: Request, dependencies: Dependencies | Non
     programs = _programs(module, request, dependencies)
     del module
     release()
-    compiled = _model(programs, request, origin)
+    compiled = model_of(programs, request, origin)
     del programs
     release()
     return compiled
 
 
-def _compile_other_form(request: Request, module: ir.Module) -> Model:
+def compile_other_form(request: Request, module: ir.Module) -> Model:
     """Its inputs may lack some of the dimensions that `dims` names."""
     names = named_dims(module)
     listed: Any = request.dims if isinstance(request.dims, list | tuple) else [request.dims or {}]
@@ -146,7 +123,7 @@ def require_onnx(model: Any) -> Any:
 
 
 def compile_module(module: ir.Module, request: Request) -> Model:
-    return _model(
+    return model_of(
         _programs(prepare(module, request.options.opt_level, exact=request.options.exact), request),
         request,
     )
@@ -157,17 +134,6 @@ def _programs(
 ) -> list[Program]:
     combinations = scenarios(request.dims, named_dims(prepared), prepared).combinations
     return [program_for(prepared, combinations, t, request, dependencies) for t in request.targets]
-
-
-def _model(
-    programs: Sequence[Program | Executable], request: Request, origin: Origin | None = None
-) -> Model:
-    """With an `origin`, the model compiles that file again for calls that its code cannot take."""
-    executor = DebugExecutor if request.options.executor == "debug" else None
-    arguments = programs, request.threads, request.options.memory_limit, executor
-    if origin is None:
-        return Model(*arguments)
-    return RecompilingModel(origin, partial(_compile_other_form, request.for_later()), *arguments)
 
 
 def program_for(

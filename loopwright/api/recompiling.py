@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from loopwright.api.origin import Origin
 from loopwright.errors import InputError, ShapeError
-from loopwright.graph import ir
 from loopwright.system.forking import Lock
 from loopwright.vm.boundary import checked_inputs
 from loopwright.vm.model import KernelTiming, Model
 
 if TYPE_CHECKING:
     from loopwright.api.specializing import SpecializingModel
+    from loopwright.graph import ir
 
 
 class RecompilingModel(Model):

@@ -74,7 +74,7 @@ class OnnxSource:
         return source
 
     def _saw_file(self, data: bytes) -> None:
-        self._digest = hashlib.sha256(data).hexdigest()
+        self._digest = self._dependencies.digest = hashlib.sha256(data).hexdigest()
 
     @property
     def folder(self) -> Folder | None:

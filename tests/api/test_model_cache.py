@@ -8,9 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import loopwright as lw
-from loopwright.api import compiling
+from loopwright.api import compiling, model_cache
 from loopwright.graph.ops import custom
 from loopwright.records import Record, open_records
+from loopwright.records.stamps import stamp_of
 from loopwright.target import host_target
 from loopwright.vm.compiler import compile_pool, object_cache
 from loopwright.vm.compiler.kernel_code import Job
@@ -97,6 +98,56 @@ def test_new_records_and_options_are_seen(compiles, tmp_path):
     assert len(check(path, expected, records=None, opt_level=0).kernels) == 2
     with pytest.raises(lw.ResourceError):
         check(path, expected, records=None, memory_limit=8)
+
+
+def test_bytes_are_found_by_their_content(compiles, tmp_path):
+    for seed in (0, 1, 0, 1):
+        expected = write(path := tmp_path / "m.onnx", seed)
+        model = check(path.read_bytes(), expected)
+    assert len(compiles) == 2
+    assert export_c(model, tmp_path / "m")[0].stat().st_size
+
+
+def test_a_default_can_be_fed_to_cached_bytes(compiles):
+    data = model_of("y = Mul(x, w)", "float[2] x, float[2] w", w=[2.0, 2.0]).SerializeToString()
+    lw.compile(data, records=False)
+    model, x = lw.compile(data, records=False), np.float32([1, 2])
+    assert len(compiles) == 1
+    assert model.run({"x": x, "w": x})[0].tolist() == [1, 4]
+
+
+def test_records_are_opened_only_after_they_were_written_to(compiles, tmp_path, monkeypatch):
+    expected = write(path := tmp_path / "m.onnx")
+    (kernel,) = check(path, expected, records=None).kernels
+    opened = []
+    monkeypatch.setattr(model_cache, "open_records", lambda r: opened.append(r) or open_records(r))
+    dag = lw.ComputeDAG.from_json(kernel.notes["dag"])
+    slot = {"target": host_target().name, "threads": 1, "dims": {dag.dims[0].name: 3}}
+    record = Record.of(lw.Schedule(dag), **slot, latency_seconds=1e-3, status="checked")
+    with open_records() as store:
+        while stamp_of(None) is None:  # until the file is old enough for its time to be trusted
+            time.sleep(0.02)
+        check(path, expected, records=None)
+        opened.clear()
+        assert check(path, expected, records=None).kernels[0].source == "default"
+        assert not opened
+        store.add([record])  # it stays in SQLite's log while the store is open
+        assert check(path, expected, records=None).kernels[0].source == "tuned"
+    with open_records() as store:
+        store.delete(origin="local")
+    assert check(path, expected, records=None).kernels[0].source == "default"
+
+
+def test_the_cache_keeps_to_its_size(compiles, tmp_path, monkeypatch):
+    check(path := tmp_path / "m.onnx", write(path))
+    limit = 2.5 * next((tmp_path / "cache").rglob("*.lwx")).stat().st_size
+    monkeypatch.setattr(model_cache, "MAX_BYTES", limit)
+    for seed in range(1, 5):
+        expected = write(path, seed)
+        check(path.read_bytes(), expected)
+    assert sum(file.stat().st_size for file in (tmp_path / "cache/models").iterdir()) <= limit
+    check(path.read_bytes(), expected)
+    assert len(compiles) == 5
 
 
 def test_a_users_operator_is_seen(compiles, tmp_path):

@@ -121,12 +121,11 @@ def _checksum(key: str, payload: bytes) -> bytes:
 def _was_replaced() -> bool:
     """Whether the source changed between the import and its digests, which are taken now."""
     try:
-        compiler_digest()
-        source_digest(".")
-        now = time.time()  # a file from the future only shows that two clocks disagree
-        return any(_IMPORTED < path.stat().st_mtime <= now for path in _PACKAGE.rglob("*.py"))
+        sources, now = _sources(), time.time()
     except OSError:
         return True
+    # A file from the future only shows that two clocks disagree.
+    return any(_IMPORTED < written <= now for _, _, written in sources)
 
 
 @cache
@@ -137,7 +136,22 @@ def compiler_digest() -> str:
 @cache
 def source_digest(*folders: str) -> str:
     """A hash of the Python files in these folders of the package."""
-    digest = hashlib.sha256()
-    for path in sorted(path for folder in folders for path in (_PACKAGE / folder).rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+    prefixes = tuple("" if folder == "." else folder + os.sep for folder in folders)
+    digests = [digest for name, digest, _ in _sources() if name.startswith(prefixes)]
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+@cache
+def _sources() -> list[tuple[str, bytes, float]]:
+    """Each Python file of the package: its relative path, its digest, and when it was written.
+
+    Every start-up pays for this, and pathlib would make it three times as slow.
+    """
+    found, root = [], f"{_PACKAGE}{os.sep}"
+    for folder, inner, names in os.walk(root):
+        inner[:] = [name for name in inner if name != "__pycache__"]
+        for path in (os.path.join(folder, name) for name in names if name.endswith(".py")):  # noqa: PTH118
+            with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+                digest = hashlib.sha256(file.read()).digest()
+                found.append((path.removeprefix(root), digest, os.fstat(file.fileno()).st_mtime))
+    return sorted(found)

@@ -27,7 +27,7 @@ def compiles(tmp_path, monkeypatch):
     """An entry for each compile that the cache did not answer."""
     monkeypatch.setenv("LOOPWRIGHT_CACHE", str(tmp_path / "cache"))
     made, original = [], compiling.prepare
-    monkeypatch.setattr(compiling, "prepare", lambda *args: made.append(1) or original(*args))
+    monkeypatch.setattr(compiling, "prepare", lambda *a, **k: made.append(1) or original(*a, **k))
     return made
 
 

@@ -21,10 +21,10 @@ ROWS = 14
     ],
 )
 def test_every_height_of_tail(terms, order):
-    x = lw.placeholder((lw.Dim("m"), terms), name="x")
+    x = lw.placeholder((lw.dim("m"), terms), name="x")
     w, k = lw.placeholder((terms, 11), name="w"), lw.reduce_axis(terms, "k")
     y = lw.compute((x.shape[0], 11), lambda i, j: lw.sum(x[i, k] * w[k, j], axis=k), name="y")
-    dag = lw.ComputeDAG([x, w], [y])
+    dag = lw.ComputeDAG([x, w, y])
     schedule = lw.Schedule(dag).split(y, "i", ROWS).split(y, "j", 8).split(y, "k", 4)
     schedule = schedule.reorder(y, *order).unroll(y, "i.1").vectorize(y, "j.1")
     body = lowering.lower(schedule, host_target()).main.body

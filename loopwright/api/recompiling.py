@@ -33,13 +33,15 @@ class RecompilingModel(Model):
         self._versions: SpecializingModel | None = None
         self._reading = Lock()
 
-    def run(self, feeds: Mapping[str, Any] | Sequence[Any] = ()) -> list[Any]:
+    def run(
+        self, feeds: Mapping[str, Any] | Sequence[Any] = (), outputs: Sequence[str] | None = None
+    ) -> list[Any]:
         try:
-            return Model.run(self, feeds)
+            return Model.run(self, feeds, outputs)
         except InputError as refusal:
             if (other := self._model_for(feeds, refusal)) is None:
                 raise
-        return other.run(feeds)
+        return other.run(feeds, outputs)
 
     def profile(
         self, feeds: Mapping[str, Any] | Sequence[Any], repeat: int = 10

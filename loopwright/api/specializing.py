@@ -27,7 +27,7 @@ from loopwright.errors import (
     UnsupportedError,
 )
 from loopwright.frontend.onnx import Declaration, NeedsValues, dimensions, import_model, signature
-from loopwright.frontend.onnx.importer import defaulted_inputs
+from loopwright.frontend.onnx.importer import defaulted_inputs, metadata_of
 from loopwright.frontend.onnx.source import external_tensors, folder_of, read_model
 from loopwright.frontend.onnx.tensors import Folder, is_four_bit, read_four_bit, read_tensor
 from loopwright.graph import ir
@@ -187,7 +187,7 @@ class SpecializingModel(Model):
         self, source: OnnxSource, reason: str, compile_module: Callable[[ir.Module], Model]
     ) -> None:
         self.inputs, self.outputs, self.defaults = source.inputs, source.outputs, source.defaults
-        self.kernels = []
+        self.kernels, self.metadata = [], metadata_of(source.proto)
         self._source, self._reason, self._compile = source, reason, compile_module
         self._versions: OrderedDict[Hashable, Model] = OrderedDict()
         self._compiling = Lock()
@@ -206,9 +206,9 @@ class SpecializingModel(Model):
             self.kernels = model.kernels
         return model, arrays
 
-    def run(self, feeds: Feeds = ()) -> list[Any]:
+    def run(self, feeds: Feeds = (), outputs: Sequence[str] | None = None) -> list[Any]:
         model, arrays = self._version(feeds)
-        return model.run(arrays)
+        return model.run(arrays, outputs)
 
     def profile(self, feeds: Feeds, repeat: int = 10) -> list[KernelTiming]:
         model, arrays = self._version(feeds)

@@ -104,6 +104,17 @@ def in_order(ports: Sequence[Port], feeds: Any) -> Sequence[Any]:
     return [feeds[name] for name in names]
 
 
+def output_places(ports: Sequence[Port], wanted: Any) -> list[int]:
+    """Where each of the wanted names is among the outputs."""
+    names = [port.name for port in ports]
+    if not isinstance(wanted, list | tuple):
+        raise InputError(f"outputs= takes a list of names, such as {names[:1]}, not {wanted!r}")
+    for name in wanted:
+        if not isinstance(name, str) or name not in names:
+            raise InputError(f"the model has no output {name!r}; {suggest(name, names)}")
+    return [names.index(name) for name in wanted]
+
+
 def _check(program: Program, value: Any, spec: Spec, what: str, read: _Reader) -> Nested[Any]:
     if len(what) > _LONGEST_PATH:
         what = f"{what[: _LONGEST_PATH // 2]}...{what[-_LONGEST_PATH // 3 :]}"

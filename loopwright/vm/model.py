@@ -19,7 +19,7 @@ from loopwright.system.files import replacing, write_for_mapping
 from loopwright.system.forking import Lock
 from loopwright.target import Target, host_target, resolve_threads
 from loopwright.target.backend import backend_of
-from loopwright.vm.boundary import checked_inputs
+from loopwright.vm.boundary import checked_inputs, output_places
 from loopwright.vm.executable import file as executable
 from loopwright.vm.executable.file import Executable
 from loopwright.vm.native.executor import NativeExecutor
@@ -71,6 +71,8 @@ class Model:
             chosen, self._executor = self._start_best(runnable, executor)
         self.program = program = chosen.program
         self.inputs, self.outputs = list(program.inputs), list(program.outputs)
+        #: The `metadata_props` of an ONNX model.
+        self.metadata: dict[str, str] = dict(program.attributes.get("metadata", {}))
         #: The kernels that have a workload key. `program.kernels` also has the routines.
         self.kernels = [kernel for kernel in program.kernels if kernel.workload_key]
         self._names = [port.name for port in program.inputs]
@@ -109,13 +111,22 @@ class Model:
     def targets(self) -> list[Target]:
         return [variant.program.target for variant in self.variants]
 
-    def run(self, feeds: Mapping[str, Any] | Sequence[Any] = ()) -> list[Any]:
-        """The outputs in order, as new arrays, from the inputs by name (or as a list in order)."""
+    def run(
+        self, feeds: Mapping[str, Any] | Sequence[Any] = (), outputs: Sequence[str] | None = None
+    ) -> list[Any]:
+        """The outputs as new arrays, from the inputs by name (or as a list in order).
+
+        It gives those that `outputs` names, in that order, or else all.
+        """
+        if outputs is not None:
+            places = output_places(self.outputs, outputs)
+            results = Model.run(self, feeds)
+            return [results[place] for place in places]
         if self._try_run and type(feeds) is dict and len(feeds) == len(self._names):
             # A missing name gives None, which the fast path refuses and the checks below explain.
-            outputs = self._try_run(list(map(feeds.get, self._names)))
-            if outputs is not None:
-                return outputs
+            made = self._try_run(list(map(feeds.get, self._names)))
+            if made is not None:
+                return made
         executor, values = self.require_runnable(), checked_inputs(self.program, feeds)
         with self._turn:
             return executor.run(values)

@@ -124,6 +124,9 @@ class Program:
     #: that the kernels on the host are built for, if any. Outputs are left where they are.
     input_devices: tuple[Any, ...] = ()
     host: Target | None = None
+    #: Facts that no executor needs, each a JSON value under a key of its own, such as "metadata".
+    #: They come from the module's attributes, and are saved. A new key needs no new file format.
+    attributes: Mapping[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return show_program(self)

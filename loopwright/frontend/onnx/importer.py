@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +46,13 @@ def signature(source: ModelSource) -> tuple[list[Declaration], list[Declaration]
             raise InputError(f"input {name!r} has no type")
         seen.add(name)
     return inputs, [_declaration(value, "output") for value in graph.output]
+
+
+def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
+    def text(value: str | bytes) -> str:  # protobuf gives bytes for what is not valid UTF-8
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    return {text(entry.key): text(entry.value) for entry in model.metadata_props}
 
 
 def defaulted_inputs(model: onnx.ModelProto) -> list[Declaration]:
@@ -112,7 +120,8 @@ def import_model(
             _check_output(declared, result)
         return tuple(results)
 
-    return trace(main, types, outputs=[output.name for output in outputs])
+    module = trace(main, types, outputs=[output.name for output in outputs])
+    return replace(module, attributes={"metadata": metadata_of(model)})
 
 
 def _input_types(

@@ -1,6 +1,8 @@
 """A whole program in the graph IR."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from loopwright.graph.ir.nodes import Function, Parameter
 from loopwright.graph.ir.printer import show_module
@@ -13,6 +15,8 @@ class Module:
     main: Function
     output_names: tuple[str, ...] = ()  # one for each field of the result, or for the result itself
     unknowns: int = 0  # the Dims from ?0 up to this number are taken
+    #: JSON values by key. Passes keep them, and they become the compiled program's attributes.
+    attributes: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def inputs(self) -> tuple[Parameter, ...]:

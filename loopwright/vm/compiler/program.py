@@ -54,6 +54,7 @@ def compile_program(
         tuple(where.devices),
         tuple(map(where.of, module.inputs)) if gpu else (),
         table.target if gpu and any(entry.device == HOST for entry in table.entries) else None,
+        module.attributes,
     )
     dump.write("bytecode", str(target), compiled.__str__)
     return compiled

@@ -1,8 +1,9 @@
 """A program as JSON. Its bulk, object code and arrays, is stored elsewhere and referred to.
 
 A tuple is a list. Anything else that JSON lacks is an object with one key, which names its kind:
-a node class with its fields in order, "map", "bytes", "array", or "expr" with a place in a table of
-expression nodes, each of which names its operands by their earlier places.
+a node class with its fields in order, "map", "bytes", "array", "json" around a program's
+attributes, or "expr" with a place in a table of expression nodes, each of which names its operands
+by their earlier places. Fields that a node lacks at its end have their defaults.
 """
 
 from __future__ import annotations
@@ -68,8 +69,13 @@ def encode(value: Any, store: Callable[[np.ndarray], int]) -> dict[str, Any]:
             return int(item)
         if _class_named(type(item).__name__) is type(item):
             names = [field.name for field in dataclasses.fields(item) if field.name != "llvm"]
-            return {type(item).__name__: [visit(getattr(item, name)) for name in names]}
+            return {type(item).__name__: [visit_field(item, name) for name in names]}
         raise InternalError(f"a program holds a {type(item).__name__}, which cannot be stored")
+
+    def visit_field(node: Any, name: str) -> Any:
+        if isinstance(node, pg.Program) and name == "attributes":
+            return {"json": dict(node.attributes)}
+        return visit(getattr(node, name))
 
     return {"value": visit(value), "expressions": nodes}
 
@@ -88,6 +94,8 @@ def decode(data: Mapping[str, Any], memory: np.ndarray) -> Any:
         ((kind, body),) = item.items()
         if kind == "expr":
             return nodes[body]
+        if kind == "json":
+            return body
         if kind == "map":
             return dict(visit(body))
         if kind == "bytes":

@@ -21,7 +21,7 @@ from loopwright.target.backend import backend_of
 from loopwright.vm.executable import encoding
 from loopwright.vm.program import Program
 
-FORMAT = 1
+FORMAT = 2  # a program of format 1 has no attributes
 
 _MAGIC = b"\x89LWX\r\n\x1a\n"  # as in PNG, a transfer in text mode spoils it
 _HEADER = struct.Struct("<8sIIQQ32x")  # magic, format, checksum, file size, offset of the index
@@ -151,9 +151,9 @@ def _unpack_header(header: bytes, name: str) -> tuple[int, int, int]:
     if len(header) < _HEADER.size:
         raise InputError(f"{name} is damaged: it ends inside its header")
     _, version, checksum, size, index = _HEADER.unpack(header)
-    if version != FORMAT:
+    if not 1 <= version <= FORMAT:
         raise UnsupportedError(
-            f"{name} has format {version}, but this version of Loopwright reads {FORMAT}; "
+            f"{name} has format {version}, but this Loopwright reads formats 1 to {FORMAT}; "
             "upgrade Loopwright, or compile the model again"
         )
     return checksum, size, index

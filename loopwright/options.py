@@ -24,12 +24,14 @@ class Options:
     require: str | None = None
     memory_limit: int | None = None
     tolerance: float | None = None
+    carry: Any = False  # a flag, or pairs of an input's and an output's name
 
     def __post_init__(self) -> None:
         _require_one_of("executor", self.executor, ("vm", "debug"))
         _require_one_of("require", self.require, (None, "tuned"))
         _require_flag("winograd", self.winograd)
         object.__setattr__(self, "tolerance", as_tolerance(self.tolerance))
+        object.__setattr__(self, "carry", _as_carry(self.carry))
 
     @property
     def exact(self) -> bool:
@@ -41,7 +43,8 @@ class Options:
         return self if winograd_safe else replace(self, winograd=False)
 
     def to_job(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in SEARCH_OPTIONS}
+        carry = {"carry": self.carry is True or dict(self.carry)} if self.carry else {}
+        return {name: getattr(self, name) for name in SEARCH_OPTIONS} | carry
 
     @staticmethod
     def from_job(job: Mapping[str, Any]) -> Options:
@@ -58,6 +61,22 @@ def as_tolerance(value: Any) -> float | None:
     ):
         raise InputError(f"tolerance must be a number, 0 or more, such as 2e-3; not {value!r:.80}")
     return abs(float(value))
+
+
+def _as_carry(value: Any) -> bool | tuple[tuple[str, str], ...]:
+    if value is None or type(value).__name__ in ("bool", "bool_"):
+        return bool(value)
+    pairs = tuple(value.items()) if isinstance(value, Mapping) else value
+    if not (isinstance(pairs, tuple) and pairs and all(map(_is_pair_of_names, pairs))):
+        raise InputError(
+            "carry must be True, or a dict from input names to output names, such as "
+            f"{{'state': 'stateN'}}; not {value!r:.80}"
+        )
+    return tuple(dict(pairs).items())
+
+
+def _is_pair_of_names(pair: object) -> bool:
+    return isinstance(pair, tuple) and len(pair) == 2 and all(isinstance(n, str) for n in pair)
 
 
 def _require_flag(name: str, value: object) -> None:

@@ -12,8 +12,9 @@ from loopwright.api.model_cache import Dependencies, WatchedStore
 from loopwright.api.opening import model_of, open_onnx
 from loopwright.api.request import Request
 from loopwright.compute_dag import ComputeDAG
-from loopwright.errors import InputError
+from loopwright.errors import InputError, UnsupportedError
 from loopwright.graph import ir
+from loopwright.graph.carry import carry_state
 from loopwright.graph.estimates import Estimates, named_dims
 from loopwright.graph.ir.traversal import functions_of, used_in
 from loopwright.graph.pipeline import KernelUse, kernels_of, prepare
@@ -52,15 +53,18 @@ def compile(
     winograd: bool = True,
     memory_limit: int | None = None,
     tolerance: float | None = None,
+    carry: bool | Mapping[str, str] | None = False,
 ) -> Model:
     """Compile an ONNX path, a ModelProto or a graph module, once for inputs of every size.
 
     Each kernel gets its best record, else a borrowed one, else the default; `require="tuned"`
     fails instead, and lists the misses. `dims` are the sizes that matter. With a list of targets
     the model holds code for each, and runs the best one that the machine can. `opt_level=0` turns
-    fusion and rewrites off.
+    fusion and rewrites off. `carry` names the outputs that `model.stream()` feeds back to inputs.
     """
-    options = Options(winograd, opt_level, executor, require, memory_limit, tolerance=tolerance)
+    options = Options(
+        winograd, opt_level, executor, require, memory_limit, tolerance=tolerance, carry=carry
+    )
     listed = target if isinstance(target, list | tuple) else [target]
     if not listed:
         raise InputError("target= is an empty list; leave it out to compile for this machine")
@@ -79,15 +83,18 @@ def compile_onnx(model: Any, request: Request, dependencies: Dependencies | None
     try:
         module = source.general_module()
     except NeedsValues as need:
+        if request.options.carry:
+            raise UnsupportedError(f"{need}, so the model cannot carry state") from None
         # Specialising fixes sizes, so the names in `dims` may be gone by then.
         source.freeze()
         later = replace(request.for_later(), dims=None)
         return SpecializingModel(source, str(need), lambda made: compile_module(made, later))
-    origin = source.origin() if source.has_other_forms else None
+    origin = source.origin() if source.has_other_forms and not request.options.carry else None
     release = release_heap if weight_bytes(module) > _LARGE else lambda: None
     # The parsed file and each form of the graph may hold a copy of every weight.
     del source
     release()
+    module = _carrying(module, request)
     module = prepare(module, request.options.opt_level, exact=request.options.exact)
     release()
     programs = _programs(module, request, dependencies)
@@ -122,7 +129,14 @@ def require_onnx(model: Any) -> Any:
     )
 
 
+def _carrying(module: ir.Module, request: Request) -> ir.Module:
+    """Streams own memory on the host, so a GPU's caches are fed back like any other state."""
+    on_host = all(backend_of(target).is_host for target in request.targets)
+    return carry_state(module, request.options.carry, in_place=on_host)
+
+
 def compile_module(module: ir.Module, request: Request) -> Model:
+    module = _carrying(module, request)
     return model_of(
         _programs(prepare(module, request.options.opt_level, exact=request.options.exact), request),
         request,

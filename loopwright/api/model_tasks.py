@@ -15,6 +15,7 @@ from loopwright.compute_dag import ComputeDAG, Expr
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.errors import InputError
 from loopwright.graph import ir
+from loopwright.graph.carry import carry_state
 from loopwright.graph.estimates import Estimates, named_dims
 from loopwright.graph.pipeline import kernels_of, prepare
 from loopwright.options import DEFAULT_OPTIONS, Options
@@ -23,8 +24,8 @@ from loopwright.scheduler.sizes import Dims, default_size
 from loopwright.scheduler.task import Task, Use
 from loopwright.scheduler.winograd_kernels import winograd_kernels
 from loopwright.target import host_target, resolve_threads
-from loopwright.vm.boundary import checked_inputs
 from loopwright.vm.interpreter.executor import DebugExecutor
+from loopwright.vm.stream import first_arguments
 
 Calls = dict[str, Counter[tuple[int, ...]]]  # of one run: by workload key, then by sizes
 
@@ -41,7 +42,8 @@ def model_tasks(
     if not isinstance(model, ir.Module):
         from loopwright.api.specializing import import_for
 
-        model = import_for(require_onnx(model), samples)
+        model = import_for(require_onnx(model), None if options.carry else samples)
+    model = carry_state(model, options.carry)
     prepared = prepare(model, exact=options.exact)
     names, uses = named_dims(prepared), kernels_of(prepared)
     if samples is None:
@@ -91,7 +93,7 @@ def _observe(
     executor = DebugExecutor(program, threads)
     combinations, runs = [], []
     for sample in samples:
-        values = checked_inputs(program, sample)
+        values = first_arguments(program, sample)
         executor.calls = Counter()
         executor.run(values)
         run: Calls = defaultdict(Counter)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +40,7 @@ def tune(
     winograd: bool = True,
     progress: Progress | None = None,
     tolerance: float | None = None,
+    carry: bool | Mapping[str, str] | None = False,
 ) -> TuneResult:
     """Tune a ComputeDAG, an ONNX path or ModelProto, or a graph module.
 
@@ -50,7 +51,7 @@ def tune(
     if seconds is None and trials is None:
         seconds = DAG_SECONDS if isinstance(what, ComputeDAG) else MODEL_SECONDS
     budget = Budget(seconds, trials)
-    options = Options(winograd=winograd, tolerance=tolerance)
+    options = Options(winograd=winograd, tolerance=tolerance, carry=carry)
     machine, starts, seed = resolve_target(target), as_schedules(initial, "initial"), as_seed(seed)
     if progress is not None and not callable(progress):
         raise InputError(f"progress takes a function of the result so far, not {progress!r}")
@@ -62,7 +63,7 @@ def tune(
             what,
             seconds=seconds,
             trials=trials,
-            dims=dims if inputs is None else work_of(what, dims, inputs).dims,
+            dims=dims if inputs is None else work_of(what, dims, inputs, options).dims,
             initial=starts,
             target=machine.name,
             threads=threads,
@@ -71,6 +72,8 @@ def tune(
             progress=progress,
         )
     require_hardware(machine)
+    if not backend_of(machine).is_host:  # there, carrying state changes no kernel
+        options = replace(options, carry=False)
     threads = resolve_threads(threads)
     # Importing counts against the budget, and the workers do theirs at the same time.
     from loopwright.scheduler.measure.measurer import Measurer
@@ -101,6 +104,8 @@ def work_of(
     if dims is not None and inputs is not None:
         raise InputError("give either dims or inputs: both say which sizes matter")
     if isinstance(what, ComputeDAG):
+        if options.carry:
+            raise InputError("carry= is for models; a ComputeDAG has no state to carry")
         return dag_tasks(what, dims, inputs)
     from loopwright.api.model_tasks import model_tasks
 

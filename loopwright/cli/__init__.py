@@ -11,6 +11,7 @@ import typer
 
 from loopwright import __version__
 from loopwright.cli import benchmarking, compiling, explaining, machines, records, tuning
+from loopwright.cli.options import with_bare_carry_marked
 from loopwright.cli.output import Exit, emit_json, remark
 from loopwright.errors import InputError, LoopwrightError, ResourceError, UnsupportedError
 
@@ -94,7 +95,7 @@ def _dispatch(given: list[str], as_json: bool) -> Any:
     while depth < len(given) and given[depth] in getattr(command, "commands", ()):
         command, depth = command.commands[given[depth]], depth + 1
     return command.main(
-        given[depth:],
+        with_bare_carry_marked(given[depth:]),
         prog_name=" ".join(["loopwright", *given[:depth]]),
         help_option_names=["-h", "--help"],
         standalone_mode=not as_json,  # or Typer would report mistakes itself, and not as JSON

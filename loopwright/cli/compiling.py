@@ -13,7 +13,7 @@ import typer
 import loopwright as lw
 from loopwright.cli import options
 from loopwright.cli.output import count_of, emit_json, emit_table, emit_text
-from loopwright.errors import UnsupportedError
+from loopwright.errors import InputError, UnsupportedError
 from loopwright.tools.units import duration
 
 if TYPE_CHECKING:
@@ -53,6 +53,7 @@ def compile(
         Emit, typer.Option(help="An executable, or an object file, weights and a header for C.")
     ] = Emit.lwx,
     winograd: options.Winograd = True,
+    carry: options.Carry = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Compile a model with the best recorded schedules."""
@@ -68,6 +69,7 @@ def compile(
         threads=threads,
         require="tuned" if require else None,
         winograd=winograd,
+        carry=options.carry_from(carry),
     )
     if emit is Emit.c:
         from loopwright.vm.executable.c_export import export_c
@@ -104,20 +106,36 @@ def run(
     memory_limit: Annotated[
         int | None, typer.Option(metavar="BYTES", help="The most that the run may allocate.")
     ] = None,
+    carry: options.Carry = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.npz", help="Go on from the carried state here, if any, and save it there."
+        ),
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model once on the arrays in a file."""
     if output is not None:
         options.refuse_overwriting(output, model, inputs)
+    if state is not None:
+        options.refuse_overwriting(state, model, inputs)
+        if output is not None and output.resolve() == state.resolve():
+            raise InputError(f"the outputs and the state cannot both be saved in {state}")
     feeds = options.read_arrays(inputs)
     where = options.records_from(records)
-    loaded = options.model_from(model, where, threads, memory_limit=memory_limit)
+    loaded = options.model_from(
+        model, where, threads, memory_limit=memory_limit, carry=options.carry_from(carry)
+    )
+    stream = state and loaded.stream(options.read_arrays(state) if state.exists() else None)
     start = time.perf_counter()
-    values = loaded.run(feeds)
+    values = (stream or loaded).run(feeds)
     seconds = time.perf_counter() - start
     arrays = _named_arrays(loaded, values)
     if output is not None:
         _write_arrays(output, arrays)
+    if state and stream:
+        _write_arrays(state, stream.state)
     found = [(name, str(array.dtype), list(array.shape)) for name, array in arrays.items()]
     if as_json:
         described = [dict(zip(("name", "dtype", "shape"), row, strict=True)) for row in found]

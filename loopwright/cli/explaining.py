@@ -42,6 +42,7 @@ def explain(
     records: options.RecordsAt = None,
     target: options.TargetName = None,
     threads: options.Threads = None,
+    carry: options.Carry = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show where the time goes, and each kernel's code."""
@@ -54,7 +55,9 @@ def explain(
         if html is not None:
             options.refuse_overwriting(html, subject)
         feeds = options.read_arrays(inputs) if inputs else None
-        model = options.model_from(subject, where, threads, dims=dims, target=target)
+        model = options.model_from(
+            subject, where, threads, dims=dims, target=target, carry=options.carry_from(carry)
+        )
         found = explain_model(model, subject.name, dims=dims, inputs=feeds)
     elif inputs is None:
         found = explain_dag(subject, records=where, dims=dims, target=target, threads=threads)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -63,6 +64,15 @@ Threads = Annotated[
 Winograd = Annotated[
     bool, typer.Option("--winograd/--no-winograd", help="Whether convolutions may use Winograd.")
 ]
+Carry = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--carry",
+        metavar="[INPUT=OUTPUT]",
+        help="Carry state from call to call. Alone, it pairs past and present by the usual names. "
+        "Repeatable.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -85,6 +95,24 @@ def assignments(items: list[str] | None, example: str) -> dict[str, str]:
             raise InputError(f"{name} is given twice; the form is {example}")
         found[name] = value
     return found
+
+
+def with_bare_carry_marked(arguments: Sequence[str]) -> list[str]:
+    """Typer has no option whose value may be left out, so `--carry` alone gets an empty one."""
+    return [
+        "--carry=" if item == "--carry" and not _is_pair(following) else item
+        for item, following in zip(arguments, [*arguments[1:], ""], strict=False)
+    ]
+
+
+def _is_pair(text: str) -> bool:
+    return "=" in text and not text.startswith("-") and not Path(text).exists()
+
+
+def carry_from(items: list[str] | None) -> bool | dict[str, str]:
+    if items and any(items) and not all(items):
+        raise InputError("give --carry alone for the usual names, or else name every pair")
+    return bool(items) and (assignments([*filter(None, items or ())], "--carry h=next_h") or True)
 
 
 def _is_whole(text: str) -> bool:
@@ -178,6 +206,8 @@ def model_from(path: Path, records: Records, threads: int | None, **settings: An
         raise InputError(f"{path} is compiled already, so --records and --target do not apply")
     else:
         model = lw.load(path, threads=threads, memory_limit=settings.get("memory_limit"))
+        if settings.get("carry") and "carry" not in model.program.attributes:
+            raise InputError(f"{path} was compiled without --carry; compile it again with that")
     return model
 
 

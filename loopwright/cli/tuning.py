@@ -33,6 +33,7 @@ def tune(
     threads: options.Threads = None,
     seed: Annotated[int, typer.Option(metavar="N", help="For the search's random choices.")] = 0,
     winograd: options.Winograd = True,
+    carry: options.Carry = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -56,6 +57,7 @@ def tune(
                 threads=threads,
                 seed=seed,
                 winograd=winograd,
+                carry=options.carry_from(carry),
                 progress=progress,
             )
     except KeyboardInterrupt:

@@ -37,8 +37,12 @@ def unnest(call: Nested[_T]) -> _T:
 
 def checked_inputs(program: Program, feeds: Any) -> list[Any]:
     """The values in the order of the inputs, with every tensor a contiguous, aligned array."""
-    pairs = zip(in_order(program.inputs, feeds), program.inputs, strict=True)
-    read = backend_of(program.target).as_operand
+    return checked_ports(program, program.inputs, in_order(program.inputs, feeds))
+
+
+def checked_ports(program: Program, ports: Sequence[Port], values: Sequence[Any]) -> list[Any]:
+    """As `checked_inputs`, for a value for each of some of the program's inputs."""
+    read, pairs = backend_of(program.target).as_operand, zip(values, ports, strict=True)
     return [unnest(_check(program, v, p.spec, f"input {p.name!r}", read)) for v, p in pairs]
 
 

@@ -20,11 +20,13 @@ from loopwright.system.forking import Lock
 from loopwright.target import Target, host_target, resolve_threads
 from loopwright.target.backend import backend_of
 from loopwright.vm.boundary import checked_inputs, output_places
+from loopwright.vm.carry import Carry
 from loopwright.vm.executable import file as executable
 from loopwright.vm.executable.file import Executable
 from loopwright.vm.native.executor import NativeExecutor
 from loopwright.vm.profile import Profile
 from loopwright.vm.program import KernelEntry, Program
+from loopwright.vm.stream import Stream, first_arguments
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +54,8 @@ class Model:
     """A compiled model, for one target or several. Any number of threads may call it at once;
     calls of a model that has state take turns."""
 
+    _carry: Carry | None = None
+
     def __init__(
         self,
         programs: Sequence[Program | Executable],
@@ -70,7 +74,9 @@ class Model:
         if runnable:
             chosen, self._executor = self._start_best(runnable, executor)
         self.program = program = chosen.program
-        self.inputs, self.outputs = list(program.inputs), list(program.outputs)
+        self._carry = Carry.of(program)
+        ports = self._carry or program
+        self.inputs, self.outputs = list(ports.inputs), list(ports.outputs)
         #: The `metadata_props` of an ONNX model.
         self.metadata: dict[str, str] = dict(program.attributes.get("metadata", {}))
         #: The kernels that have a workload key. `program.kernels` also has the routines.
@@ -116,8 +122,11 @@ class Model:
     ) -> list[Any]:
         """The outputs as new arrays, from the inputs by name (or as a list in order).
 
-        It gives those that `outputs` names, in that order, or else all.
+        It gives those that `outputs` names, in that order, or else all. A model that carries
+        state starts each such call afresh; a `stream` goes on from call to call.
         """
+        if self._carry:
+            return self.stream().run(feeds, outputs)
         if outputs is not None:
             places = output_places(self.outputs, outputs)
             results = Model.run(self, feeds)
@@ -131,13 +140,31 @@ class Model:
         with self._turn:
             return executor.run(values)
 
+    def stream(self, initial: Mapping[str, Any] | None = None) -> Stream:
+        """A new conversation with a model that was compiled with `carry=`.
+
+        The carried inputs start as `initial` has them, or else empty or as zeros.
+        """
+        if self._carry is None:
+            raise InputError(
+                "the model carries no state, so it has no streams; compile with carry="
+            )
+        return Stream(self.program, self._carry, self._execute, self.memory_limit, initial)
+
+    def _execute(self, values: list[Any]) -> list[Any]:
+        if self._try_run and (made := self._try_run(values)) is not None:
+            return made
+        executor, values = self.require_runnable(), checked_inputs(self.program, values)
+        with self._turn:
+            return executor.run(values)
+
     def profile(
         self, feeds: Mapping[str, Any] | Sequence[Any], repeat: int = 10
     ) -> list[KernelTiming]:
         """Run `repeat` times; the mean calls and seconds of each kernel in `program.kernels`."""
         if not isinstance(repeat, int | np.integer) or repeat < 1:
             raise InputError(f"repeat must be a whole number, 1 or more, not {repeat!r}")
-        executor, values = self.require_runnable(), checked_inputs(self.program, feeds)
+        executor, values = self.require_runnable(), first_arguments(self.program, feeds)
         with self._lock:
             executor.profile.timings = timings = [[0, 0.0] for _ in self.program.kernels]
             try:

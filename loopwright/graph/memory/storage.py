@@ -7,12 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loopwright.compute_dag import Dim, Extent
+from loopwright.errors import InternalError
 from loopwright.graph import ir
 from loopwright.graph.ir import Block, Node
 from loopwright.graph.ir.pytree import leaves, map_leaves, pytree_of
 from loopwright.graph.ir.traversal import dims_used
 from loopwright.graph.ir.types import TensorType, Type
 from loopwright.graph.memory.placement import Placement
+from loopwright.graph.ops.caches import APPEND
 from loopwright.graph.ops.routines.defining import copying
 from loopwright.lowering import ir as loop_ir
 
@@ -41,7 +43,7 @@ class Lifetimes:
     order: dict[Block, list[Node]] = field(default_factory=dict)
     values: dict[Node, Any] = field(default_factory=dict)  # a pytree of Storage; None for constants
     storages: dict[Block, list[Storage]] = field(default_factory=dict)
-    #: Updates that write over their first operand: a dead tensor, or the memory of a state.
+    #: Updates that write over their first operand: a dead tensor, a cache, or a state's memory.
     in_place: dict[Node, ir.State | None] = field(default_factory=dict)
 
 
@@ -157,6 +159,12 @@ def _update_in_place(found: Lifetimes, block: Block, nodes: list[Node], where: P
         operands: list[Any] = [found.values.get(arg) for arg in node.args]
         old, *others = (merged.get(storage, storage) for storage in operands)
         new = found.values[node]
+        if isinstance(node, ir.RoutineCall) and node.routine.name == APPEND:
+            if not isinstance(node.args[0], ir.Parameter) or new.escapes:
+                raise InternalError(f"{node!r} cannot append to its cache in place")
+            found.in_place[node] = None
+            old.dies, merged[new] = max(old.dies, new.dies), old
+            continue
         if old is None or old.block is not block or old.dies > position or old in others:
             continue
         if not old.device == new.device == where.calls.get(node, new.device):

@@ -72,7 +72,7 @@ def attention(
     def adjusted(*at: Expr) -> Expr:
         factor = 1 / fn.sqrt(cast(depth, scores.dtype)) if scale is None else scale
         given = (broadcast_read(t, at, square) for t in operands)
-        return _apply(steps, scores[at] * factor, given)
+        return apply_steps(steps, scores[at] * factor, given)
 
     def power(*at: Expr) -> Expr:
         # A NaN or an infinite peak leaves only NaNs and zeros, so the whole row becomes zero.
@@ -121,7 +121,7 @@ def _with_heads(batch: Sequence[Extent], change: Callable[[Extent], Extent]) -> 
     return (*batch[:-1], *map(change, batch[-1:]))
 
 
-def _apply(steps: Sequence[str], score: Expr, operands: Iterator[Expr]) -> Expr:
+def apply_steps(steps: Sequence[str], score: Expr, operands: Iterator[Expr]) -> Expr:
     for step in steps:
         count, change = STEPS[step]
         score = cast(change(score, *[next(operands) for _ in range(count)]), score.dtype)

@@ -52,6 +52,11 @@ def _windowed(x: Node, windows: dict[int, Window]) -> Node:
     return as_node(_slice(x, starts=starts, steps=steps, shape=shape))
 
 
+def leading_part(x: Node, axis: int, length: Extent) -> Node:
+    """The first positions of an axis, which the caller knows to have at least `length`."""
+    return _windowed(x, {axis: (0, 1, length)})
+
+
 def strided_slice(x: Any, starts: Any, stops: Any, steps: Any = None, axes: Any = None) -> Node:
     """`x[start:stop:step]` on each of the axes, which are the first ones by default.
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from loopwright.graph.ir import Module
 from loopwright.graph.ir.traversal import functions_of, nodes_in
 from loopwright.graph.passes.attention import FuseAttention
+from loopwright.graph.passes.cached_attention import AttendInPlace
 from loopwright.graph.passes.fuse_relu_into_pad import FuseReluIntoPad
 from loopwright.graph.passes.idioms import RecognizeIdioms
 from loopwright.graph.passes.layout import ChooseLayouts, TransposesToViews
@@ -37,6 +38,7 @@ REWRITES = (
     _where_found(UseIntegerProducts, "dequantize"),
     _where_found(RecognizeIdioms, "divide", "multiply"),
     _where_found(FuseAttention, "softmax"),
+    _where_found(AttendInPlace, "append_in_place"),
     _where_found(WidenFloat16Late, "cast", dtype="float16"),
     _where_found(FoldIntoWeights, "matmul", "conv", "conv_transpose"),
     _where_found(FuseReluIntoPad, "conv"),

@@ -133,6 +133,12 @@ class KernelTable:
         )
 
     def routine(self, routine: loop_ir.Function, device: int) -> Compiled:
+        """The layers of a model share their routines, and a large one is slow to write out."""
+        if (identity := (routine, device)) not in self._compiled:
+            self._compiled[identity] = self._add_routine(routine, device)
+        return self._compiled[identity]
+
+    def _add_routine(self, routine: loop_ir.Function, device: int) -> Compiled:
         target = self.target
         local = [s.buffer for s in loop_ir.walk(routine.body) if isinstance(s, loop_ir.Allocate)]
         places = by_place(routine.dims)

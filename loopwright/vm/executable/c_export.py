@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from importlib.resources import files
 from pathlib import Path
@@ -23,6 +23,7 @@ from loopwright.runtime import pool
 from loopwright.system.files import as_path, replacing, write_for_mapping
 from loopwright.target.backend import backend_of
 from loopwright.target.host import MAX_THREADS
+from loopwright.vm.carry import CarriedTensor, Carry, Source
 from loopwright.vm.executable.file import Sections
 from loopwright.vm.model import Model
 from loopwright.vm.native import layout as at
@@ -137,14 +138,17 @@ def _header(
         for key, value in vars(module).items()
         if key.isupper() and isinstance(value, int)
     }
-    return Template(files(__package__).joinpath("export_template.h").read_text("utf-8")).substitute(
+    shown = Carry.of(program) or program
+    values: dict[str, Any] = dict(
         numbers,
         name=name,
         NAME=name.upper(),
         target=program.target.full_name,
-        signature=listing("inputs", program.inputs) + listing("outputs", program.outputs),
-        input_count=len(program.inputs),
-        output_count=len(program.outputs),
+        signature=listing("inputs", shown.inputs) + listing("outputs", shown.outputs),
+        input_count=len(shown.inputs),
+        output_count=len(shown.outputs),
+        call_inputs=len(program.inputs),
+        call_outputs=len(program.outputs),
         max_rank=max_rank,
         max_threads=MAX_THREADS,
         ports="".join(map(row, (*program.inputs, *program.outputs))),
@@ -155,6 +159,43 @@ def _header(
         offsets="".join(f"{offset}, " for offset in offsets),
         has_features=" && ".join(f'__builtin_cpu_supports("{f}")' for f in tested) or "1",
     )
+    plain = {"call": f"{name}_run", "shut": f"{name}_close", "stream": "", "stream_fields": ""}
+    ending = _stream_parts(shown, name, values) if isinstance(shown, Carry) else plain
+    return _filled("export_template.h", values | ending)
+
+
+def _stream_parts(carry: Carry, name: str, values: Mapping[str, Any]) -> dict[str, str]:
+    """With carried state, `run` and `close` are a stream's, and call the plain model's."""
+
+    def source(size: Source | None) -> str:
+        pair = (-1, -1) if size is None else (-1, size) if isinstance(size, int) else size
+        return f"{{{pair[0]}, {pair[1]}}}, "
+
+    def row(tensor: CarriedTensor) -> str:
+        group = -1 if tensor.group is None else tensor.group
+        growing = tensor.axes.index(None) if tensor.axes.count(None) == 1 else -1
+        axes = "".join(map(source, tensor.axes)) or source(0)
+        return f"    {{{np.dtype(tensor.dtype).itemsize}, {group}, {growing}, {{{axes}}}}},\n"
+
+    tensors, groups = len(carry.tensors), len(carry.counts)
+    own = {
+        "carried_rows": "".join(map(row, carry.tensors)),
+        "counts": "".join(map(source, carry.counts)),
+        "carried_count": tensors,
+        "group_count": groups,
+    }
+    return {
+        "call": f"{name}_lw_call",
+        "shut": f"{name}_lw_shut",
+        "stream": "\n" + _filled("stream_template.h", {**values, **own}),
+        "stream_fields": f"    {name}_tensor state[{tensors}];\n"
+        f"    const void *replaced[{tensors}];\n"
+        f"    int64_t lengths[{groups} + 1], runs;\n",
+    }
+
+
+def _filled(template: str, values: Mapping[str, Any]) -> str:
+    return Template(files(__package__).joinpath(template).read_text("utf-8")).substitute(values)
 
 
 def _c_string(text: str) -> str:

@@ -32,7 +32,7 @@ typedef struct {
 typedef struct {
     int64_t *session;
     int64_t constants[${constant_count} + 1];
-    char error[512]; /* why the last function failed */
+${stream_fields}    char error[512]; /* why the last function failed */
 } ${name}_model;
 
 /* `weights` is the content of ${name}.weights, aligned to ${ALIGNMENT} bytes. It and `*model` stay
@@ -144,13 +144,13 @@ static inline int ${name}_lw_check(${name}_model *model, const ${name}_tensor *i
     return 0;
 }
 
-static inline int ${name}_run(${name}_model *model, const ${name}_tensor *inputs,
+static inline int ${call}(${name}_model *model, const ${name}_tensor *inputs,
                               ${name}_tensor *outputs) {
-    int64_t objects[${NAME}_INPUTS + 1][${SHAPE} + ${NAME}_MAX_RANK] = {{0}};
-    int64_t *table[${NAME}_INPUTS + 1] = {0};
+    int64_t objects[${call_inputs} + 1][${SHAPE} + ${NAME}_MAX_RANK] = {{0}};
+    int64_t *table[${call_inputs} + 1] = {0};
     if (!model->session)
         return ${name}_lw_refuse(model, "the model is not open");
-    for (int i = 0; i < ${NAME}_INPUTS; i++) {
+    for (int i = 0; i < ${call_inputs}; i++) {
         if (${name}_lw_check(model, &inputs[i], i))
             return 1;
         int64_t *object = table[i] = objects[i];
@@ -161,36 +161,36 @@ static inline int ${name}_run(${name}_model *model, const ${name}_tensor *inputs
     }
     /* The last outputs may be these inputs, so they are let go only after this run. */
     int64_t *results = (int64_t *)(intptr_t)model->session[${RESULTS}];
-    int64_t earlier[${NAME}_OUTPUTS + 1];
-    for (int i = 0; i < ${NAME}_OUTPUTS; i++) {
+    int64_t earlier[${call_outputs} + 1];
+    for (int i = 0; i < ${call_outputs}; i++) {
         earlier[i] = results[i];
         results[i] = 0;
     }
     int64_t status = ${name}_lw_start(model->session, table);
     while (status == ${PAUSED})
         status = ${name}_lw_resume(model->session);
-    for (int i = 0; i < ${NAME}_OUTPUTS; i++)
+    for (int i = 0; i < ${call_outputs}; i++)
         ${name}_lw_release(model->session, earlier[i]);
     if (status)
         return ${name}_lw_report(model);
-    for (int i = 0; i < ${NAME}_OUTPUTS; i++) {
+    for (int i = 0; i < ${call_outputs}; i++) {
         const int64_t *object = (const int64_t *)(intptr_t)results[i];
         outputs[i].data = (const void *)(intptr_t)object[${DATA}];
-        outputs[i].rank = ${name}_lw_ports[${NAME}_INPUTS + i].rank;
+        outputs[i].rank = ${name}_lw_ports[${call_inputs} + i].rank;
         memcpy(outputs[i].shape, object + ${SHAPE}, (size_t)outputs[i].rank * sizeof(int64_t));
-        for (int j = 0; j < ${NAME}_INPUTS; j++)
+        for (int j = 0; j < ${call_inputs}; j++)
             if (object == objects[j])
                 results[i] = 0; /* it is on this function's stack */
     }
     return 0;
 }
 
-static inline void ${name}_close(${name}_model *model) {
+static inline void ${shut}(${name}_model *model) {
     if (model->session)
         ${name}_lw_close(model->session);
     model->session = NULL;
 }
-
+${stream}
 #ifdef __cplusplus
 }
 #endif

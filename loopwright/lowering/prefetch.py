@@ -11,7 +11,7 @@ from loopwright.loop_state.loops import LoopKind
 from loopwright.lowering.ir import Block, Prefetch
 
 _LINE = 64
-_MAX_LINES = 8
+_MAX_LINES = 24  # what one iteration of the widest unrolled tile reads
 
 
 def prefetches(read: Load, loops: Sequence[BoundLoop], ahead: int) -> Block:

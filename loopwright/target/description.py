@@ -68,6 +68,8 @@ _V3_VNNI = (*_V3, "avxvnni")
 _V4_VNNI = (*_V4, "avx512vnni")
 _NEON = ("neon",)
 _NEON_DOT = (*_NEON, "dotprod")
+# Each vector is a whole cache line, so a tile has to use what it loads from L2 more often.
+_WIDE = MachineModel(l2_load_cycles=2.0, stream_cycles=0.25, memory_bandwidth=16)
 
 
 class Cpu(NamedTuple):
@@ -83,26 +85,26 @@ MICROARCHITECTURES = {
     "x86-64": Cpu(_V1, 32, 256, 8192),
     "x86-64-v2": Cpu(_V2, 32, 256, 8192),
     "x86-64-v3": Cpu(_V3, 32, 256, 8192),
-    "x86-64-v4": Cpu(_V4, 32, 1024, 16384),
+    "x86-64-v4": Cpu(_V4, 32, 1024, 16384, _WIDE),
     "haswell": Cpu(_V3, 32, 256, 8192),
     "broadwell": Cpu(_V3, 32, 256, 8192),
     "skylake": Cpu(_V3, 32, 256, 8192),
     "alderlake": Cpu(_V3_VNNI, 48, 1280, 24576),
     "raptorlake": Cpu(_V3_VNNI, 48, 2048, 24576),
     "meteorlake": Cpu(_V3_VNNI, 48, 2048, 24576),
-    "skylake-avx512": Cpu(_V4, 32, 1024, 32768),
-    "cascadelake": Cpu(_V4_VNNI, 32, 1024, 32768),
-    "icelake-client": Cpu(_V4_VNNI, 48, 512, 8192),
-    "icelake-server": Cpu(_V4_VNNI, 48, 1280, 49152),
-    "tigerlake": Cpu(_V4_VNNI, 48, 1280, 12288),
-    "sapphirerapids": Cpu(_V4_VNNI, 48, 2048, 65536),
-    "emeraldrapids": Cpu(_V4_VNNI, 48, 2048, 65536),
-    "graniterapids": Cpu(_V4_VNNI, 48, 2048, 65536),
+    "skylake-avx512": Cpu(_V4, 32, 1024, 32768, _WIDE),
+    "cascadelake": Cpu(_V4_VNNI, 32, 1024, 32768, _WIDE),
+    "icelake-client": Cpu(_V4_VNNI, 48, 512, 8192, _WIDE),
+    "icelake-server": Cpu(_V4_VNNI, 48, 1280, 49152, _WIDE),
+    "tigerlake": Cpu(_V4_VNNI, 48, 1280, 12288, _WIDE),
+    "sapphirerapids": Cpu(_V4_VNNI, 48, 2048, 65536, _WIDE),
+    "emeraldrapids": Cpu(_V4_VNNI, 48, 2048, 65536, _WIDE),
+    "graniterapids": Cpu(_V4_VNNI, 48, 2048, 65536, _WIDE),
     "znver1": Cpu(_V3, 32, 512, 8192),
     "znver2": Cpu(_V3, 32, 512, 16384),
     "znver3": Cpu(_V3, 32, 512, 32768),
-    "znver4": Cpu(_V4_VNNI, 32, 1024, 32768),
-    "znver5": Cpu(_V4_VNNI, 48, 1024, 32768),
+    "znver4": Cpu(_V4_VNNI, 32, 1024, 32768, _WIDE),
+    "znver5": Cpu(_V4_VNNI, 48, 1024, 32768, _WIDE),
     "armv8-a": Cpu(_NEON, 32, 512, 4096),
     "cortex-a72": Cpu(_NEON, 32, 512, 1024),
     "cortex-a76": Cpu(_NEON_DOT, 64, 512, 2048),

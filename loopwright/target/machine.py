@@ -12,6 +12,7 @@ class MachineModel(NamedTuple):
     gather_cycles: float = 0.7  # for each element that is moved on its own
     horizontal_cycles: float = 5.0  # to reduce a vector to one value
     l2_load_cycles: float = 1.5  # to load a vector that is not in L1
+    stream_cycles: float = 0.0  # what such a load adds even where arithmetic should hide it
     l2_bandwidth: int = 32  # in bytes a cycle, as are the next two
     l3_bandwidth: int = 16
     memory_bandwidth: int = 12

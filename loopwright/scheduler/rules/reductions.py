@@ -15,6 +15,7 @@ from loopwright.scheduler.rules.maps import schedule_pack
 from loopwright.scheduler.rules.register_tiles import RegisterTile, packable, sweeps
 
 _SHORT = 7  # a reduce loop that is unrolled whole
+_MAX_UNROLL = 8
 _UNROLLED_SUMS = 120  # multiply-adds in a loop body
 
 
@@ -176,10 +177,16 @@ def _depth(
     extent, terms = extents[order[0]], math.prod(extents[axis] for axis in order)
     if terms < 256:
         return 0
-    options = {ceil_div(extent, count) for count in (2, 3, 4, 6, 8, 12, 16) if terms >= 64 * count}
+    # A block of whole unrolled steps needs no division to find its place in a packed operand.
+    unit = _MAX_UNROLL if len(order) == 1 else 1
+
+    def part(count: int) -> int:
+        return min(ceil_div(extent, count * unit) * unit, extent)
+
+    options = {part(count) for count in (2, 3, 4, 6, 8, 12, 16) if terms >= 64 * count}
     options = {size for size in options if size < extent} | {extent}
     parts = ceil_div(terms, 1024) if terms > 1200 and tile.rows > 1 and len(order) == 1 else 1
-    default = ceil_div(extent, parts)
+    default = part(parts)
     near_l1 = min(options, key=lambda size: abs(size * terms // extent - 256))
     decide = context.about(name)
     depth = decide("depth", "tile", options, default, ordered=True, promising=[near_l1, extent])
@@ -206,7 +213,7 @@ def _unroll(context: RuleContext, name: str, tile: RegisterTile, sums: list[str]
     if not sums or (tile.vector is not None and tile.vector.reduces):
         return []
     steps = bounds[sums[-1]]
-    fitting = [n for n in (2, 4, 8) if n * body <= _UNROLLED_SUMS]
+    fitting = [n for n in (2, 4, _MAX_UNROLL) if n * body <= _UNROLLED_SUMS]
     options = [1, *(n for n in fitting if steps >= 64 or steps % n == 0)]
     pays = context.access.is_contraction(name) and 16 <= steps < math.inf
     default = max(n for n in options if n <= 4) if pays else 1

@@ -17,6 +17,7 @@ from loopwright.scheduler.rules.inlining import movable_dimension
 
 _MAX_BODY = 96  # vector operations
 _KEPT = 10
+_STREAMS = 8  # rows that L1 and its prefetcher keep up with
 _DISTANT = 1024  # bytes between the rows of an operand
 _IN_MEMORY = 24  # times L2: a larger operand is unlikely to wait in the last cache
 
@@ -159,14 +160,13 @@ class _TileRanker:
     def _most_rows(self) -> int:
         """Each possible height of the last tile gets its own code, so tall tiles are limited."""
         assert self.row is not None
-        if self.shares_panels and self.vector.reduces:
-            apart = [self.context.stride(x, self.row) * ITEM_BYTES[x.dtype] for x in self.loads]
-            if any(distance and distance % _DISTANT == 0 for distance in apart):
-                return 6  # each row is a stream, and they all compete for the same sets of L1
-        if self.shares_panels:
-            few_registers = self.context.target.vector_registers <= 16
-            return 8 if is_dynamic(self.row) and few_registers else 14
-        return 1 if self.vector.reduces or is_dynamic(self.row) else 4
+        if not self.shares_panels:
+            return 1 if self.vector.reduces or is_dynamic(self.row) else 4
+        apart = [self.context.stride(x, self.row) * ITEM_BYTES[x.dtype] for x in self.loads]
+        # Each row is a stream, and at such distances they all compete for the same sets of L1.
+        if self.vector.reduces and any(d and d % _DISTANT == 0 for d in apart):
+            return 6
+        return 8 if is_dynamic(self.row) else 14
 
     def _fitting(self) -> list[RegisterTile]:
         registers = self.context.target.vector_registers
@@ -223,6 +223,7 @@ class _TileRanker:
         slowest = max(arithmetic + shuffling, loading, self.latency)
         if self.shares_panels:
             slowest = max(slowest, vectors * self.machine.l2_load_cycles)
+            slowest += (vectors + max(rows - _STREAMS, 0)) * self.machine.stream_cycles
         # Fewer loads and more sums in flight leave slack for everything that the model ignores.
         return slowest + 0.12 * loading + 0.3 + 0.5 * (rows > 1 and 8 <= sums < 10)
 

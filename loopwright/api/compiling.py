@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, cast
 
+from loopwright.api.exported import import_if_exported
 from loopwright.api.model_cache import Dependencies, WatchedStore
 from loopwright.api.opening import model_of, open_onnx
 from loopwright.api.request import Request
@@ -55,7 +56,7 @@ def compile(
     tolerance: float | None = None,
     carry: bool | Mapping[str, str] | None = False,
 ) -> Model:
-    """Compile an ONNX path, a ModelProto or a graph module, once for inputs of every size.
+    """Compile an ONNX path, ModelProto, ExportedProgram or graph module, once for every size.
 
     Each kernel gets its best record, else a borrowed one, else the default; `require="tuned"`
     fails instead, and lists the misses. `dims` are the sizes that matter. With a list of targets
@@ -70,6 +71,7 @@ def compile(
         raise InputError("target= is an empty list; leave it out to compile for this machine")
     targets = tuple(dict.fromkeys(map(resolve_target, listed)))  # type: ignore[arg-type]
     request = Request(records, targets, resolve_threads(threads), dims, options)
+    model = import_if_exported(model)
     if isinstance(model, ir.Module):
         return compile_module(model, request)
     return open_onnx(require_onnx(model), request)

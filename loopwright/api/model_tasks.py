@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from loopwright.api.compiling import count_calls, program_for, require_onnx, weight_bytes
+from loopwright.api.exported import import_if_exported
 from loopwright.api.request import Request
 from loopwright.api.tasks import Work
 from loopwright.compute_dag import ComputeDAG, Expr
@@ -39,6 +40,7 @@ def model_tasks(
     """`inputs` are the feeds of one run, or a list of them. The model is then run on them, so that
     sizes and numbers of calls that depend on data are seen too."""
     samples = None if inputs is None else _as_samples(inputs)
+    model = import_if_exported(model)
     if not isinstance(model, ir.Module):
         from loopwright.api.specializing import import_for
 

@@ -52,7 +52,7 @@ class FuseAttention(Matcher):
         key = key if scores.attrs["transpose_b"] else swapped(key)
         value = self.new(old.args[1])
         value = swapped(value) if old.attrs["transpose_b"] else value
-        key, value, group = _shared_heads(key, value)
+        key, value, group = shared_heads(key, value)
         if shape_now(scores)[-1] != shape_now(softmax)[-1]:  # a mask may broadcast a single key
             key = _stretched(key, shape_now(softmax)[-1])
         result: Node = attention(
@@ -153,7 +153,7 @@ def _changes_precision(node: Node) -> bool:
     return is_apply(node, "cast") and {node.dtype, node.args[0].dtype} == set(_SINGLE_OR_HALF)
 
 
-def _shared_heads(key: Node, value: Node) -> tuple[Node, Node, int]:
+def shared_heads(key: Node, value: Node) -> tuple[Node, Node, int]:
     """The key and value before their heads were repeated, and how often they were."""
     if (group := _repeats(key)) > 1 and group == _repeats(value):
         return _unrepeated(key), _unrepeated(value), group

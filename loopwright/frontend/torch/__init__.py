@@ -1,0 +1,1 @@
+"""PyTorch's ATen graphs as graph modules. Importing this package imports torch."""

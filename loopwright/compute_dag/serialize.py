@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from loopwright.compute_dag.expr import dtypes, index, scalar
 from loopwright.compute_dag.expr.nodes import Axis, Const, Dim, Expr, Extent, Load, Op, Reduce, Sum
+from loopwright.compute_dag.expr.numerics import DOTS
 from loopwright.compute_dag.expr.rewrite import make_op, substitute
 from loopwright.compute_dag.tensor import Tensor, define, dim, placeholder, reduce
 from loopwright.errors import InputError, LoopwrightError, UnsupportedError
@@ -26,7 +27,7 @@ FORMAT = 1
 _ARITY = (
     dict.fromkeys(scalar.UNARY | {"cast", "bitcast"}, 1)
     | dict.fromkeys(scalar.BINARY, 2)
-    | {"where": 3, "checked": 3}
+    | dict.fromkeys(("where", "checked", *DOTS), 3)
 )
 
 
@@ -117,6 +118,8 @@ def _decode_node(
             return make_op("product", tuple(terms), dtypes.INDEX)
         case [str(op), dtype, list(args)] if _ARITY.get(op) == len(args):
             operands = [_pick(nodes, arg) for arg in args]
+            if op in DOTS:
+                return scalar.dot(op, *operands)
             if op == "checked":
                 operands[:2] = [scalar.cast(operand, dtypes.INDEX) for operand in operands[:2]]
             return make_op(op, tuple(operands), dtypes.as_dtype(dtype))

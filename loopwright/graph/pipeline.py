@@ -16,7 +16,7 @@ from loopwright.graph.ir.traversal import functions_of, nodes_in
 from loopwright.graph.ir.types import TupleType
 from loopwright.graph.passes.inlining import inline_functions
 from loopwright.graph.passes.rewriter import Rewriter
-from loopwright.graph.passes.rewrites import REWRITES
+from loopwright.graph.passes.rewrites import PERMITTED_NARROWING, REWRITES
 from loopwright.graph.passes.verifier import verify
 from loopwright.graph.tracing import builder
 from loopwright.system import dump
@@ -38,7 +38,7 @@ def prepare(module: ir.Module, opt_level: int = 2, *, exact: bool = False) -> ir
 
     passes: list[Pass] = [inline_functions] if opt_level >= 1 else []
     if opt_level >= 2:
-        passes += REWRITES
+        passes += REWRITES if exact else REWRITES + PERMITTED_NARROWING
     dump.write("graph", "as traced", module.__str__)
     verify(module, after="tracing")
     for step in (*passes, make_kernels):

@@ -13,10 +13,11 @@ from loopwright.compute_dag import Expr, Op
 from loopwright.compute_dag.expr import scalar
 from loopwright.compute_dag.expr.dtypes import FLOATS, ITEM_BYTES, SIGNED
 from loopwright.compute_dag.expr.nodes import Operand
+from loopwright.compute_dag.expr.numerics import DOTS
 from loopwright.compute_dag.expr.rewrite import transform
 from loopwright.compute_dag.expr.scalar import bitcast
 from loopwright.compute_dag.functions import clip, isfinite, maximum, minimum, rint
-from loopwright.loop_state.algorithms.dot_product import DOTS
+from loopwright.lowering.byte_dots import expand_byte_dots
 from loopwright.lowering.ir import Function, map_exprs, rewrite_statements
 from loopwright.target import Target
 
@@ -43,7 +44,8 @@ def expand_math(function: Function, target: Target) -> Function:
 
     def expand(e: Expr) -> Expr:
         if e not in done:
-            done[e] = transform(e, lambda node: _expand(node, target))
+            native = e if has_dot_product("dot_u8_i8", target) else expand_byte_dots(e, target)
+            done[e] = transform(native, lambda node: _expand(node, target))
         return done[e]
 
     return rewrite_statements(function, lambda stmt: map_exprs(stmt, expand))

@@ -216,7 +216,7 @@ def _combine(definition: Definition, total: Expr, term: Expr) -> Expr:
     if definition.reduction == "sum" and isinstance(term, Op) and term.dtype == total.dtype:
         if term.op == "mul" and term.dtype in ("float32", "float64"):
             return Op("fma", (*term.args, total), term.dtype)
-        if term.op.startswith("dot_"):
+        if term.op.startswith("dot_") and len(term.args) == 2:
             return Op(term.op, (*term.args, total), term.dtype)
     return scalar.apply(scalar.COMBINERS[str(definition.reduction)], total, term)
 

@@ -1,22 +1,19 @@
 """Code for machines other than this one."""
 
 import re
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.compute_dag.evaluate import size_of
 from loopwright.lowering import lower
 from loopwright.lowering.llvm import codegen
-from loopwright.lowering.native import compile_function, llvm_text
-from loopwright.runtime.kernel import prepare_constants
+from loopwright.lowering.native import llvm_text
 from loopwright.scheduler.rules.space import Space
 from loopwright.target import host_target, resolve_target
 from loopwright.target.host import _quota_cores
 from loopwright.tools.workloads import named_workload
+from tests.support import qemu
 from tests.support.execution import Runner
 from tests.support.random_dags import Case
 
@@ -76,54 +73,15 @@ def test_baseline_x86_code(seed):
     agree(Runner(schedule, target=target)(*arrays), case, arrays)
 
 
-# Reads the slots, with buffers given as offsets into one block, runs, and writes the block back.
-DRIVER = """
-#include <stdio.h>
-#include <stdlib.h>
-int kernel(long *slots, long *context);
-typedef int Task(long *, void *, long, long, long);
-static void serial(long *context, Task *task, void *closure, long n) {
-    task(context, closure, 0, n, 0);
-}
-int main(void) {
-    long head[3], slots[64], context[16] = {(long)serial, 1};
-    if (fread(head, 8, 3, stdin) != 3 || fread(slots, 8, head[1], stdin) != head[1]) return 2;
-    char *block = aligned_alloc(64, head[2]);
-    if (fread(block, 1, head[2], stdin) != head[2]) return 2;
-    for (long i = 0; i < head[1]; i++) if (i < head[0] || i == head[1] - 1) slots[i] += (long)block;
-    int status = kernel(slots, context);
-    fwrite(block, 1, head[2], stdout);
-    return status;
-}
-"""
-TOOLS = ("aarch64-linux-gnu-gcc", "qemu-aarch64")
-
-
 @pytest.mark.slow
-@pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason=f"needs {TOOLS}")
+@qemu.needed
 @pytest.mark.parametrize("seed", range(2000, 2040))
 def test_aarch64_code_under_qemu(seed, tmp_path):
     case, target = Case(seed), resolve_target("cpu:neoverse-n1@aarch64-unknown-linux-gnu")
     dag, arrays = case.dag, case.sample()
     sizes = dag.bind_sizes({t: a.shape for t, a in zip(dag.inputs, arrays, strict=True)})
-    lowered = lower(Space(dag, target, 2, sizes).realize({}).schedule, target)
-    native = compile_function(lowered.main, target)
-    (tmp_path / "kernel.o").write_bytes(native.code)
-    (tmp_path / "driver.c").write_text(DRIVER)
-    subprocess.run([TOOLS[0], "-static", "driver.c", "kernel.o", "-lm"], cwd=tmp_path, check=True)
-
-    constants = [a for a, t in zip(arrays, dag.inputs, strict=True) if t.constant]
-    outputs = [np.zeros([size_of(e, sizes) for e in t.shape], t.dtype) for t in dag.outputs]
-    workspace = bytes(size_of(native.shared_workspace + native.thread_workspace, sizes))
-    pieces = [a.tobytes() for a in (*arrays, *prepare_constants(lowered, constants), *outputs)]
-    pieces = [piece + bytes(64 - len(piece) % 64) for piece in (*pieces, workspace)]
-    *starts, end = np.cumsum([0, *map(len, pieces)]).tolist()
-    slots = [*starts[:-1], *(sizes[d.name] for d in dag.dims), starts[-1]]
-    request = np.array([len(starts) - 1, len(slots), end, *slots]).tobytes() + b"".join(pieces)
-    command = [TOOLS[1], "-cpu", "max", tmp_path / "a.out"]
-    block = subprocess.run(command, input=request, capture_output=True, check=True).stdout
-    places = zip(outputs, starts[-1 - len(outputs) : -1], strict=True)
-    agree([np.ndarray(o.shape, o.dtype, block, at) for o, at in places], case, arrays)
+    schedule = Space(dag, target, 2, sizes).realize({}).schedule
+    agree(qemu.run(schedule, target, arrays, tmp_path), case, arrays)
 
 
 def test_target_names():

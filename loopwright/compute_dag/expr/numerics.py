@@ -2,9 +2,24 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+
+#: The dot products of two int32 words, with the types of the values packed in each.
+DOTS = {
+    "dot_i16": ("int16", "int16"),
+    "dot_u8_i8": ("uint8", "int8"),
+    "dot_i8_i8": ("int8", "int8"),
+    "dot_u8_u8": ("uint8", "uint8"),
+}
+
+
+def _dot(left: str, right: str, a: Any, b: Any, total: Any) -> Any:
+    for low in range(0, 32, 8 * np.dtype(left).itemsize):
+        total = total + (a >> low).astype(left).astype(np.int32) * (b >> low).astype(right)
+    return total
 
 
 def _erf(x: Any) -> Any:
@@ -30,6 +45,7 @@ _SAME_NAME += " sinh cosh asinh acosh atanh atan2 sqrt abs add"
 
 NUMPY_OPS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _SAME_NAME.split()},
+    **{name: partial(_dot, *types) for name, types in DOTS.items()},
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,

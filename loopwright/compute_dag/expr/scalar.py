@@ -5,6 +5,7 @@ Besides the names below, an `Op` can be:
   cast(x), bitcast(x)      to the node's dtype
   product(a, b, ...)       a monomial of the index algebra
   checked(i, n, value)     `value`, after failing the kernel unless 0 <= i < n
+  dot_*(a, b, total)       `total` plus the dot product of the integers packed in two int32 words
 """
 
 from __future__ import annotations
@@ -198,6 +199,11 @@ def where(condition: Operand, a: Operand, b: Operand) -> Expr:
     if is_op(yes, "where") and yes.args[2] is no and not yes.args[0].reads:
         test, yes = apply("and", test, yes.args[0]), yes.args[1]
     return yes if yes is no else Op("where", (test, yes, no), yes.dtype)
+
+
+def dot(op: str, a: Operand, b: Operand, total: Operand) -> Expr:
+    """The operation `op` of DOTS."""
+    return Op(op, tuple(cast(operand, "int32") for operand in (a, b, total)), "int32")
 
 
 def checked(position: Expr, extent: Expr, value: Expr) -> Expr:

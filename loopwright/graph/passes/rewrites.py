@@ -10,6 +10,7 @@ from loopwright.graph.passes.attention import FuseAttention
 from loopwright.graph.passes.cached_attention import AttendInPlace
 from loopwright.graph.passes.fuse_relu_into_pad import FuseReluIntoPad
 from loopwright.graph.passes.idioms import RecognizeIdioms
+from loopwright.graph.passes.int8_activations import UseInt8Activations
 from loopwright.graph.passes.layout import ChooseLayouts, TransposesToViews
 from loopwright.graph.passes.quantized import UseIntegerProducts
 from loopwright.graph.passes.rewriter import Rewriter
@@ -42,8 +43,11 @@ REWRITES = (
     _where_found(WidenFloat16Late, "cast", dtype="float16"),
     _where_found(FoldIntoWeights, "matmul", "conv", "conv_transpose"),
     _where_found(FuseReluIntoPad, "conv"),
-    _where_found(MergeSiblings, "matmul"),
+    _where_found(MergeSiblings, "matmul", "block_matmul"),
     _where_found(WidenFloat16Inputs, "matmul", "conv", "conv_transpose", dtype="float16"),
     _where_found(ChooseLayouts, "transpose", "conv", "conv_transpose"),
     _where_found(TransposesToViews, "transpose"),
 )
+
+#: These lose accuracy, but only where the model's file permits it. They follow the others.
+PERMITTED_NARROWING = (_where_found(UseInt8Activations, "block_matmul"),)

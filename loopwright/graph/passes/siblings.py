@@ -7,12 +7,13 @@ alike (a bias, dequantisation) is merged too, and their users then read slices o
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from loopwright.graph import ir
 from loopwright.graph.ir import Node
+from loopwright.graph.ops.block_quantized import PANEL
 from loopwright.graph.ops.linear import matmul
 from loopwright.graph.ops.slicing import strided_slice
 from loopwright.graph.passes.matching import Matcher, either_way, is_pointwise, reapply
@@ -36,7 +37,7 @@ class MergeSiblings(Matcher):
                 for user in self.users[old.args[0]]
                 if isinstance(user, ir.Apply)
                 and self._is_projection(user)
-                and (user.home, user.args[1].dtype) == (old.home, old.args[1].dtype)
+                and (user.home, _kind(user)) == (old.home, _kind(old))
                 and user not in self.seen
             ]
             self.seen.update(products)
@@ -45,6 +46,9 @@ class MergeSiblings(Matcher):
         return self.slices.get(old)
 
     def _is_projection(self, node: ir.Apply) -> bool:
+        if is_apply(node, "block_matmul"):
+            owned = all(array_of(a) is not None and len(self.users[a]) == 1 for a in node.args[1:])
+            return owned and node.attrs["columns"] % PANEL == 0
         if not is_apply(node, "matmul") or (weight := array_of(node.args[1])) is None:
             return False
         return weight.ndim == 2 and weight.size > 0 and len(self.users[node.args[1]]) == 1
@@ -59,11 +63,9 @@ class MergeSiblings(Matcher):
         # An epilogue that only some of the products have could no longer fuse with its product.
         if any(is_pointwise(user) for end in levels[-1] for user in self.users[end]):
             return
-        weights = [_matrix(product) for product in products]
-        if sum(weight.size for weight in weights) > _MAX_ELEMENTS:
+        if sum(_array(product.args[1]).size for product in products) > _MAX_ELEMENTS:
             return
-        widths = [weight.shape[1] for weight in weights]
-        merged = matmul(self.new(products[0].args[0]), _joined(weights, widths))
+        merged, widths = _one_product(self.new(products[0].args[0]), products)
         if uneven:
             nothing = np.array(-0.0).astype(merged.dtype)  # x + -0.0 is x, even for x = -0.0
             merged = merged + _joined([nothing if b is None else b for b in biases], widths)
@@ -123,9 +125,34 @@ def _same_operator(nodes: Sequence[Node]) -> bool:
     return len(applies) == len(nodes) and len(kinds) == 1
 
 
+def _kind(product: ir.Apply) -> Hashable:
+    """What products must have in common to be merged."""
+    dtypes = tuple(weight.dtype for weight in product.args[1:])
+    return product.op, dtypes, product.attrs.get("coding"), product.attrs.get("int8")
+
+
+def _one_product(x: Node, products: Sequence[ir.Apply]) -> tuple[Node, list[int]]:
+    """The product of `x` by all their weights side by side, and the width of each."""
+    if is_apply(products[0], "matmul"):
+        matrices = [_matrix(product) for product in products]
+        widths = [matrix.shape[1] for matrix in matrices]
+        return matmul(x, _joined(matrices, widths)), widths
+    widths = [product.attrs["columns"] for product in products]
+    args = [x]
+    for parts in zip(*(product.args[1:] for product in products), strict=True):
+        panels = np.concatenate([_array(part) for part in parts])
+        panels.flags.writeable = False
+        args.append(constant(panels))
+    return reapply(products[0], args, columns=sum(widths)), widths
+
+
+def _array(weight: Node) -> np.ndarray:
+    assert isinstance(weight, ir.Constant)
+    return weight.array
+
+
 def _matrix(product: ir.Apply) -> np.ndarray:
-    weight = array_of(product.args[1])
-    assert weight is not None
+    weight = _array(product.args[1])
     return weight.T if product.attrs["transpose_b"] else weight
 
 

@@ -10,18 +10,11 @@ from loopwright.compute_dag import Axis, Expr, Extent, Load, Op
 from loopwright.compute_dag.access import summed_factors
 from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.expr.nodes import is_op
+from loopwright.compute_dag.expr.numerics import DOTS
 from loopwright.compute_dag.expr.rewrite import substitute
 from loopwright.errors import ScheduleError
 from loopwright.loop_state.algorithms.rewrites import safely, slides
 from loopwright.loop_state.definition import Definition, named_axes, without_unit_axes
-
-# operation -> the types of the values packed in its two operands
-DOTS = {
-    "dot_i16": ("int16", "int16"),
-    "dot_u8_i8": ("uint8", "int8"),
-    "dot_i8_i8": ("int8", "int8"),
-    "dot_u8_u8": ("uint8", "uint8"),
-}
 
 
 def narrow_operands(definition: Definition) -> tuple[Load, Load] | None:

@@ -19,6 +19,8 @@ _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 _FLOAT_INTRINSICS = {"abs": "fabs", "fma": "fmuladd"} | {
     op: op for op in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")
 }
+_PMADDWD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 
 
 @cache
@@ -134,13 +136,36 @@ class Arithmetic:
         return self.retype("zext" if dtype == "bool" else "fptrunc", value, memory_type(dtype))
 
     def from_memory(self, value: Value, dtype: str) -> Value:
-        self._require_half(dtype)
+        if dtype == "float16" and not self._has_half:
+            return self._decode_half(value)
         if dtype == "bool":
             return self.text.compare("icmp ne", value, literal(0, value.type))
         return self.retype("fpext", value, register_type(dtype))
 
+    @property
+    def _has_half(self) -> bool:
+        return not {"f16c", "neon"}.isdisjoint(self.target.features)
+
+    def _decode_half(self, value: Value) -> Value:
+        """float16 as float32 with integer instructions, so that any CPU reads narrow weights."""
+        text = self.text
+        bits = self.retype("sext", self.retype("bitcast", value, "i16"), "i32")
+
+        def integer(op: str, a: Value, b: int) -> Value:
+            return text.binary(op, a, literal(b, a.type))
+
+        moved = integer("shl", integer("and", bits, 0x7FFF), 13)
+        small = self.retype("bitcast", moved, "float")  # the value, with an exponent 112 too low
+        finite = self.retype(
+            "bitcast", text.binary("fmul", small, literal(2.0**112, small.type)), "i32"
+        )
+        special = text.compare("icmp uge", moved, literal(0x7C00 << 13, moved.type))
+        magnitude = text.select(special, integer("or", moved, 0x7F800000), finite)
+        signed = text.binary("or", magnitude, integer("and", bits, 1 << 31))
+        return self.retype("bitcast", signed, "float")
+
     def _require_half(self, dtype: str) -> None:
-        if dtype == "float16" and {"f16c", "neon"}.isdisjoint(self.target.features):
+        if dtype == "float16" and not self._has_half:
             raise UnsupportedError(
                 f"float16 needs the F16C instructions, which {self.target} lacks"
             )
@@ -341,8 +366,14 @@ class Arithmetic:
             return self.call(a.type, f"llvm.aarch64.neon.{name}.v4i32.v16i8", total, left, right)
         if op == "dot_u8_i8":
             return self.call(a.type, f"llvm.x86.avx512.vpdpbusd.{bits}", total, left, right)
-        name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
-        total = self.text.binary("add", total, self.call(a.type, f"llvm.x86.{name}", left, right))
+        if op == "dot_pairs":  # two int16 sums in each word
+            halves = vector_of("i16", 2 * lanes)
+            pairs = self.call(halves, f"llvm.x86.{_PMADDUBSW[bits]}", left, right)
+            pairs = self.text.binary("add", self.text.convert("bitcast", total, halves), pairs)
+            total = self.text.convert("bitcast", pairs, a.type)
+        else:
+            products = self.call(a.type, f"llvm.x86.{_PMADDWD[bits]}", left, right)
+            total = self.text.binary("add", total, products)
         # Empty assembly hides the sum. LLVM would regroup an unrolled loop's integer additions into
         # trees, whose partial sums push the register tile onto the stack.
         return self.text.pure(a.type, f'call {a.type} asm "", "=v,0"({total}) nounwind readnone')

@@ -1,11 +1,12 @@
 """onnxruntime's operators on weights of a few bits, with a scale for each block of them.
 
-A product's constant weights are expanded to floating point here, once; others at each call.
-A table stays as it is stored.
+Constant weights keep their bits, and are laid out in panels. Weights that a run computes are
+expanded to floating point at each call.
 """
 
 from __future__ import annotations
 
+import hashlib
 import math
 from typing import Any
 
@@ -21,8 +22,16 @@ from loopwright.frontend.onnx.registry import converter
 from loopwright.frontend.onnx.tensors import is_four_bit, unpacked
 from loopwright.graph import ir, ops
 from loopwright.graph.ops.axes import replaced
+from loopwright.graph.ops.block_quantized import (
+    BlockWeights,
+    block_product,
+    block_rows,
+    block_weights,
+    group_size,
+    pack_codes,
+)
 from loopwright.graph.ops.quantization import by_block, dequantize
-from loopwright.graph.tracing.builder import constant, holds, require, shape_now
+from loopwright.graph.tracing.builder import constant, current, holds, require, shape_now
 from loopwright.graph.tracing.values import as_condition, view
 
 #: A NumPy array if all of a product's parameters are constant, and otherwise a graph value.
@@ -88,15 +97,67 @@ def _product(node: OnnxNode, weights: _Array, transpose: bool = True) -> ir.Node
 
 @converter("MatMulNBits", domain=MICROSOFT)
 def matmul_n_bits(node: OnnxNode) -> ir.Node:
-    """`accuracy_level` only permits narrower arithmetic, so the input's own meets every level."""
+    """An `accuracy_level` of 4 permits int8 activations. The other levels compute in float32."""
     refuse(node, "weight_prepacked")
     bits, block, rows, depth = _bits(node), _block(node), positive(node, "N"), positive(node, "K")
     if holds(index.product(node.shape(1)) == 0):  # empty weights leave the product out
         y = ops.zeros((*node.shape(0)[:-1], rows), node.dtype(0))
+    elif (narrow := _narrow_product(node, bits, block, rows, depth)) is not None:
+        y = narrow
     else:
         with np.errstate(all="ignore"):
             y = _product(node, _n_bit_weights(node, bits, block, rows, depth))
     return y if node.optional(5) is None else y + view(node[5], (rows,))
+
+
+def _narrow_product(node: OnnxNode, bits: int, block: int, rows: int, depth: int) -> ir.Node | None:
+    """The product by constant weights that stay codes, if they can."""
+    blocks = -(-depth // block)
+    codes = _stored(node, 1, rows, blocks * block * bits // 8)
+    if not isinstance(codes, np.ndarray) or node.dtype(0) != "float32":
+        return None
+    x, scales = _operand(node, depth), _stored(node, 2, rows, blocks)
+    if node.optional(4) is not None:
+        # Sorting the terms of the sum by their block makes the blocks contiguous again.
+        groups = _groups(node, depth, blocks)
+        order = np.argsort(groups, kind="stable")
+        if (groups[order] != np.arange(depth) // block).any():
+            return None
+        if (order != np.arange(depth)).any():
+            x, codes = ops.take(x, order, -1), pack_codes(unpacked(codes, bits)[:, order], bits)
+    zeros = 2 ** (bits - 1) if node.optional(3) is None else _zero_points(node, rows, blocks, bits)
+    weights = _in_panels(codes, scales, zeros, bits, block, depth)
+    return block_product(x, weights, int8=node.attr("accuracy_level", 0) == 4)
+
+
+def _operand(node: OnnxNode, depth: int) -> ir.Node:
+    message, shape = "the operand {} must have a depth of {}", node.shape(0)
+    require(bool(shape), message, shape, depth)
+    require(shape[-1] == depth, message, shape, depth)
+    return view(node[0], (*shape[:-1], depth))
+
+
+def _in_panels(
+    codes: np.ndarray,
+    scales: np.ndarray,
+    zeros: np.ndarray | int,
+    bits: int,
+    block: int,
+    depth: int,
+    codebook: tuple[float, ...] = (),
+) -> BlockWeights:
+    """Equal weights get one copy, as a tied embedding and output layer do."""
+    digest = hashlib.sha256()
+    for part in (codes, scales, zeros):
+        digest.update(np.ascontiguousarray(part))
+    key = ("panels", digest.digest(), codes.shape, bits, block, depth, codebook)
+    memo = current().memo
+    if (weights := memo.get(key)) is None:
+        weights = memo[key] = block_weights(
+            codes, scales, zeros, bits=bits, block=block, depth=depth, codebook=codebook
+        )
+    assert isinstance(weights, BlockWeights)
+    return weights
 
 
 def _n_bit_weights(node: OnnxNode, bits: int, block: int, rows: int, depth: int) -> _Array:
@@ -146,8 +207,16 @@ def matmul_bnb4(node: OnnxNode) -> ir.Node:
         raise InputError(f"quant_type must be 0 (FP4) or 1 (NF4), not {kind}")
     block, shape = _block(node), (positive(node, "N"), positive(node, "K"))
     count = math.prod(shape)
-    codes = _unpacked(_stored(node, 1, -(-count // 2), 1), 4)[:, ::-1]  # the high half comes first
-    scales = _stored(node, 2, -(-count // block))
+    stored, scales = _stored(node, 1, -(-count // 2), 1), _stored(node, 2, -(-count // block))
+    within_row = math.gcd(block, shape[1])  # blocks run on from one row into the next
+    in_panels = isinstance(stored, np.ndarray) and node.dtype(0) == "float32"
+    if in_panels and node.attr("transB") and group_size(4, within_row):
+        swapped = ((stored >> 4) | (stored << 4)).reshape(shape[0], -1)
+        each = scales[np.arange(0, count, within_row) // block].reshape(shape[0], -1)
+        codebook = tuple(map(float, _CODEBOOKS[kind]))
+        weights = _in_panels(swapped, each, 0, 4, within_row, shape[1], codebook)
+        return block_product(_operand(node, shape[1]), weights)
+    codes = _unpacked(stored, 4)[:, ::-1]  # the high half comes first
     weights = _reshaped(_take(np.array(_CODEBOOKS[kind], "float32"), codes, 0), -1)[:count]
     if isinstance(scales, np.ndarray):
         scales = scales.repeat(min(block, count))[:count]
@@ -178,14 +247,40 @@ def gather_block_quantized(node: OnnxNode) -> ir.Node:
         each: ir.Node = by_block(part, axis=axis, block=block, length=shape[blocked])
         return each
 
-    zero: ir.Node = constant(middle, node.dtype(0))
     if node.optional(3) is not None:
         _require_shape(node, 3, (*scales[:-1], index.ceildiv(scales[-1], 8 // bits)))
-        zero = spread(node[3], bits)
-    y = dequantize(fields(ops.take(node[0], rows, gathered), bits), spread(node[2], 8), zero)
+    if (rank, gathered, blocked) == (2, 0, 1) and (table := _table(node, bits, middle)):
+        y = block_rows(rows, *table[:3], coding=table.coding, depth=shape[1])
+    else:
+        zero = (
+            constant(middle, node.dtype(0)) if node.optional(3) is None else spread(node[3], bits)
+        )
+        y = dequantize(fields(ops.take(node[0], rows, gathered), bits), spread(node[2], 8), zero)
     inside = view(inside, (*shape_now(inside), *[1] * (rank - 1 - gathered)))
     result: ir.Node = ops.where(inside, y, 0)
     return result
+
+
+def _table(node: OnnxNode, bits: int, middle: int) -> BlockWeights | None:
+    """A constant embedding table, in the layout that a product by the same weights has."""
+    codes, scales, points = (node.known(place) for place in (0, 2, 3))
+    if codes is None or scales is None or (points is None and node.optional(3) is not None):
+        return None
+    if not codes.size or scales.dtype != "float32":
+        return None
+    depth = codes.shape[1] * (8 // bits)
+    zeros = (
+        middle
+        if points is None
+        else unpacked(points, bits)[:, : scales.shape[1]]
+        if bits < 8
+        else points
+    )
+    if is_four_bit(node.namespace.names[node.proto.input[0]]):
+        shift = 8 if codes.dtype == "int8" else 0  # codes have no sign
+        bits, codes = 4, pack_codes((codes + shift).view("uint8"), 4)
+        zeros = shift if points is None else (points + shift).view("uint8")
+    return _in_panels(codes, scales, zeros, bits, _block(node), depth)
 
 
 def _table_format(node: OnnxNode, gathered: int, blocked: int) -> tuple[int, int]:

@@ -29,7 +29,7 @@ def prefetches(read: Load, loops: Sequence[BoundLoop], ahead: int) -> Block:
     lines = -(-stride * ITEM_BYTES[read.dtype] // _LINE)
     if not ahead:
         offset, passes = _in_next_panel(offset, stride, running)
-        lines = -(-lines // int(max(passes.lo, 1)))
+        lines = -(-lines // passes)
     indices = (*[index.ZERO] * (len(read.args) - 1), offset)
     count = lines if lines <= _MAX_LINES else 1
     return tuple(Prefetch(read.source, indices, ahead + line * _LINE) for line in range(count))
@@ -40,26 +40,31 @@ def _stride(offset: Expr, var: Axis) -> int:
     return int(parts[0].value) if parts is not None and isinstance(parts[0], Const) else 0
 
 
-def _in_next_panel(
-    offset: Expr, stride: int, running: list[tuple[Axis, Expr]]
-) -> tuple[Expr, Expr]:
+def _in_next_panel(offset: Expr, stride: int, running: list[tuple[Axis, Expr]]) -> tuple[Expr, int]:
     """An offset that crosses the next panel once during all the passes over this one.
 
-    The panel is what the innermost loops walk; the loops around them that leave the offset alone
-    are the passes. Fetching at their pace keeps the demand on memory even.
+    The panel is what the innermost loops walk; the loops around them that stay within it are the
+    passes. Fetching at their pace keeps the demand on memory even. The second result is the least
+    number of passes.
     """
     walking = []
     while running and (step := _stride(offset, running[-1][0])) > 0 and running[-1][0].reduces:
         walking.append((running.pop()[0], step))
     if not walking:
-        return offset + stride, index.ONE
+        return offset + stride, 1
     position: Expr = index.ZERO
     passes: Expr = index.ONE
-    while running and running[-1][0] not in offset.vars:
+    least = 1
+    while running and _stays_in_panel(offset, running[-1][0], stride):
         var, extent = running.pop()
         position, passes = position + var * passes, passes * extent
+        offset, least = substitute(offset, {var: 0}), least * int(max(extent.lo, 1))
     start = substitute(offset, {var: 0 for var, _ in walking})
     panel = walking[-1][0].extent * walking[-1][1]
     pace = index.ceildiv(stride, scalar.apply("max", passes, 1))
     steps = position * (panel // stride) + (offset - start) // stride
-    return start + panel + steps * pace, passes
+    return start + panel + steps * pace, least
+
+
+def _stays_in_panel(offset: Expr, var: Axis, stride: int) -> bool:
+    return var not in offset.vars or 0 < _stride(offset, var) * var.hi < stride

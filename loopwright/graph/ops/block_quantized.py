@@ -227,27 +227,29 @@ def quantize_groups(x: Tensor, *, group: int) -> tuple[Tensor, Tensor, Tensor]:
         return where(fn.isfinite(step), usable, np.nan)
 
     steps = compute(shape, step_of, "steps")
+    inverses = compute(shape, lambda *at: 1 / steps[at], "inverses")
 
-    def level(value: Expr, at: tuple[Expr, ...]) -> Expr:
-        return cast(fn.rint(value * (1 / steps[at])), "int32")
+    def level(at: tuple[Expr, ...], k: Expr) -> Expr:
+        """q - zero, for the k-th value of a group."""
+        return cast(fn.rint(x[*at[:-1], at[-1] * group + k] * inverses[at]), "int32")
 
-    zeros = compute(shape, lambda *at: -128 - level(fn.minimum(low[at], 0), at), "zeros")
+    def zero_of(*at: Expr) -> Expr:
+        return -128 - cast(fn.rint(fn.minimum(low[at], 0) * inverses[at]), "int32")
+
+    zeros = compute(shape, zero_of, "zeros")
 
     def word(*at: Expr) -> Expr:
-        values = (x[*at[:-2], at[-2] * group + byte * quarter + at[-1]] for byte in range(4))
-        levels = (level(value, at[:-1]) + zeros[at[:-1]] for value in values)
-        placed = ((q & 255) << (8 * byte) for byte, q in enumerate(levels))
+        values = (level(at[:-1], byte * quarter + at[-1]) + zeros[at[:-1]] for byte in range(4))
+        placed = ((q & 255) << (8 * byte) for byte, q in enumerate(values))
         return functools.reduce(python_operator.or_, placed)
 
-    words = compute((*shape, quarter), word, "words")
-
     def total(*at: Expr) -> Expr:
-        w = reduce_axis(quarter)
-        return fn.sum(scalar.dot("dot_u8_i8", _ONES, words[*at, w], 0), w)
+        k = reduce_axis(group)
+        return fn.sum(level(at, k), k)
 
     sums = compute(shape, total, "sums")
-    offsets = compute(shape, lambda *at: _pair(-zeros[at], zeros[at] * group - sums[at]), "offsets")
-    return words, steps, offsets
+    offsets = compute(shape, lambda *at: _pair(-zeros[at], -sums[at]), "offsets")
+    return compute((*shape, quarter), word, "words"), steps, offsets
 
 
 def _pair(low: Expr, high: Expr) -> Expr:

@@ -151,7 +151,25 @@ class Expressions:
             other = args[1] if isinstance(args[0], int) else args[0]
             return other if folded[0] == (node.op == "and") else folded[0]
         typed = [self._typed(arg, e.dtype) for arg, e in zip(args, node.args, strict=True)]
+        if node.op == "dot_i8_i8" and (word := self._as_element(node.args[1])) is not None:
+            typed[1] = word
         return self.math.apply(node, typed)
+
+    def _as_element(self, word: Expr) -> Value | None:
+        """A word that all lanes share, taken from a vector of it and its three neighbours.
+
+        AArch64's sdot can name an element of a register, so four words then cost one load.
+        """
+        if not isinstance(word, Load) or self.predicate != Predicate(4) or self.lane in word.vars:
+            return None
+        buffer, offset = word.source, word.args[0]
+        terms, constant = index.terms_of(offset)
+        whole = (*terms.values(), *buffer.shape[-1:])
+        if not buffer.shape or not all(isinstance(n, int) and n % 4 == 0 for n in whole):
+            return None
+        first = self.address(buffer, offset - constant % 4)
+        quad = self.memory.load(buffer, first, 4, self.predicate)
+        return self.math.shuffle(quad, quad, [constant % 4] * 4)
 
     def _product(self, factors: list[Known]) -> Known:
         scale = wrap(reduce(operator.mul, (f for f in factors if isinstance(f, int)), 1), INDEX)

@@ -12,7 +12,6 @@ from loopwright.compute_dag import Axis, Const, Load
 from loopwright.compute_dag.access import long_axes
 from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.loop_state.definition import Definition
-from loopwright.lowering.math import has_dot_product
 from loopwright.scheduler.rules.blocks import Blocks, Loops, block_size, open_blocks
 from loopwright.scheduler.rules.context import RuleContext, ceil_div, is_dynamic
 from loopwright.scheduler.rules.fusion import fused_reduction
@@ -94,9 +93,7 @@ def _register_tile(context: RuleContext, product: _Product) -> tuple[int, int]:
     lanes = context.lanes(context.definition(product.name))
     roomy = target.vector_registers >= 32
     if not product.on_integers:
-        height, vectors = (10, 2) if roomy else (8, 1)
-    elif has_dot_product("dot_u8_i8", target) and roomy:
-        height, vectors = 5, 2
+        height, vectors = (8, 2) if roomy else (5, 2)
     else:
         height, vectors = (8, 1) if roomy else (4, 1)
     row = product.rows[-1] if product.rows else None
@@ -139,18 +136,24 @@ def _panel_bytes(context: RuleContext, product: _Product) -> int:
 def _tile(context: RuleContext, product: _Product, inner: Loops, height: int, width: int) -> None:
     """for columns: for rows: for the terms of the sum: the register tile."""
     name, definition = product.name, context.definition(product.name)
-    decide, loops, registers = context.about(name), dict(inner), []
+    decide, loops = context.about(name), dict(inner)
+    registers: list[str] = []
     row = product.rows[-1] if product.rows else None
-    for axis, factor in ((row, height), (product.column, width)):
-        if axis is None or axis not in loops or factor == 1:
-            continue
-        loop = loops.pop(axis)
-        if context.stage(name).bounds()[loop] > factor:
-            context.schedule = context.schedule.split(name, loop, factor)
-            loops[axis], loop = f"{loop}.0", f"{loop}.1"
-        registers.append(loop)
-    spatial = [axis for axis in loops if not axis.reduces]
-    spatial.sort(key=lambda axis: axis is not product.column)
+
+    def cut(loop: str, factor: int) -> tuple[list[str], str]:
+        if context.stage(name).bounds()[loop] <= factor:
+            return [], loop
+        context.schedule = context.schedule.split(name, loop, factor)
+        return [f"{loop}.0"], f"{loop}.1"
+
+    panels, columns = cut(loops.pop(product.column), product.panel)
+    slices, vector = cut(columns, width)
+    row_tiles: list[str] = []
+    if row in loops and height > 1:
+        row_tiles, within_tile = cut(loops.pop(row), height)
+        registers.append(within_tile)
+    registers.append(vector)
+    outer = [*panels, *slices, *(loops[axis] for axis in loops if not axis.reduces), *row_tiles]
     sums = [loops[axis] for axis in definition.reduce_axes]
     # Unrolled, the loops within a word shift by constants.
     within = [a for a in definition.reduce_axes if a not in product.words.vars]
@@ -160,7 +163,7 @@ def _tile(context: RuleContext, product: _Product, inner: Loops, height: int, wi
             unrolled.append(axis)
     rolled = [loops[axis] for axis in definition.reduce_axes if axis not in set(unrolled)]
     flat = [loops[axis] for axis in reversed(unrolled)] + registers
-    schedule = context.schedule.reorder(name, *(loops[a] for a in spatial), *rolled, *flat)
+    schedule = context.schedule.reorder(name, *outer, *rolled, *flat)
     for loop in flat[:-1]:
         schedule = schedule.unroll(name, loop)
     context.schedule = schedule.vectorize(name, flat[-1])
@@ -168,7 +171,7 @@ def _tile(context: RuleContext, product: _Product, inner: Loops, height: int, wi
     size = 4 * context.elements(product.words.source.name)
     if streaming and size > context.target.l1_bytes:
         options = ("none", "1024", "4096", "panel")
-        how = decide("prefetch", "prefetch", options, "4096", promising=options)
+        how = decide("prefetch", "prefetch", options, "panel", promising=options)
         if how != "none":
             ahead = 0 if how == "panel" else int(how)
             source = product.words.source.name

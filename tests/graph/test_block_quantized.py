@@ -66,7 +66,8 @@ class Product:
         return dag, [a for a in (*arrays, *self.stored) if a is not None], meant
 
     def check(self, got, meant):
-        bound = 2e-6 * (np.abs(meant) @ np.abs(self.dense).T)
+        roundings = self.x.shape[1] + 3  # equal terms can all round one way
+        bound = roundings * 2.0**-24 * (np.abs(meant) @ np.abs(self.dense).T)
         assert (np.abs(got - meant @ self.dense.T) <= bound).all()
 
 

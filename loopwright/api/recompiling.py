@@ -80,7 +80,7 @@ class RecompilingModel(Model):
             pairs = zip(self.program.inputs, checked_inputs(self.program, feeds), strict=True)
         except InputError:
             return False
-        return bool(unequal_names([(port.shape, value.shape) for port, value in pairs]))
+        return bool(unequal_names([(p.shape, value.shape) for p, value in pairs if p.shape]))
 
     def _read(self, refusal: InputError) -> SpecializingModel:
         from loopwright.api.specializing import OnnxSource, SpecializingModel

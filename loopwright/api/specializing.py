@@ -28,12 +28,13 @@ from loopwright.errors import (
 )
 from loopwright.frontend.onnx import Declaration, NeedsValues, dimensions, import_model, signature
 from loopwright.frontend.onnx.importer import defaulted_inputs, metadata_of
+from loopwright.frontend.onnx.ports import layout_of, special_types
 from loopwright.frontend.onnx.source import external_tensors, folder_of, read_model
 from loopwright.frontend.onnx.tensors import Folder, is_four_bit, read_four_bit, read_tensor
 from loopwright.graph import ir
-from loopwright.runtime.arrays import as_array
 from loopwright.system.forking import Lock
 from loopwright.vm.boundary import in_order
+from loopwright.vm.interface import ValueType, normalized, with_absent
 from loopwright.vm.model import KernelTiming, Model
 from loopwright.vm.program import Port, TensorSpec
 
@@ -62,8 +63,12 @@ class OnnxSource:
         self._inputs, self._outputs = signature(self.proto)
         self._defaults = defaulted_inputs(self.proto)
         self._declared = {name: shape for name, _, shape in (*self._inputs, *self._defaults)}
-        self.inputs, self.defaults = [*map(_port, self._inputs)], [*map(_port, self._defaults)]
-        self.outputs = list(map(_port, self._outputs))
+        self._types = special_types(self.proto.graph.input, "input")
+        types = self._types | special_types(self.proto.graph.output, "output")
+        self.inputs, self.defaults, self.outputs = (
+            [_port(declared, types) for declared in side]
+            for side in (self._inputs, self._defaults, self._outputs)
+        )
 
     @staticmethod
     def again(origin: Origin) -> OnnxSource:
@@ -130,13 +135,20 @@ class OnnxSource:
     def arrays(self, feeds: Feeds) -> dict[str, np.ndarray]:
         named = feeds if isinstance(feeds, Mapping) else ()
         ports = [*self.inputs, *(port for port in self.defaults if port.name in named)]
+        values = in_order(ports, with_absent(feeds, self._types))
+        types = {port.name: ValueType("tensor", port.dtype or "") for port in ports} | self._types
         return {
-            port.name: as_array(value, port.dtype or "", f"input {port.name!r}")
-            for port, value in zip(ports, in_order(ports, feeds), strict=True)
+            port.name: normalized(value, types[port.name], f"input {port.name!r}")
+            for port, value in zip(ports, values, strict=True)
         }
 
+    def _layouts(self, arrays: Mapping[str, Any], form: Form) -> dict[str, tuple[int, ...]]:
+        return {name: layout_of(arrays[name], self._types.get(name)) for name in self._shapes[form]}
+
     def form(self, arrays: Mapping[str, np.ndarray]) -> Form:
-        shapes = [(self._declared[name], array.shape) for name, array in arrays.items()]
+        shapes = [
+            (self._declared[k], array.shape) for k, array in arrays.items() if self._declared[k]
+        ]
         fed = frozenset(port.name for port in self.defaults if port.name in arrays)
         return Form(fed, dimensions.unequal_names(shapes))
 
@@ -147,7 +159,7 @@ class OnnxSource:
     def module(self, arrays: Mapping[str, np.ndarray], form: Form) -> ir.Module:
         while True:
             values = {name: arrays[name] for name in self._values[form]}
-            shapes = {name: arrays[name].shape for name in self._shapes[form]}
+            shapes = self._layouts(arrays, form)
             try:
                 return import_model(
                     self.proto, folder=self.folder, values=values, shapes=shapes, **form._asdict()
@@ -160,7 +172,7 @@ class OnnxSource:
 
     def key(self, arrays: Mapping[str, np.ndarray], form: Form) -> Hashable:
         values = tuple((arrays[name].shape, arrays[name].tobytes()) for name in self._values[form])
-        return form, values, tuple(arrays[name].shape for name in self._shapes[form])
+        return form, values, tuple(self._layouts(arrays, form).values())
 
 
 def import_for(model: Any, samples: Sequence[Feeds] | None) -> ir.Module:
@@ -241,7 +253,9 @@ class SpecializingModel(Model):
     __str__ = __repr__
 
 
-def _port(declared: Declaration) -> Port:
+def _port(declared: Declaration, special: Mapping[str, ValueType]) -> Port:
     name, dtype, shape = declared
+    if name in special:
+        return Port(name, special[name].spec)
     extents = [e if e is None or isinstance(e, int) else str(e) for e in shape or ()]
     return Port(name, TensorSpec(dtype or "?", tuple(None if e == "?" else e for e in extents)))

@@ -149,7 +149,10 @@ def run(
 def _named_arrays(model: Model, values: list[Any]) -> dict[str, np.ndarray]:
     if others := [port for port in model.outputs if port.dtype is None]:
         raise UnsupportedError(f"an .npz file cannot hold the output {others[0]}; use lw.load")
-    return {port.name: value for port, value in zip(model.outputs, values, strict=True)}
+    return {
+        port.name: value.astype(str) if port.dtype == "string" else value
+        for port, value in zip(model.outputs, values, strict=True)
+    }
 
 
 def _write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:

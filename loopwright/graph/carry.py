@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from loopwright.compute_dag import Dim, Expr, Extent
-from loopwright.errors import InputError, suggest
+from loopwright.errors import InputError, UnsupportedError, suggest
 from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates
 from loopwright.graph.ir import Block, Node
@@ -61,6 +61,8 @@ def carry_state(module: ir.Module, carry: bool | Pairs, *, in_place: bool = True
     """`carry` has pairs of an input's and an output's name; True finds them by the usual names."""
     if carry is False:
         return module
+    if "interface" in module.attributes:
+        raise UnsupportedError("carry= is only for models that take and give numbers in tensors")
     module = _WithResults(inline_functions(module)).run()
     pairs = _usual_pairs(module) if carry is True else carry
     analysis = _Analysis(module, pairs)

@@ -56,6 +56,8 @@ def blaming(sample: Sample) -> Iterator[None]:
 def _array(port: Port, extents: Sequence[Extent], sizes: Mapping[str, int]) -> np.ndarray:
     shape = [size_of(extent, sizes) for extent in extents]
     try:
+        if port.dtype == "string":
+            return np.full(shape, "", object)
         if np.dtype(port.dtype).kind == "f":
             return np.asarray(np.random.default_rng(0).standard_normal(shape), port.dtype)
         return np.ones(shape, port.dtype)  # a valid token, mask and length for nearly any model
@@ -67,6 +69,7 @@ def _sizes_in(ports: Sequence[Port], inputs: Mapping[str, Any]) -> dict[str, int
     return {
         extent: size
         for port in ports
-        for extent, size in zip(port.shape or (), np.shape(inputs.get(port.name, ())), strict=False)
+        if port.shape
+        for extent, size in zip(port.shape, np.shape(inputs.get(port.name, ())), strict=False)
         if isinstance(extent, str)
     }

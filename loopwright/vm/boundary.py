@@ -9,6 +9,7 @@ from loopwright.errors import InputError, ShapeError, suggest
 from loopwright.runtime.arrays import as_array
 from loopwright.runtime.values import DataValue
 from loopwright.target.backend import backend_of
+from loopwright.vm.interface import Interface, with_absent
 from loopwright.vm.program import DataSpec, Port, Program, Spec, TensorSpec, TupleSpec
 
 _T = TypeVar("_T")
@@ -36,8 +37,19 @@ def unnest(call: Nested[_T]) -> _T:
 
 
 def checked_inputs(program: Program, feeds: Any) -> list[Any]:
-    """The values in the order of the inputs, with every tensor a contiguous, aligned array."""
-    return checked_ports(program, program.inputs, in_order(program.inputs, feeds))
+    """The values in the order of the inputs, in the forms that an executor takes."""
+    return checked_ports(
+        program, program.inputs, encoded(program, Interface.of(program), feeds, {})
+    )
+
+
+def encoded(
+    program: Program, interface: Interface | None, feeds: Any, unseen: dict[str, int]
+) -> Sequence[Any]:
+    """The values in the order of the inputs, with strings, maps and the like as numbers."""
+    if interface is None:
+        return in_order(program.inputs, feeds)
+    return interface.encode(in_order(interface.inputs, with_absent(feeds, interface.types)), unseen)
 
 
 def checked_ports(program: Program, ports: Sequence[Port], values: Sequence[Any]) -> list[Any]:

@@ -19,10 +19,11 @@ from loopwright.system.files import replacing, write_for_mapping
 from loopwright.system.forking import Lock
 from loopwright.target import Target, host_target, resolve_threads
 from loopwright.target.backend import backend_of
-from loopwright.vm.boundary import checked_inputs, output_places
+from loopwright.vm.boundary import checked_inputs, checked_ports, encoded, output_places
 from loopwright.vm.carry import Carry
 from loopwright.vm.executable import file as executable
 from loopwright.vm.executable.file import Executable
+from loopwright.vm.interface import Interface
 from loopwright.vm.native.executor import NativeExecutor
 from loopwright.vm.profile import Profile
 from loopwright.vm.program import KernelEntry, Program
@@ -74,14 +75,15 @@ class Model:
         if runnable:
             chosen, self._executor = self._start_best(runnable, executor)
         self.program = program = chosen.program
-        self._carry = Carry.of(program)
-        ports = self._carry or program
+        self._carry, self._interface = Carry.of(program), Interface.of(program)
+        ports = self._carry or self._interface or program
         self.inputs, self.outputs = list(ports.inputs), list(ports.outputs)
         #: The `metadata_props` of an ONNX model.
         self.metadata: dict[str, str] = dict(program.attributes.get("metadata", {}))
         #: The kernels that have a workload key. `program.kernels` also has the routines.
         self.kernels = [kernel for kernel in program.kernels if kernel.workload_key]
         self._names = [port.name for port in program.inputs]
+        self._name_set = frozenset(self._names)
         self._lock = Lock()
         self._turn: AbstractContextManager[Any] = self._lock if program.states else nullcontext()
         self._try_run: Callable[[list[Any]], list[Any] | None] | None = None
@@ -127,6 +129,8 @@ class Model:
         """
         if self._carry:
             return self.stream().run(feeds, outputs)
+        if self._interface:
+            return self._run_through(self._interface, feeds, outputs)
         if outputs is not None:
             places = output_places(self.outputs, outputs)
             results = Model.run(self, feeds)
@@ -154,9 +158,22 @@ class Model:
     def _execute(self, values: list[Any]) -> list[Any]:
         if self._try_run and (made := self._try_run(values)) is not None:
             return made
-        executor, values = self.require_runnable(), checked_inputs(self.program, values)
+        executor = self.require_runnable()
+        values = checked_ports(self.program, self.program.inputs, values)
         with self._turn:
             return executor.run(values)
+
+    def _run_through(self, interface: Interface, feeds: Any, outputs: Any) -> list[Any]:
+        unseen: dict[str, int] = {}
+        places = (
+            range(len(self.outputs)) if outputs is None else output_places(self.outputs, outputs)
+        )
+        if type(feeds) is dict and feeds.keys() == self._name_set:
+            values = interface.encode([feeds[name] for name in self._names], unseen)
+        else:
+            values = list(encoded(self.program, interface, feeds, unseen))
+        results = self._execute(values)
+        return [interface.decode(place, results[place], unseen) for place in places]
 
     def profile(
         self, feeds: Mapping[str, Any] | Sequence[Any], repeat: int = 10

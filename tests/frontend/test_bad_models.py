@@ -75,7 +75,7 @@ def test_an_opset_in_which_an_operator_may_mean_something_else_is_refused(opset)
         import_model(parse("g (float[2] x) => (float[2] y) { y = Add(x, x) }", opset))
 
 
-@pytest.mark.parametrize("kind", ["bfloat16", "string"])
+@pytest.mark.parametrize("kind", ["bfloat16", "complex64"])
 def test_an_unsupported_element_type_is_named(kind):
     with pytest.raises(lw.UnsupportedError, match=f"input 'x': element type {kind}"):
         import_model(parse(f"g ({kind}[2] x) => ({kind}[2] y) {{ y = Identity(x) }}"))

@@ -12,22 +12,28 @@ from tests.support.onnx_cases import all_cases, operators_of, refusal_of
 
 SAMPLE, SHARDS = 60, 8
 MISSING = {"DequantizePacked", "ImageDecoder", "TfIdfVectorizer"}
-MISSING |= {"Optional", "OptionalGetElement", "OptionalHasElement"}
+MISSING |= {"RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"}
+MIXES_RANKS = "test_loop16_seq_none"  # in a sequence whose length is known only at run time
 
 
-def has_plain_tensors_only(graph):
+def is_supported(type_):
+    if (kind := type_.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        return is_supported(getattr(type_, kind).elem_type)
+    return type_.tensor_type.elem_type in (*DTYPES, onnx.TensorProto.STRING)
+
+
+def has_supported_types(graph):
     values = (*graph.input, *graph.output, *graph.value_info)
-    plain = all(value.type.tensor_type.elem_type in DTYPES for value in values)
-    return plain and all(has_plain_tensors_only(g) for node in graph.node for g in subgraphs(node))
+    own = all(is_supported(value.type) for value in values)
+    return own and all(has_supported_types(g) for node in graph.node for g in subgraphs(node))
 
 
 def must_pass(name, case):
-    if "training" in name or any(
-        entry.domain.endswith((".ml", ".training")) for entry in case.model.opset_import
-    ):
+    domains = [entry.domain for entry in case.model.opset_import]
+    if "training" in name or name == MIXES_RANKS or "ai.onnx.preview.training" in domains:
         return False
     graph = onnx.shape_inference.infer_shapes(case.model).graph
-    return MISSING.isdisjoint(operators_of(graph)) and has_plain_tensors_only(graph)
+    return MISSING.isdisjoint(operators_of(graph)) and has_supported_types(graph)
 
 
 def check(names):
@@ -58,4 +64,4 @@ def test_every_case(shard):
 
 @pytest.mark.slow
 def test_most_cases_are_held_to_passing():
-    assert sum(must_pass(*item) for item in all_cases().items()) >= 1850
+    assert sum(must_pass(*item) for item in all_cases().items()) >= 1890

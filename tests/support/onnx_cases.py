@@ -61,11 +61,18 @@ def refusal_of(case):
         return error
     for outputs, (_, expected) in zip(answers, case.examples, strict=True):
         for got, want in zip(outputs, expected, strict=True):
-            assert_same(got, np.asarray(want), case.rtol, case.atol)
+            assert_same(got, want, case.rtol, case.atol)
     return None
 
 
 def assert_same(got, want, rtol=1e-5, atol=1e-6):
+    if want is None or isinstance(want, list):  # an empty optional, or a sequence
+        assert type(got) is type(want)
+        for pair in zip(got or (), want or (), strict=True):
+            assert_same(*pair, rtol, atol)
+        return
+    want = np.asarray(want)
+    want = want.astype(object) if want.dtype.kind == "U" else want
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     if want.dtype.kind == "f":
         np.testing.assert_allclose(got.astype("float64"), want.astype("float64"), rtol, atol)

@@ -107,6 +107,15 @@ def test_the_executable_of_the_first_release_still_runs():
     assert "invoke" in str(model) and model.kernels[0].source == "default"
 
 
+def test_an_executable_of_format_2_still_runs():
+    if sys.platform != "linux":
+        pytest.skip("its code is for x86-64 and AArch64 Linux")
+    model = lw.load(Path(__file__).parent / "released" / "format-2.lwx")
+    labels, scores = model.run({"sound": ["woof", "moo"]})
+    assert (model.metadata, labels.tolist()) == ({"author": "Loopwright"}, ["dog", "cat"])
+    assert scores == [{"cat": 0.125, "dog": 0.875}, {"cat": 0.75, "dog": 0.25}]
+
+
 def test_another_process_makes_the_same_bytes_and_loads_lightly(saved):
     script = f"""
 import sys, loopwright as lw

@@ -31,7 +31,7 @@ def function_key(node: onnx.NodeProto) -> tuple[str, str, str]:
 def is_supported(domain: str, name: str, opset: int) -> bool:
     if onnx_operator(domain, name) is not None:
         return True
-    if not domain and schemas.find_schema(domain, name, opset) is None:
+    if domain in ("", schemas.ML) and schemas.find_schema(domain, name, opset) is None:
         return False
     found = find_converter(domain, name) or schemas.find_function(domain, name, opset)
     return found is not None and schemas.is_current(domain, name, opset)

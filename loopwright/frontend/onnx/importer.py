@@ -12,24 +12,28 @@ import numpy as np
 import onnx
 
 from loopwright.errors import InputError, ShapeError, UnsupportedError, suggest
-from loopwright.frontend.onnx import dimensions
+from loopwright.frontend.onnx import dimensions, ports
 from loopwright.frontend.onnx.coverage import check_coverage, local_functions
 from loopwright.frontend.onnx.dimensions import Declared
+from loopwright.frontend.onnx.lists import Lists, MixedRanks
 from loopwright.frontend.onnx.namespace import Model, Namespace
 from loopwright.frontend.onnx.source import ModelSource, folder_of, opsets_of, read_model
 from loopwright.frontend.onnx.specializing import NeedsValues
-from loopwright.frontend.onnx.tensors import DTYPES, Folder, dtype_of
+from loopwright.frontend.onnx.strings import Vocabulary
+from loopwright.frontend.onnx.tensors import DTYPES, Folder
 from loopwright.graph import ir
 from loopwright.graph.ir.types import TensorType
 from loopwright.graph.tracing import builder
 from loopwright.graph.tracing.functions import trace
+from loopwright.vm import interface
+from loopwright.vm.interface import ValueType
 
 
 class Declaration(NamedTuple):
     """An input or output as the file states it. None stands for whatever the file leaves open."""
 
     name: str
-    dtype: str | None
+    dtype: str | None  # the whole type, for a sequence, a map or an optional
     shape: tuple[Declared, ...] | None
 
 
@@ -71,13 +75,10 @@ def _initializer_types(graph: onnx.GraphProto) -> dict[str, int]:
 
 
 def _declaration(value: onnx.ValueInfoProto, role: str) -> Declaration:
-    if (kind := value.type.WhichOneof("value")) not in (None, "tensor_type"):
-        raise UnsupportedError(f"{role} {value.name!r} has a {kind}; only tensors are supported")
-    try:
-        dtype = dtype_of(code) if (code := value.type.tensor_type.elem_type) else None
-    except (InputError, UnsupportedError) as error:
-        raise type(error)(f"{role} {value.name!r}: {error}") from None
-    return Declaration(value.name, dtype, dimensions.declared_shape(value))
+    type_ = ports.value_type(value, role)
+    if type_.kind != "tensor":
+        return Declaration(value.name, str(type_), None)
+    return Declaration(value.name, None if type_.dtype == "?" else type_.dtype, type_.shape)
 
 
 def import_model(
@@ -94,6 +95,7 @@ def import_model(
     External data is read only from inside `folder`, by default the file's own; so bytes and
     protos read no file unless it is given. `values` and `shapes` specialise the module on inputs,
     as a `NeedsValues` asks. It still takes those inputs, and the caller must pass the same values.
+    The shape of a sequence or an optional is its `ports.layout_of`.
 
     An input with an initializer is a constant, unless `fed` names it; then it comes after the
     others. Axes with the same name have the same size, unless the name is in `unequal`.
@@ -106,22 +108,50 @@ def import_model(
     inputs += [declared for declared in defaulted_inputs(model) if declared.name in fed]
     fixed = {name: np.asarray(array) for name, array in (values or {}).items()}
     sized = {name: array.shape for name, array in fixed.items()} | dict(shapes or {})
-    types = _input_types(inputs, sized, unequal)
+    special = ports.special_types(model.graph.input, "input")
+    taken = {name: special[name] for name, _, _ in inputs if name in special}
+    for name in taken.keys() & fixed.keys():
+        raise UnsupportedError(f"an axis or a rank depends on the strings in input {name!r}")
+    lists, strings = Lists(), Vocabulary()
+    containers = {
+        name: ports.Container(name, type_, sized.get(name), lists)
+        for name, type_ in taken.items()
+        if type_.kind != "tensor"
+    }
+    tensors = _input_types(
+        [declared for declared in inputs if declared.name not in containers],
+        {name: shape for name, shape in sized.items() if name not in containers},
+        unequal,
+    )
     for name, array in fixed.items():
-        if array.dtype != types[name].dtype:
-            raise InputError(f"input {name!r} must be {types[name].dtype}, not {array.dtype}")
+        if array.dtype != tensors[name].dtype:
+            raise InputError(f"input {name!r} must be {tensors[name].dtype}, not {array.dtype}")
+    types = {name: tensors.get(name) or containers[name].parameter_type for name, _, _ in inputs}
+    taken.update({name: container.value_type for name, container in containers.items()})
+    given: dict[str, ValueType] = {}
 
     def main(*parameters: ir.Node) -> tuple[ir.Node, ...]:
-        given = dict(zip(types, parameters, strict=True))
-        given.update({name: builder.constant(array) for name, array in fixed.items()})
-        shared = Model(home, local_functions(model), builder.current(), frozenset(sized))
-        results = Namespace(shared, opsets_of(model.opset_import)).run_graph(model.graph, given)
-        for declared, result in zip(outputs, results, strict=True):
-            _check_output(declared, result)
+        bound = {
+            name: containers[name].value(x) if name in containers else ports.typed(x, dtype)
+            for (name, dtype, _), x in zip(inputs, parameters, strict=True)
+        }
+        bound.update({name: builder.constant(array) for name, array in fixed.items()})
+        functions, scope = local_functions(model), builder.current()
+        shared = Model(home, functions, scope, frozenset(sized), lists=lists, strings=strings)
+        results = Namespace(shared, opsets_of(model.opset_import)).run_graph(model.graph, bound)
+        for place, declared in enumerate(model.graph.output):
+            results[place], given[declared.name] = _output(declared, results[place])
         return tuple(results)
 
-    module = trace(main, types, outputs=[output.name for output in outputs])
-    return replace(module, attributes={"metadata": metadata_of(model)})
+    try:
+        module = trace(main, types, outputs=[output.name for output in outputs])
+    except MixedRanks as error:  # exporters leave stale ranks on the elements of sequences
+        if unknown := [name for name in containers if name not in sized]:
+            reason = f"the ranks depend on those in {unknown[0]!r} ({error})"
+            raise NeedsValues(reason, shapes=unknown) from None
+        raise
+    attributes = interface.describe(taken, given, list(strings.codes))
+    return replace(module, attributes={"metadata": metadata_of(model), **attributes})
 
 
 def _input_types(
@@ -147,15 +177,15 @@ def _input_types(
     extents = dimensions.resolve(
         {name: [named.get(size, size) for size in shape or ()] for name, shape in shapes.items()}
     )
-    return {name: TensorType(extents[name], dtype) for name, dtype, _ in inputs}
+    return {name: TensorType(extents[name], ports.held_as(dtype)) for name, dtype, _ in inputs}
 
 
-def _check_output(declared: Declaration, result: ir.Node) -> None:
-    """Only the dtype is checked: exporters often leave stale shapes on outputs."""
-    if not isinstance(result.type, TensorType):
-        raise UnsupportedError(
-            f"output {declared.name!r} is a sequence; only tensors are supported"
+def _output(value: onnx.ValueInfoProto, result: ir.Node) -> tuple[ir.Node, ValueType]:
+    declared = ports.value_type(value, "output")
+    lowered, made = ports.lowered(result, declared)
+    if not ports.fits(made, declared):
+        maker = f"{result.name!r} makes" if result.name else "its value is"
+        raise InputError(
+            f"output {value.name!r} is {replace(declared, shape=None)}, but {maker} {made}"
         )
-    if declared.dtype not in (None, result.dtype):
-        made = f"{result.name!r} makes" if result.name else "its value is"
-        raise InputError(f"output {declared.name!r} is {declared.dtype}, but {made} {result.dtype}")
+    return lowered, made

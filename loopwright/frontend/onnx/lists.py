@@ -17,6 +17,7 @@ import numpy as np
 
 from loopwright.compute_dag import Extent
 from loopwright.errors import InputError, UnsupportedError
+from loopwright.frontend.onnx.tagged import tag_of
 from loopwright.graph import ir, ops
 from loopwright.graph.ir.types import ANY, DataType, TensorType, TupleType
 from loopwright.graph.tracing.builder import (
@@ -104,7 +105,7 @@ class _Tree(DataType):
 
 
 def is_sequence(value: ir.Node) -> bool:
-    return isinstance(value.type, TupleType)
+    return isinstance(value.type, TupleType) and tag_of(value) is None
 
 
 def is_list(value: ir.Node) -> bool:
@@ -152,6 +153,14 @@ class Lists:
     def as_list(self, sequence: ir.Node, element: TensorType) -> ir.Node:
         """`element` must cover the sequence's own elements."""
         return self._list(length_of(sequence), self._tree(sequence, element)[1], element)
+
+    def bare_type(self, element: TensorType) -> TupleType:
+        """That of a list without its marker, which is how a model takes one."""
+        return TupleType((_INDEX, self._tree_type(element.dtype, element.ndim)))
+
+    def from_bare(self, bare: ir.Node, element: TensorType) -> ir.Node:
+        length, tree = fields(bare)
+        return self._list(sizes_of(length, signed=False), tree, element)
 
     def at(self, sequence: ir.Node, position: Extent) -> ir.Node:
         element = covering(element_types(sequence), current().shape_env)

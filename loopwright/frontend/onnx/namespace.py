@@ -17,6 +17,7 @@ from loopwright.frontend.onnx.coverage import Functions, function_key, is_suppor
 from loopwright.frontend.onnx.lists import Lists
 from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.source import describe, needed_in_order, opsets_of
+from loopwright.frontend.onnx.strings import Vocabulary, convert_with_strings
 from loopwright.frontend.onnx.tensors import Folder, read_sparse, read_tensor
 from loopwright.graph import ir
 from loopwright.graph.ops.custom import onnx_operator
@@ -40,6 +41,7 @@ class Model:
     shaped: frozenset[str]  # the inputs whose shapes the caller fixed
     converted: int = 0
     lists: Lists = field(default_factory=Lists)
+    strings: Vocabulary = field(default_factory=Vocabulary)
 
     def demand(self, what: str, wanted: Iterable[ir.Node | Dim]) -> UnsupportedError:
         return specializing.demand(what, wanted, self.main, self.shaped)
@@ -60,6 +62,8 @@ class Namespace:
         found = self.names[name]
         if found is None or isinstance(found, ir.Node):
             return found
+        if isinstance(found, onnx.TensorProto) and found.data_type == onnx.TensorProto.STRING:
+            return self.model.strings.constant(found)
         if isinstance(found, onnx.TensorProto):
             array = read_tensor(found, self.model.folder)
         else:
@@ -164,7 +168,8 @@ def _apply(node: OnnxNode) -> Any:
     if node.schema is not None:
         node.schema.check(node.types, len(node.outputs), node.attributes)
     try:
-        return (find_converter(node.domain, node.op_type) or OnnxNode.expand)(node)
+        convert = find_converter(node.domain, node.op_type) or OnnxNode.expand
+        return convert_with_strings(convert, node)
     except LoopwrightError:
         raise
     except (ValueError, LookupError, TypeError, ArithmeticError, AssertionError):

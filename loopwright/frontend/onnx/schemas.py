@@ -16,6 +16,7 @@ from loopwright.frontend.onnx.tensors import DTYPES
 from loopwright.graph.ir.types import TensorType, Type
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
+ML, NEWEST_ML_OPSET = "ai.onnx.ml", 5
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _SPELLINGS = {
@@ -181,6 +182,8 @@ def find_function(domain: str, name: str, opset: int) -> Schema | None:
 
 def is_current(domain: str, name: str, opset: int) -> bool:
     """Whether the operator means, in this opset, what it does in one that is supported."""
+    if domain == ML:
+        return opset <= NEWEST_ML_OPSET
     if domain or OLDEST_OPSET <= opset <= NEWEST_OPSET:
         return True
     if opset > defs.onnx_opset_version():

@@ -9,6 +9,7 @@ from loopwright.compute_dag import Dim
 from loopwright.errors import UnsupportedError
 from loopwright.graph import ir
 from loopwright.graph.ir.traversal import dims_used
+from loopwright.graph.ir.types import TensorType
 from loopwright.graph.tracing.builder import Scope
 
 _MOST_ELEMENTS = 1024  # a larger input is data, and would be compiled anew for every call
@@ -59,7 +60,7 @@ def _inputs_behind(
             continue
         seen.add(node)
         if isinstance(node, ir.Parameter):
-            values.add(node)
+            (values if isinstance(node.type, TensorType) else shapes).add(node)
         elif isinstance(node, ir.Measure) and isinstance(node.args[0], ir.Parameter):
             shapes.add(node.args[0])
         else:

@@ -55,7 +55,7 @@ class EngineProcess:
             for i, case in enumerate(cases)
             for j, array in enumerate(case.values())
         }
-        np.savez(file, **arrays)
+        np.savez(file, **{k: x.astype(str) if x.dtype == object else x for k, x in arrays.items()})
         self._ask("feed", str(file), [list(case) for case in cases])
 
     def outputs(self, case: int = 0) -> list[np.ndarray]:

@@ -20,6 +20,16 @@ Feeds = dict[str, np.ndarray]
 Run = Callable[[Feeds], Sequence[np.ndarray]]
 
 
+def _as_numbers(value: Any) -> np.ndarray:
+    """An output as one array, so that strings, sequences, maps and optionals can be compared."""
+    if isinstance(value, dict):
+        return _as_numbers([value[key] for key in sorted(value)])
+    if value is None or isinstance(value, list):
+        return np.concatenate([np.zeros(0), *(_as_numbers(item).ravel() for item in value or ())])
+    array = np.asarray(value)
+    return np.frombuffer(array.astype(str).tobytes(), "u4") if array.dtype.kind in "OU" else array
+
+
 def open_loopwright(path: str, threads: int) -> Run:
     from loopwright.api.loading import load
 
@@ -91,7 +101,7 @@ class Session:
             ]
 
     def outputs(self, case: int, file: str) -> None:
-        np.savez(file, *self._run(self._feeds[case]))
+        np.savez(file, *map(_as_numbers, self._run(self._feeds[case])))
 
     def repeat(self, case: int, seconds: float) -> list[float]:
         """Each call's time. The first quarter is dropped: it refills caches and wakes threads."""

@@ -25,6 +25,7 @@ from loopwright.target.backend import backend_of
 from loopwright.target.host import MAX_THREADS
 from loopwright.vm.carry import CarriedTensor, Carry, Source
 from loopwright.vm.executable.file import Sections
+from loopwright.vm.interface import STRING
 from loopwright.vm.model import Model
 from loopwright.vm.native import layout as at
 from loopwright.vm.native.translate import program_text, support_text
@@ -70,7 +71,9 @@ def _require_exportable(model: Model, stem: Path) -> None:
         raise UnsupportedError(f"the C export is for CPU targets, not {program.target}")
     if len(model.targets) > 1:
         raise UnsupportedError("an object file holds code for one target; export each by itself")
-    for port in (*program.inputs, *program.outputs):
+    for port in (*model.inputs, *model.outputs):
+        if port.dtype == STRING:
+            raise UnsupportedError(f"the C export takes and returns only numbers, not {port!r}")
         if not isinstance(port.spec, TensorSpec):
             raise UnsupportedError(f"the C export takes and returns only tensors, not {port!r}")
     if any(kernel.llvm is None for kernel in program.kernels):

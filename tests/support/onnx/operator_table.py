@@ -9,7 +9,7 @@ from onnx import defs
 from loopwright.frontend.onnx.converters import find_converter
 from loopwright.frontend.onnx.coverage import is_supported
 from loopwright.frontend.onnx.extensions import SIGNATURES
-from loopwright.frontend.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET
+from loopwright.frontend.onnx.schemas import ML, NEWEST_ML_OPSET, NEWEST_OPSET, OLDEST_OPSET
 
 _INTRODUCTION = """\
 # ONNX operators
@@ -26,7 +26,7 @@ _EXTENSIONS = """\
 Its optimiser, quantisers and model builder write these, or old exporters did. One that has a name
 of the standard, and no domain, is accepted in the opsets before the standard had it.
 """
-_DOMAINS = ("", "ai.onnx.preview")
+_DOMAINS = ("", ML, "ai.onnx.preview")
 
 
 def _spans(versions: list[int]) -> str:
@@ -44,7 +44,8 @@ def render() -> str:
     rows, missing = [], []
     standard = {(s.domain, s.name) for s in defs.get_all_schemas() if s.domain in _DOMAINS}
     for domain, name in sorted(standard):
-        opsets = [1] if domain else range(OLDEST_OPSET, NEWEST_OPSET + 1)
+        others = range(1, NEWEST_ML_OPSET + 1) if domain == ML else [1]
+        opsets = others if domain else range(OLDEST_OPSET, NEWEST_OPSET + 1)
         defined = [opset for opset in opsets if defs.has(name, opset, domain)]
         title = f"{domain}.{name}".lstrip(".")
         if supported := [opset for opset in defined if is_supported(domain, name, opset)]:
@@ -53,7 +54,7 @@ def render() -> str:
         elif defined:
             missing.append(title)
     table = "\n".join(["| Operator | Opsets | Import |", "|---|---|---|", *rows])
-    rest = f"{', '.join(missing)}, and the domains `ai.onnx.ml` and `ai.onnx.preview.training`."
+    rest = f"{', '.join(missing)}, and the domain `ai.onnx.preview.training`."
     sections = {"Supported": table, "Not supported": rest, "From onnxruntime": _extensions()}
     return _INTRODUCTION + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
 

@@ -13,6 +13,7 @@ from loopwright.errors import InputError, ShapeError, UnsupportedError
 from loopwright.frontend.onnx.lists import Lists, MixedRanks, covering, element_types, is_sequence
 from loopwright.frontend.onnx.loops import Values, repeat
 from loopwright.frontend.onnx.node import OnnxNode
+from loopwright.frontend.onnx.optionals import LoopVariables, across_branches
 from loopwright.frontend.onnx.registry import converter
 from loopwright.frontend.onnx.specializing import NeedsValues
 from loopwright.frontend.onnx.tensors import DTYPES
@@ -47,7 +48,7 @@ def branch(node: OnnxNode) -> Values:
             misfits.append(taken)
             raise
 
-    reconcile = partial(_with_lists, node.namespace.model.lists)
+    reconcile = partial(across_branches, partial(_with_lists, node.namespace.model.lists))
     try:
         return fields(branches(node[0], lambda: arm(True), lambda: arm(False), reconcile))
     except (ShapeError, MixedRanks) as error:
@@ -96,21 +97,22 @@ def loop(node: OnnxNode) -> Values:
     if len(declared) < 2:
         raise InputError("its body must take the iteration number and the condition")
     turn_shape, flag_shape = ((1,) * len(dims) for dims in declared)
+    variables = LoopVariables(node.attr("body"), node.operands(2))
 
     def goes_on(turn: Expr, state: Values) -> Expr:
         return (scalar.TRUE if limit is None else turn < limit) & as_condition(state[0])
 
     def step(turn: Expr, state: Values) -> Values:
         given = view(as_node(turn), turn_shape), constant(np.ones(flag_shape, bool))
-        results = node.subgraph("body", *given, *state[1:])
+        results = node.subgraph("body", *given, *variables.closed(state[1:]))
         if not results or results[0].dtype != "bool":
             raise InputError("the first output of its body must be the condition")
-        return view(results[0], ()), *results[1:]
+        return view(results[0], ()), *variables.opened(results[1:], state[1:])
 
-    initial, lists = [flag, *node.operands(2)], node.namespace.model.lists
-    stacks = len(node.outputs) >= len(initial)
+    initial, lists = [flag, *variables.opened(node.operands(2))], node.namespace.model.lists
+    stacks = len(node.outputs) > len(node.operands(2))
     final, stacked = repeat(goes_on, step, initial, lists, stacks, _declared_elements(node))
-    return [*final[1:], *stacked]
+    return [*variables.results(final[1:]), *stacked]
 
 
 def _declared_elements(node: OnnxNode) -> dict[int, TensorType]:

@@ -7,7 +7,7 @@ import numpy as np
 from loopwright.compute_dag import Expr, Extent
 from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.functions import clip
-from loopwright.errors import InputError, ShapeError, UnsupportedError
+from loopwright.errors import InputError, ShapeError
 from loopwright.frontend.onnx.node import OnnxNode
 from loopwright.frontend.onnx.registry import converter
 from loopwright.frontend.onnx.specializing import NeedsValues
@@ -36,8 +36,6 @@ def constant_(node: OnnxNode) -> ir.Node:
     if len(node.attributes) != 1:
         raise InputError(f"a constant has one attribute, not {len(node.attributes)}")
     (name,) = node.attributes
-    if name not in _CONSTANT_DTYPES:
-        raise UnsupportedError("element type string is not supported")
     array = np.asarray(node.attr(name), _CONSTANT_DTYPES[name])
     array.flags.writeable = False
     return constant(array)

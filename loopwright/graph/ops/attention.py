@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from loopwright.compute_dag import Expr, Extent, Tensor, cast, compute, reduce_axis, where
 from loopwright.compute_dag import functions as fn
 from loopwright.errors import InputError, ShapeError, suggest
+from loopwright.graph.ops.narrow import ROW_LENGTH, rounded
 from loopwright.graph.ops.numerics import check_floats, widen
 from loopwright.graph.tracing.broadcasting import (
     broadcast_indices,
@@ -48,6 +49,7 @@ def attention(
     With `nan_to_zero`, a row whose softmax is NaN (all of it masked, say) attends to nothing.
     With `blank_rows`, neither does one for which a last operand, a mask of rows, is true.
     Each head of `key` and `value`, on the last batch axis, serves `group` heads of `query`.
+    Operands that are all int16, from `scale_by_length`, are multiplied so, and give float32.
     """
     _check(query, key, value, group)
     _check_steps(steps, len(operands) - blank_rows)
@@ -70,9 +72,10 @@ def attention(
         return fn.sum(read(query, at[:-2], at[-2], d) * read(key, at[:-2], at[-1], d), d)
 
     def adjusted(*at: Expr) -> Expr:
-        factor = 1 / fn.sqrt(cast(depth, scores.dtype)) if scale is None else scale
+        score = cast(scores[at], "float32") if query.dtype == "int16" else scores[at]
+        factor = 1 / fn.sqrt(cast(depth, score.dtype)) if scale is None else scale
         given = (broadcast_read(t, at, square) for t in operands)
-        return apply_steps(steps, scores[at] * factor, given)
+        return apply_steps(steps, score * factor, given)
 
     def power(*at: Expr) -> Expr:
         # A NaN or an infinite peak leaves only NaNs and zeros, so the whole row becomes zero.
@@ -82,18 +85,23 @@ def attention(
 
     def weigh(*at: Expr) -> Expr:
         j = reduce_axis(keys, "j")
-        return fn.sum(powers[*at[:-1], j] * read(value, at[:-2], j, at[-1]), j)
+        return fn.sum(widen(weights[*at[:-1], j]) * read(value, at[:-2], j, at[-1]), j)
 
     m, n = reduce_axis(keys, "j"), reduce_axis(keys, "j")
     scores = compute(square, dot, "scores")
-    logits = compute(square, adjusted, "logits") if steps or scale != 1 else scores
+    logits = compute(square, adjusted, "logits") if steps or scale != 1 or query.dtype == "int16" else scores
     peak = compute(square[:-1], lambda *i: fn.max(logits[*i, m], m), "peak")
     powers = compute(square, power, "exp")
     total = compute(square[:-1], lambda *i: fn.sum(powers[*i, n], n), "total")
-    share = compute(square[:-1], lambda *i: where(total[i] == 0, 0, 1 / total[i]), "share")
+    if query.dtype == "int16":
+        weights, share = _as_int16(powers, total)
+    else:
+        weights = powers
+        share = compute(square[:-1], lambda *i: where(total[i] == 0, 0, 1 / total[i]), "share")
+    dtype = share.dtype if query.dtype == "int16" else query.dtype
     weighted = compute((*batch, rows, value.shape[-1]), weigh, "weighted")
     return compute(
-        weighted.shape, lambda *i: cast(weighted[i] * share[i[:-1]], query.dtype), "attention"
+        weighted.shape, lambda *i: cast(weighted[i] * share[i[:-1]], dtype), "attention"
     )
 
 
@@ -117,6 +125,22 @@ def extend_cache(past: Tensor, new: Tensor, starts: Tensor, *, length: Extent) -
     return compute((batch, heads, length, depth), element, "cache")
 
 
+def _as_int16(powers: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes for the powers, and what turns a sum with them into a weighted mean.
+
+    No power is above 1, so the root of a row's total bounds its length.
+    """
+
+    def share(*row: Expr) -> Expr:
+        return where(total[row] == 0, 0, 1 / (total[row] * factor[row]))
+
+    factor = compute(
+        total.shape, lambda *i: ROW_LENGTH / fn.sqrt(fn.maximum(total[i], 1)), "factor"
+    )
+    codes = compute(powers.shape, lambda *i: rounded(powers[i] * factor[i[:-1]], "int16"), "codes")
+    return codes, compute(total.shape, share, "share")
+
+
 def _with_heads(batch: Sequence[Extent], change: Callable[[Extent], Extent]) -> tuple[Extent, ...]:
     return (*batch[:-1], *map(change, batch[-1:]))
 
@@ -130,9 +154,9 @@ def apply_steps(steps: Sequence[str], score: Expr, operands: Iterator[Expr]) -> 
 
 def _check(query: Tensor, key: Tensor, value: Tensor, group: int) -> None:
     narrow = query.dtype == "float32"  # then the key and the value may be float16
-    check_floats(
-        "attention", query, *(t for t in (key, value) if not narrow or t.dtype != "float16")
-    )
+    if any(t.dtype != "int16" for t in (query, key, value)):
+        others = (t for t in (key, value) if not narrow or t.dtype != "float16")
+        check_floats("attention", query, *others)
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ShapeError("attention's query, key and value each need a length and a depth axis")
     require(query.shape[-1] == key.shape[-1], "the query and key must have one depth")

@@ -16,6 +16,7 @@ from loopwright.compute_dag import Axis, ComputeDAG, Const, Expr, Load, Op, Redu
 from loopwright.compute_dag.evaluate import apply_node
 from loopwright.compute_dag.expr.dtypes import FLOATS
 from loopwright.compute_dag.expr.nodes import is_op
+from loopwright.graph.ops.narrow import STAGE_PREFIX
 from loopwright.loop_state.algorithms.winograd import match_convolution
 from loopwright.loop_state.definition import definitions_of
 
@@ -61,6 +62,8 @@ def spread_noise(
     """
     noisy = set(sources)
     for tensor in dag.computed:
+        if tensor.name.startswith(STAGE_PREFIX):
+            continue  # a plan's narrowing, which rounds more than Winograd does
         reached: set[Expr] = set()
         for node in dag.bodies[tensor].walk():
             if isinstance(node, Load) and node.source in noisy:

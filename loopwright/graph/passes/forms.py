@@ -1,0 +1,158 @@
+"""The narrower forms that one product may take. Each loses accuracy, so only a plan asks for one.
+
+A form is built from ordinary operators, so its kernels have keys and records of their own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from loopwright.graph import ir
+from loopwright.graph.ir import Node
+from loopwright.graph.ops.elementwise import relu, where
+from loopwright.graph.ops.narrow import ROW_LENGTH, scale_by_length, scale_by_peak
+from loopwright.graph.ops.quantization import by_block
+from loopwright.graph.passes.matching import reapply
+from loopwright.graph.tracing.base_operator import is_apply
+from loopwright.graph.tracing.builder import array_of, constant, shape_now
+from loopwright.graph.tracing.values import view
+
+#: Makes the result of a node of the old graph from the operands in the new one.
+Form = Callable[[ir.Apply, Sequence[Node]], Node]
+
+_INT32_MAX = 2**31 - 1
+_FEWEST_TERMS = 16  # in a shorter sum, scaling costs more than it saves
+_MOST_INT8_TERMS = _INT32_MAX // (255 * 127)
+_MOST_INT16_TERMS = 1 << 24
+_FLOAT16_MAX = 65504
+
+
+def forms_of(node: Node) -> dict[str, Form]:
+    """The forms that a node can take, by name; none for most nodes."""
+    if not isinstance(node, ir.Apply) or not is_apply(node, "matmul", "conv", "attention"):
+        return {}
+    if node.dtype != "float32":
+        return {}
+    if is_apply(node, "attention"):
+        is_plain = all(arg.dtype == "float32" for arg in node.args[:3])
+        return {"int16": _int16_attention} if is_plain else {}
+    weight, is_dense = array_of(node.args[1]), is_apply(node, "matmul")
+    if weight is None or not weight.size or (is_dense and weight.ndim != 2):
+        return {}
+    terms = weight.size // weight.shape[_outputs_axis(node)]
+    peak = max(abs(float(weight.max())), abs(float(weight.min())))
+    if not _FEWEST_TERMS <= terms <= _MOST_INT16_TERMS or not math.isfinite(peak):
+        return {}
+    if not is_dense and (weight.shape[1] < _FEWEST_TERMS // 2 or node.attrs["fill"]):
+        return {}
+    forms: dict[str, Form] = {}
+    if is_dense and weight.dtype == "float32" and peak <= _FLOAT16_MAX:
+        forms["float16"] = _float16_weights
+    forms["int16"] = partial(_on_integers, bits=16)
+    if terms <= _MOST_INT8_TERMS:
+        forms["int8"] = partial(_on_integers, bits=8)
+    return forms
+
+
+def _float16_weights(old: ir.Apply, args: Sequence[Node]) -> Node:
+    return reapply(old, [args[0], _frozen(_weights(args).astype("float16"))])
+
+
+def _on_integers(old: ir.Apply, args: Sequence[Node], bits: int) -> Node:
+    """A dense layer or a convolution, with a step for each row of x and each column of weights."""
+    x, weight, outputs = args[0], _weights(args), _outputs_axis(old)
+    axis, shared, taps = x.ndim - 1, [], math.prod(weight.shape[2:])
+    changes: dict[str, object] = {}
+    if is_apply(old, "conv"):
+        axis = x.ndim - 1 if old.attrs["channels_last"] else 1
+        # A window needs one step for all that it reads, so an image has only one.
+        moves = math.prod(old.attrs["strides"]) > 1 or any(p != 0 for p in old.attrs["pads"])
+        shared = [a for a in range(1, x.ndim) if a != axis] if taps > 1 or moves else []
+        if (slope := old.attrs["rectify"]) is not None:
+            x = where(x < 0, x * slope, x) if slope else relu(x)
+        changes["rectify"] = None
+    summed = tuple(a for a in range(weight.ndim) if a != outputs)
+    by_output = (-1, *[1] * (x.ndim - 1 - axis))
+    if bits == 16:
+        length = min(ROW_LENGTH, math.sqrt(_INT32_MAX / taps))
+        codes, steps = scale_by_length(x, axis=axis, shared=shared, length=length)
+        integers, scales = _int16_weights(weight, summed, length * math.sqrt(taps))
+        sums = reapply(old, [codes, _frozen(integers)], **changes)
+    else:
+        zero = 0 if _is_rectified(x) else 128
+        codes, steps = scale_by_peak(x, axis=axis, shared=shared, zero=zero)
+        integers, scales = _divided(weight, _peaks(weight, summed) / 127, "int8")
+        changes |= {"fill": zero} if is_apply(old, "conv") else {}
+        sums = reapply(old, [codes, _frozen(integers)], **changes)
+        if zero:
+            sums = sums - _frozen((integers.sum(summed, "int32") * zero).reshape(by_output))
+    result: Node = sums.astype("float32") * _frozen(scales.reshape(by_output)) * steps
+    return result
+
+
+def _int16_weights(
+    weight: np.ndarray, summed: tuple[int, ...], other_length: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """As large as they can be, if no sum with a row of `other_length` is to leave int32."""
+    rounding = math.sqrt(math.prod(weight.shape[a] for a in summed)) / 2 + 1  # adds to a length
+    limit = _INT32_MAX / (other_length + rounding) - rounding
+    axes = list(range(weight.ndim))
+    kept = [a for a in axes if a not in summed]
+    peaks = _peaks(weight, summed)
+    squares = np.einsum(weight, axes, weight, axes, kept, dtype="float64").reshape(peaks.shape)
+    return _divided(weight, np.maximum(np.sqrt(squares) / limit, peaks / ROW_LENGTH), "int16")
+
+
+def _peaks(weight: np.ndarray, summed: tuple[int, ...]) -> np.ndarray:
+    high, low = weight.max(summed, keepdims=True), weight.min(summed, keepdims=True)
+    return np.asarray(np.maximum(high, -low), "float64")
+
+
+def _divided(weight: np.ndarray, steps: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
+    steps = np.maximum(steps, np.finfo("float32").smallest_normal).astype("float32")
+    quotients = np.divide(weight, steps, dtype="float32")
+    return np.rint(quotients, out=quotients).astype(dtype), steps
+
+
+def _int16_attention(old: ir.Apply, args: Sequence[Node]) -> Node:
+    """The steps of the query and the key scale the scores, and those of the value the result."""
+    query, key, value, *operands = args
+    query, query_steps = scale_by_length(query, axis=query.ndim - 1)
+    key, key_steps = scale_by_length(key, axis=key.ndim - 1)
+    value, value_steps = scale_by_length(value, axis=value.ndim - 2)
+    key_steps = view(key_steps, (*shape_now(key)[:-2], 1, shape_now(key)[-2]))
+    if (group := old.attrs["group"]) > 1:
+        key_steps, value_steps = (
+            by_block(s, axis=s.ndim - 3, block=group, length=shape_now(s)[-3] * group)
+            for s in (key_steps, value_steps)
+        )
+    attrs = {**old.attrs, "steps": ("multiply", "multiply", *old.attrs["steps"])}
+    result: Node = old.op.apply([query, key, value, [query_steps, key_steps, *operands]], attrs)
+    return result * value_steps
+
+
+def _is_rectified(x: Node) -> bool:
+    while is_apply(x, "view", "transpose", "max_pool"):
+        x = x.args[0]
+    return is_apply(x, "relu")
+
+
+def _outputs_axis(product: ir.Apply) -> int:
+    return int(is_apply(product, "matmul") and not product.attrs["transpose_b"])
+
+
+def _weights(args: Sequence[Node]) -> np.ndarray:
+    weight = array_of(args[1])
+    assert weight is not None
+    return weight
+
+
+def _frozen(array: np.ndarray) -> Node:
+    """A constant that is the array itself, and no copy."""
+    array = np.ascontiguousarray(array)
+    array.flags.writeable = False
+    return constant(array)

@@ -76,11 +76,19 @@ class Plan:
         return hashlib.sha256(self.to_line().encode()).hexdigest()[:32]
 
     def to_line(self) -> str:
-        """One line of JSON. Its first field tells it from the line of a record."""
+        """One line of JSON. The field `plan` tells it from the line of a record."""
         return json.dumps({"plan": FORMAT, **asdict(self)}, separators=(",", ":"), allow_nan=False)
 
     def to_json(self) -> dict[str, Any]:
         return dict(json.loads(self.to_line()))
+
+    @staticmethod
+    def from_line(line: str | bytes) -> Plan:
+        try:
+            data = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"a plan is not valid JSON: {error}") from None
+        return Plan.from_json(data)
 
     @staticmethod
     def from_json(data: Any) -> Plan:
@@ -94,7 +102,7 @@ class Plan:
         values = _checked(Plan, {name: value for name, value in data.items() if name != "plan"})
         sites = [_checked(Site, site) for site in values["sites"]]
         values["sites"] = tuple(Site(**s | {"weights": tuple(s["weights"])}) for s in sites)
-        values["points"] = tuple(Point(*point) for point in values["points"])
+        values["points"] = tuple(Point(e + 0.0, s + 0.0, n) for e, s, n in values["points"])
         plan = Plan(**values)
         if plan.error > plan.tolerance:
             raise InputError(f"a plan's error, {plan.error}, cannot be above its tolerance")
@@ -182,4 +190,5 @@ def _checked(kind: type, data: Any) -> dict[str, Any]:
         value = data[each.name]
         if not (value is None and each.default is None) and not _TESTS[each.name](value):
             raise InputError(f"the {each.name} of a {what} cannot be {value!r:.80}")
-    return dict(data)
+    # Tools that rewrite JSON turn 1.0 into 1, which must not make a new plan.
+    return {n: v + 0.0 if _TESTS[n] is _is_number and v is not None else v for n, v in data.items()}

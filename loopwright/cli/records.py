@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import sys
 from contextlib import AbstractContextManager, nullcontext
@@ -161,7 +162,8 @@ def export(
     records: options.RecordsAt = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write records as JSON Lines."""
+    """Write records and plans as JSON Lines."""
+    from loopwright.plan import current
     from loopwright.system.files import replacing
 
     if only_best and origin is not None:
@@ -175,9 +177,12 @@ def export(
             found = iter(store.bests(None if key is None else [key], target=target))
         else:
             found = store.find(key, target=target, origin=origin)
+        plans = [] if key else store.plans(target=target, origin=origin)
+        plans = current(plans) if only_best else plans
         with nullcontext(sys.stdout.buffer) if piped else replacing(file) as to:
-            for record in found:
-                to.write(record.to_line().encode() + b"\n")
+            lines = (record.to_line() for record in found), (plan.to_line() for plan in plans)
+            for line in itertools.chain(*lines):
+                to.write(line.encode() + b"\n")
                 count += 1
     if not piped:
         emit_result({"exported": count}, f"Wrote {count_of(count, 'record')} to {file}", as_json)

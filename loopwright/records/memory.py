@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from loopwright.compute_dag import ComputeDAG
+from loopwright.plan import Plan
 from loopwright.records import lines
 from loopwright.records.ranking import bests_of, refuted
 from loopwright.records.record import Record, decode_dag
@@ -17,6 +18,7 @@ from loopwright.records.store import (
     check_keep,
     check_origin,
     check_some_filter,
+    oldest_first,
 )
 
 
@@ -25,6 +27,7 @@ class MemoryStore(Store):
 
     def __init__(self) -> None:
         self._origins: dict[Record, str] = {}
+        self._plans: dict[Plan, str] = {}  # with their origins
         self._dags: dict[str, str] = {}
         self._lock = threading.RLock()
 
@@ -42,8 +45,9 @@ class MemoryStore(Store):
             return len(self._origins) - before
 
     def import_lines(self, file: BinaryIO, origin: str | None = None) -> Imported:
-        with lines.verified(file) as (found, count, hashed):
+        with lines.verified(file) as (found, plans, count, hashed):
             added = self.add(found, hashed if origin is None else origin)
+            added += self.add_plans(plans, origin or hashed)
         return Imported(added, count - added, origin or hashed)
 
     def _select(self, origin: str | None = None, **fields: object) -> list[Record]:
@@ -81,6 +85,24 @@ class MemoryStore(Store):
         found = self._select(target=target, threads=threads)
         return bests_of(r for r in found if wanted is None or r.workload_key in wanted)
 
+    def add_plans(self, plans: Iterable[Plan], origin: str = "local") -> int:
+        new = dict.fromkeys(plans, check_origin(origin))
+        with self._lock:
+            before, self._plans = len(self._plans), new | self._plans
+            return len(self._plans) - before
+
+    def plans(
+        self, model: str | None = None, *, target: str | None = None, origin: str | None = None
+    ) -> list[Plan]:
+        with self._lock:
+            return oldest_first(
+                plan
+                for plan, source in self._plans.items()
+                if model in (None, plan.model)
+                and target in (None, plan.target)
+                and origin in (None, source)
+            )
+
     def workload(self, key: str) -> ComputeDAG | None:
         return decode_dag(self._dags[key]) if key in self._dags else None
 
@@ -90,7 +112,7 @@ class MemoryStore(Store):
 
     def origins(self) -> dict[str, int]:
         with self._lock:
-            return dict(sorted(Counter(self._origins.values()).items()))
+            return dict(sorted(Counter([*self._origins.values(), *self._plans.values()]).items()))
 
     def delete(
         self,
@@ -102,7 +124,11 @@ class MemoryStore(Store):
     ) -> int:
         check_some_filter(origin, machine, key, target)
         with self._lock:
-            return self._drop(
+            plans = self.plans(target=target, origin=origin) if key is None else []
+            doomed = [plan for plan in plans if machine in (None, plan.machine)]
+            for plan in doomed:
+                del self._plans[plan]
+            return len(doomed) + self._drop(
                 self._select(origin, machine=machine, workload_key=key, target=target)
             )
 

@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError
+from loopwright.plan import Plan
 from loopwright.records.client import NotFoundError, ServiceClient
 from loopwright.records.record import Record
 from loopwright.records.store import (
@@ -37,6 +38,19 @@ class RemoteStore(Store):
         body = "".join(record.to_line() + "\n" for record in records).encode()
         return self._upload(body, origin).added
 
+    def add_plans(self, plans: Iterable[Plan], origin: str = "local") -> int:
+        return self._upload("".join(plan.to_line() + "\n" for plan in plans).encode(), origin).added
+
+    def plans(
+        self, model: str | None = None, *, target: str | None = None, origin: str | None = None
+    ) -> list[Plan]:
+        params = _given(model=model, target=target, origin=origin)
+        try:
+            (items,) = self.client.json("GET", "/v1/plans", "items", params=params)
+        except NotFoundError:  # a service from before there were plans
+            return []
+        return list(map(Plan.from_json, items))
+
     def import_lines(self, file: BinaryIO, origin: str | None = None) -> Imported:
         return self._upload(iter(lambda: file.read(2**16), b""), origin)
 
@@ -52,7 +66,8 @@ class RemoteStore(Store):
         return Imported(*answer)
 
     def _download(self, **filters: Any) -> Iterator[Record]:
-        with self.client.stream("GET", "/v1/records", params=_given(**filters)) as response:
+        params = _given(**filters, plans=False)
+        with self.client.stream("GET", "/v1/records", params=params) as response:
             for line in filter(None, response.iter_lines()):
                 try:
                     yield Record.from_line(line)

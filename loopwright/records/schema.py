@@ -13,7 +13,8 @@ from loopwright.records.record import STATUSES, Record, digest
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 VERSION_TABLE = "lw_records_version"
-HEAD = "0001"
+HEAD = "0002"
+BEFORE_PLANS = "0001"
 
 SLOT = ("workload_key", "target", "threads", "sizes")
 RANK = ("tier", "cost", "id")  # `Record.rank`
@@ -75,6 +76,18 @@ bests = sa.Table(
     sa.Column("tier", sa.SmallInteger, nullable=False),
     sa.Column("cost", sa.Double, nullable=False),
     sa.Column("id", sa.String(32), nullable=False),
+)
+
+plans = sa.Table(
+    "lw_plans",
+    metadata,
+    sa.Column("id", sa.String(32), primary_key=True),
+    sa.Column("model", sa.String(32), nullable=False),
+    sa.Column("target", sa.String(64), nullable=False),
+    sa.Column("origin", sa.String(255), nullable=False),
+    sa.Column("machine", sa.String(255), nullable=False),
+    sa.Column("json", sa.Text, nullable=False),
+    sa.Index("lw_plans_by_model", "model"),
 )
 
 _COPIED = (

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -12,7 +13,8 @@ from typing import Any, BinaryIO, TypeVar
 import sqlalchemy as sa
 
 from loopwright.compute_dag import ComputeDAG
-from loopwright.errors import InputError
+from loopwright.errors import InputError, ResourceError
+from loopwright.plan import Plan
 from loopwright.records import database, lines, schema
 from loopwright.records.files import prepare_file
 from loopwright.records.migrating import migrate, revision_of
@@ -26,6 +28,7 @@ from loopwright.records.store import (
     check_keep,
     check_origin,
     check_some_filter,
+    oldest_first,
     volume,
 )
 
@@ -57,9 +60,20 @@ class SqlStore(Store):
         self._reader = database.connect(self.engine.url, reading=True)
         weakref.finalize(self, self._reader.dispose)
         with database.reporting(self.location):
-            if not create and revision_of(self.engine, schema.VERSION_TABLE) is None:
-                raise InputError(f"{self.location} holds no Loopwright records; tune into it first")
+            revision = revision_of(self.engine, schema.VERSION_TABLE)
+        if not create and revision is None:
+            raise InputError(f"{self.location} holds no Loopwright records; tune into it first")
+        self._has_plans = False
+        try:
+            self._upgrade()
+        except ResourceError:  # an older database that is read-only still serves its records
+            if revision != schema.BEFORE_PLANS:
+                raise
+
+    def _upgrade(self) -> None:
+        with database.reporting(self.location):
             migrate(self.engine, schema.MIGRATIONS, schema.VERSION_TABLE, schema.HEAD)
+        self._has_plans = True
 
     def close(self) -> None:
         self.engine.dispose()
@@ -81,6 +95,8 @@ class SqlStore(Store):
     @contextmanager
     def _writing(self) -> Iterator[sa.Connection]:
         """One writer at a time: a transaction is a few milliseconds, and none can deadlock."""
+        if not self._has_plans:
+            self._upgrade()
         with database.reporting(self.location):
             if self._is_first_write:  # the file may have been made elsewhere, and moved here
                 self._reader.dispose()
@@ -99,9 +115,22 @@ class SqlStore(Store):
     def import_lines(self, file: BinaryIO, origin: str | None = None) -> Imported:
         if origin is not None:
             check_origin(origin)
-        with lines.verified(file) as (found, count, hashed), self._writing() as connection:
+        with lines.verified(file) as (found, plans, count, hashed), self._writing() as connection:
             added = _insert(connection, found, origin or hashed)
+            added += _insert_plans(connection, plans, origin or hashed)
         return Imported(added, count - added, origin or hashed)
+
+    def add_plans(self, plans: Iterable[Plan], origin: str = "local") -> int:
+        listed = list(plans)
+        with self._writing() as connection:
+            return _insert_plans(connection, listed, check_origin(origin))
+
+    def plans(
+        self, model: str | None = None, *, target: str | None = None, origin: str | None = None
+    ) -> list[Plan]:
+        wanted = _matching(schema.plans, model=model, target=target, origin=origin)
+        rows = self._read(sa.select(schema.plans.c.json).where(*wanted)) if self._has_plans else []
+        return oldest_first(Plan.from_line(row["json"]) for row in rows)
 
     def add_workloads(self, computations: Iterable[ComputeDAG]) -> None:
         """Make DAGs known by their keys before they have any records."""
@@ -179,8 +208,11 @@ class SqlStore(Store):
         return [row["workload_key"] for row in rows]
 
     def origins(self) -> dict[str, int]:
-        query = sa.select(records.c.origin, sa.func.count().label("count")).group_by("origin")
-        return dict(sorted((row["origin"], row["count"]) for row in self._read(query)))
+        counts = Counter[str]()
+        for table in (records, schema.plans) if self._has_plans else (records,):
+            query = sa.select(table.c.origin, sa.func.count().label("count")).group_by("origin")
+            counts.update({row["origin"]: row["count"] for row in self._read(query)})
+        return dict(sorted(counts.items()))
 
     def delete(
         self,
@@ -197,6 +229,9 @@ class SqlStore(Store):
             keys = _keys(connection, *doomed, matters)
             count = connection.execute(records.delete().where(*doomed)).rowcount
             _rank_again(connection, keys)
+            if key is None:
+                theirs = _matching(schema.plans, origin=origin, machine=machine, target=target)
+                count += connection.execute(schema.plans.delete().where(*theirs)).rowcount
         return count
 
     def prune(self, keep: int = 1) -> int:
@@ -274,6 +309,16 @@ def _insert(connection: sa.Connection, new: Iterable[Record], origin: str) -> in
     for group in _batches(contested):
         affected = _keys(connection, records.c.workload_key.in_(group), _REFUTING | _MISPRICED)
         _rank_again(connection, affected)
+    return added
+
+
+def _insert_plans(connection: sa.Connection, plans: Iterable[Plan], origin: str) -> int:
+    table, added = schema.plans, 0
+    for plan in plans:
+        if connection.scalar(sa.select(table.c.id).where(table.c.id == plan.id)) is None:
+            row = {name: getattr(plan, name) for name in ("id", "model", "target", "machine")}
+            connection.execute(table.insert(), row | {"origin": origin, "json": plan.to_line()})
+            added += 1
     return added
 
 

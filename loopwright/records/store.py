@@ -10,6 +10,7 @@ from typing import BinaryIO, Self
 
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError
+from loopwright.plan import Plan
 from loopwright.records.record import Record, is_label
 
 Sizes = Sequence[int]
@@ -68,6 +69,16 @@ class Store(ABC):
         return min(fitting, key=lambda r: (-volume(r.sizes), r.rank), default=None)
 
     @abstractmethod
+    def add_plans(self, plans: Iterable[Plan], origin: str = "local") -> int:
+        """Store all the plans or none; returns how many were new."""
+
+    @abstractmethod
+    def plans(
+        self, model: str | None = None, *, target: str | None = None, origin: str | None = None
+    ) -> list[Plan]:
+        """Oldest first, with those that later ones have replaced. `model` is a `Plan.model`."""
+
+    @abstractmethod
     def workload(self, key: str) -> ComputeDAG | None:
         """The DAG that was first stored with this key."""
 
@@ -77,7 +88,7 @@ class Store(ABC):
 
     @abstractmethod
     def origins(self) -> dict[str, int]:
-        """How many records came from each origin."""
+        """How many records and plans came from each origin."""
 
     @abstractmethod
     def delete(
@@ -88,7 +99,7 @@ class Store(ABC):
         key: str | None = None,
         target: str | None = None,
     ) -> int:
-        """Remove the records that match every filter given; the runners-up become the bests."""
+        """Remove the records and plans that match every filter; runners-up become the bests."""
 
     @abstractmethod
     def prune(self, keep: int = 1) -> int:
@@ -114,6 +125,10 @@ class Store(ABC):
 def volume(sizes: Sizes) -> float:
     """What "the largest sizes" compares; a logarithm, so that it cannot overflow."""
     return math.log2(math.prod(size + 1 for size in sizes))
+
+
+def oldest_first(plans: Iterable[Plan]) -> list[Plan]:
+    return sorted(plans, key=lambda plan: (plan.created, plan.id))
 
 
 def check_origin(origin: str) -> str:

@@ -89,7 +89,11 @@ def attention(
 
     m, n = reduce_axis(keys, "j"), reduce_axis(keys, "j")
     scores = compute(square, dot, "scores")
-    logits = compute(square, adjusted, "logits") if steps or scale != 1 or query.dtype == "int16" else scores
+    logits = (
+        compute(square, adjusted, "logits")
+        if steps or scale != 1 or query.dtype == "int16"
+        else scores
+    )
     peak = compute(square[:-1], lambda *i: fn.max(logits[*i, m], m), "peak")
     powers = compute(square, power, "exp")
     total = compute(square[:-1], lambda *i: fn.sum(powers[*i, n], n), "total")
@@ -100,9 +104,7 @@ def attention(
         share = compute(square[:-1], lambda *i: where(total[i] == 0, 0, 1 / total[i]), "share")
     dtype = share.dtype if query.dtype == "int16" else query.dtype
     weighted = compute((*batch, rows, value.shape[-1]), weigh, "weighted")
-    return compute(
-        weighted.shape, lambda *i: cast(weighted[i] * share[i[:-1]], dtype), "attention"
-    )
+    return compute(weighted.shape, lambda *i: cast(weighted[i] * share[i[:-1]], dtype), "attention")
 
 
 @operator(Pattern.INJECTIVE)

@@ -76,4 +76,6 @@ def _scaled(
 
     factor = compute(size.shape, inverse, f"{STAGE_PREFIX}factor")
     kept = [1 if place in rows.axes else extent for place, extent in enumerate(x.shape)]
-    return compute(x.shape, code, f"{STAGE_PREFIX}codes"), compute(kept, step, f"{STAGE_PREFIX}step")
+    return compute(x.shape, code, f"{STAGE_PREFIX}codes"), compute(
+        kept, step, f"{STAGE_PREFIX}step"
+    )

@@ -101,7 +101,9 @@ class _AddSwitches(_ApplyForms):
         main = self.made[self.module.main]
         assert isinstance(main, ir.Function)
         main.signature += (given.type,)
-        return replace(copied, parameters=(*copied.parameters, given), nodes=(stored, *copied.nodes))
+        return replace(
+            copied, parameters=(*copied.parameters, given), nodes=(stored, *copied.nodes)
+        )
 
     def visit(self, node: Node) -> Node | None:
         if not isinstance(node, ir.Apply) or node not in self.options:

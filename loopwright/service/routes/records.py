@@ -1,13 +1,14 @@
-"""Exporting, importing and deleting records."""
+"""Exporting, importing and deleting records and plans."""
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Query, Request
 from fastapi.responses import StreamingResponse
 
 from loopwright.errors import InputError
+from loopwright.plan import Plan
 from loopwright.records import Record
 from loopwright.records.schema import parse_sizes
 from loopwright.records.store import Imported
@@ -36,11 +37,17 @@ def export_records(
     origin: str | None = None,
     limit: Annotated[int | None, Query(ge=0, lt=2**62)] = None,
     best: Annotated[bool, Query(description="Only the best of each target and size.")] = False,
+    plans: Annotated[
+        bool,
+        Query(
+            description="With the plans, unless a workload, sizes, a limit or `best` is asked for."
+        ),
+    ] = True,
 ) -> StreamingResponse:
     """The records that match every filter, as JSON Lines, in the order in which they came."""
     store = service_of(request).store
     wanted = None if sizes is None else parse_sizes(sizes)
-    records: Iterable[Record]
+    records: Iterable[Record | Plan]
     if best:
         if origin is not None:
             raise InputError("best=true cannot be combined with origin")
@@ -53,9 +60,24 @@ def export_records(
         records = store.find(
             key, target=target, threads=threads, sizes=wanted, origin=origin, limit=limit
         )
+    if plans and not best and (workload_key, sizes, limit) == (None, None, None):
+        found = store.plans(target=target, origin=origin)
+        records = itertools.chain(records, (p for p in found if threads in (None, p.threads)))
     chunks = _chunks(iter(records))
     first = next(chunks, "")  # before the status is sent, so that an outage is a 503
     return StreamingResponse(itertools.chain([first], chunks), media_type=LINES)
+
+
+@router.get("/v1/plans")
+def list_plans(
+    request: Request,
+    model: Annotated[str | None, Query(description="The hash that a plan has as `model`.")] = None,
+    target: str | None = None,
+    origin: str | None = None,
+) -> dict[str, list[dict[str, Any]]]:
+    """The plans that match every filter, oldest first, as `items`."""
+    found = service_of(request).store.plans(model, target=target, origin=origin)
+    return {"items": [plan.to_json() for plan in found]}
 
 
 @router.post(
@@ -102,6 +124,6 @@ def list_origins(request: Request) -> schemas.Origins:
     return schemas.Origins(origins=service_of(request).store.origins())
 
 
-def _chunks(records: Iterator[Record]) -> Iterator[str]:
+def _chunks(records: Iterator[Record | Plan]) -> Iterator[str]:
     while batch := list(itertools.islice(records, LINES_A_CHUNK)):
         yield "".join(record.to_line() + "\n" for record in batch)

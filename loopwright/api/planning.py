@@ -1,0 +1,336 @@
+"""Making a plan: measure each form's time and error at each site, choose, and check the result."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from loopwright.api import accuracy
+from loopwright.api.accuracy import Metric, Sample
+from loopwright.api.compiling import program_for, require_onnx
+from loopwright.api.plans import module_key, require_cpu
+from loopwright.api.request import Request
+from loopwright.api.schedules import require_hardware
+from loopwright.compute_dag import ComputeDAG
+from loopwright.errors import InputError
+from loopwright.graph import ir
+from loopwright.graph.estimates import named_dims
+from loopwright.graph.ir.traversal import functions_of, nodes_in
+from loopwright.graph.passes.forms import forms_of
+from loopwright.graph.passes.sites import SWITCHES, find_sites, label, with_forms, with_switches
+from loopwright.graph.pipeline import Pass, prepare
+from loopwright.options import Options
+from loopwright.plan import EXACT, Plan, Point, Site
+from loopwright.scheduler import planner
+from loopwright.scheduler.planner import Mixture, Option
+from loopwright.scheduler.search.budget import Budget
+from loopwright.system.timing_lock import machine_lock
+from loopwright.target import Target, resolve_target, resolve_threads
+from loopwright.vm.model import Model
+
+# Shares of the tolerance. What is left over is for inputs that are worse than any sample.
+_CHOOSING_MARGIN = 0.75
+_CHECKING_MARGIN = 0.85
+_BACK_OFF = 0.7  # of the expected error, after a check has failed
+_MOST_CHECKS = 4
+_LEAST_SPEEDUP = 1.01
+
+_RANKING_SAMPLES = 3  # on which each single site is tried
+_RANKING_SHARE = 0.4  # of the time; sites not tried by then are taken to be average
+_HOPELESS = 4.0  # tolerances, for the error of a form at an average site
+_TIMING_ROUNDS = 2, 9  # at least, and at most
+_TIMING_SHARE = 0.05  # of the time
+_TURN_SECONDS = 0.02
+
+
+def make_plan(
+    model: Any,
+    inputs: Any,
+    options: Options,
+    *,
+    target: str | Target | None = None,
+    threads: int | None = None,
+    metric: Metric | None = None,
+    budget: Budget | None = None,
+) -> Plan:
+    """The plan for `options.tolerance` on this machine, which the caller stores.
+
+    It reads no records: every form runs with its default schedules, so that none is favoured.
+    Planning hurries when `budget` is short, but leaves out no check.
+    """
+    if not (tolerance := options.tolerance):
+        raise InputError("a plan needs a tolerance above 0")
+    if isinstance(model, ComputeDAG):
+        raise InputError("tolerance is for models; a ComputeDAG is computed as it is written")
+    (name, measure), samples = accuracy.checked_metric(metric), accuracy.checked_samples(inputs)
+    machine, count = resolve_target(target), resolve_threads(threads)
+    require_cpu(machine)
+    require_hardware(machine)
+    module, key = _imported(model, samples)
+    request = Request(False, (machine,), count, None, Options(winograd=options.winograd))
+    study = _Study(module, request, samples, measure, budget or Budget(None, None))
+    sites, error, speedup = study.choose(tolerance, may_skip=metric is None)
+    return Plan(
+        model=key,
+        target=machine.name,
+        threads=count,
+        tolerance=tolerance,
+        metric=name,
+        error=error,
+        speedup=speedup,
+        sites=tuple(sites),
+        samples=len(samples),
+        points=tuple(point for point in study.points.values() if math.isfinite(point.error)),
+    )
+
+
+def model_key(model: Any) -> str:
+    """The `model` of this model's plans."""
+    if isinstance(model, ir.Module):
+        return module_key(model)
+    from loopwright.api.specializing import OnnxSource
+
+    return OnnxSource(require_onnx(model)).fingerprint()
+
+
+def _imported(model: Any, samples: Sequence[Sample]) -> tuple[ir.Module, str]:
+    if isinstance(model, ir.Module):
+        return model, module_key(model)
+    from loopwright.api.specializing import OnnxSource
+
+    source = OnnxSource(require_onnx(model))
+    for place, sample in enumerate(samples):
+        _blaming(place, source.arrays, sample)
+    return source.module_for(samples), source.fingerprint()
+
+
+def _blaming(place: int, action: Callable[[Sample], Any], sample: Sample) -> Any:
+    try:
+        return action(sample)
+    except InputError as error:
+        raise type(error)(f"sample {place + 1} does not fit the model: {error}") from None
+
+
+class _Variant:
+    """The model, compiled with one pass after the usual ones."""
+
+    def __init__(self, module: ir.Module, last: Pass, request: Request, sample: Sample) -> None:
+        prepared = prepare(module, last=last)
+        nodes = (node for function in functions_of(prepared) for node in nodes_in(function.body))
+        self._calls = Counter(
+            (n.name, n.kernel.dag.workload_key) for n in nodes if isinstance(n, ir.KernelCall)
+        )
+        sizes = _sizes_in(sample, prepared)
+        program = program_for(prepared, [sizes], request.targets[0], request)
+        self.model = Model([program], request.threads)
+
+    def run(self, feeds: Sample) -> list[Any]:
+        if self.model.program.states:
+            self.model.reset()
+        return self.model.run(feeds)
+
+    def seconds(self, feeds: Sample) -> float:
+        """Of one run, with the caches as an earlier run leaves them."""
+        self.run(feeds)
+        times: list[float] = []
+        while sum(times) < _TURN_SECONDS:
+            start = time.perf_counter()
+            self.model.run(feeds)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    def seconds_by_name(self, feeds: Sample, idle: Collection[str]) -> dict[str, float]:
+        """Calls of one kernel share its time equally. The calls named `idle` do not run."""
+        start = time.perf_counter()
+        self.run(feeds)
+        repeat = min(math.ceil(_TURN_SECONDS / (time.perf_counter() - start)), 50)
+        spent = {t.kernel.workload_key: t.seconds for t in self.model.profile(feeds, repeat)}
+        active = {call: count for call, count in self._calls.items() if call[0] not in idle}
+        callers = Counter[str]()
+        for (_, key), count in active.items():
+            callers[key] += count
+        found = defaultdict[str, float](float)
+        for (name, key), count in active.items():
+            found[name] += spent.get(key, 0.0) * count / callers[key]
+        return found
+
+
+def _sizes_in(sample: Sample, module: ir.Module) -> dict[str, int]:
+    names, sizes = named_dims(module), {}
+    for port in module.inputs:
+        shapes = getattr(port.type, "shape", ()), getattr(sample.get(port.name), "shape", ())
+        sizes |= {str(e): size for e, size in zip(*shapes, strict=False) if str(e) in names}
+    return sizes
+
+
+class _Study:
+    """The measurements behind one plan. Even samples choose the forms, and odd ones check them."""
+
+    def __init__(
+        self,
+        module: ir.Module,
+        request: Request,
+        samples: Sequence[Sample],
+        metric: Metric,
+        budget: Budget,
+    ) -> None:
+        self._module, self._request, self._samples = module, request, samples
+        self._metric, self._budget = metric, budget
+        self._timed = accuracy.typical_sizes(samples)
+        self._choosing = range(0, len(samples), 2)
+        self.sites: list[Site] = []
+        self.forms: list[list[str]] = []  # of each site; the first is the exact one
+        self.points: dict[Mixture, Point] = {}
+        self._exact = self._compile(self._note_sites)
+        self._want = [_blaming(i, self._exact.run, sample) for i, sample in enumerate(samples)]
+
+    def _compile(self, last: Pass) -> _Variant:
+        return _Variant(self._module, last, self._request, self._timed[-1])
+
+    def _note_sites(self, module: ir.Module) -> ir.Module:
+        for node, site in find_sites(module).items():
+            self.sites.append(site)
+            self.forms.append([EXACT, *forms_of(node)])
+        return with_forms(module, ())
+
+    def _add_switches(self, module: ir.Module) -> ir.Module:
+        return with_switches(module, dict(zip(find_sites(module), self.forms, strict=True)))
+
+    def choose(self, tolerance: float, may_skip: bool) -> tuple[Sequence[Site], float, float]:
+        """The sites in their forms, the worst error, and the speed-up."""
+        exact = self.sites, 0.0, 1.0
+        if not self.sites:
+            return exact
+        self._probe = self._compile(self._add_switches)
+        self._times = self._measure_times()
+        options = self._measure_errors(_HOPELESS * tolerance if may_skip else math.inf)
+        error_of = cache(self._probe_error)
+
+        def holds(mixture: Mixture) -> bool:
+            return error_of(mixture) <= _CHOOSING_MARGIN * tolerance
+
+        allowance = math.inf
+        for _ in range(_MOST_CHECKS):
+            if not any(mixture := planner.fastest_that_holds(options, holds, allowance)):
+                break
+            sites = list(self._in_forms(mixture, options))
+            narrow = self._compile(lambda module, sites=sites: with_forms(module, sites))  # type: ignore[misc]
+            pairs = zip(self._samples, self._want, strict=True)
+            error = max(self._metric(narrow.run(sample), want) for sample, want in pairs)
+            if error <= _CHECKING_MARGIN * tolerance:
+                speedup = self._speedup(narrow)
+                return (sites, error, speedup) if speedup >= _LEAST_SPEEDUP else exact
+            excess = min(max(error / (_CHOOSING_MARGIN * tolerance), 1 / _BACK_OFF), 4.0)
+            allowance = planner.expected_error(options, mixture) / excess
+        return exact
+
+    def _in_forms(self, mixture: Mixture, options: Sequence[Sequence[Option]]) -> Iterator[Site]:
+        for site, forms, own, place in zip(self.sites, self.forms, options, mixture, strict=True):
+            if place:
+                speedup = own[0].time / max(own[place].time, 1e-12)
+                site = replace(site, form=forms[place], error=own[place].error, speedup=speedup)
+            yield site
+
+    def _everywhere(self) -> dict[str, Mixture]:
+        """For each form, the mixture that has it at every site that can take it."""
+        names = dict.fromkeys(form for forms in self.forms for form in forms)
+        return {n: tuple(own.index(n) if n in own else 0 for own in self.forms) for n in names}
+
+    def _switched(self, sample: Sample, mixture: Mixture) -> Sample:
+        return {**sample, SWITCHES: np.array(mixture, "int64")}
+
+    def _rounds(self) -> Iterator[int]:
+        """Each holds the timing lock."""
+        start, (least, most) = time.monotonic(), _TIMING_ROUNDS
+        for number in range(most):
+            if number >= least and time.monotonic() - start > _TIMING_SHARE * self._budget.seconds:
+                return
+            with machine_lock(self._check_cancelled):
+                self._check_cancelled()
+                yield number
+
+    def _check_cancelled(self) -> None:
+        self._budget.check(reserve=-math.inf)
+
+    def _measure_times(self) -> list[list[float]]:
+        """Of each site in each form, as shares of the exact model's time, over the timed sizes."""
+        labels = [[label(s, f) for f in own] for s, own in zip(self.sites, self.forms, strict=True)]
+        every = {name for own in labels for name in own}
+        least: list[dict[str, float]] = [{} for _ in self._timed]
+        totals = [math.inf] * len(self._timed)
+        for _ in self._rounds():
+            for size, sample in enumerate(self._timed):
+                # Between branches nothing fuses and Winograd is not allowed, so the exact form
+                # may well be faster in the exact model.
+                runs = [self._exact.seconds_by_name(sample, ())]
+                totals[size] = min(totals[size], sum(runs[0].values()))
+                for mixture in self._everywhere().values():
+                    idle = every - {own[place] for own, place in zip(labels, mixture, strict=True)}
+                    runs.append(self._probe.seconds_by_name(self._switched(sample, mixture), idle))
+                for name, seconds in (item for run in runs for item in run.items()):
+                    least[size][name] = min(least[size].get(name, math.inf), seconds)
+
+        def share(name: str) -> float:
+            pairs = zip(least, totals, strict=True)
+            return statistics.mean(
+                found.get(name, 0.0) / max(total, 1e-12) for found, total in pairs
+            )
+
+        return [list(map(share, own)) for own in labels]
+
+    def _measure_errors(self, hopeless: float) -> list[list[Option]]:
+        """A form that is no faster at a site, or is far too coarse, is not tried there."""
+        samples = [self._samples[place] for place in self._choosing[:_RANKING_SAMPLES]]
+        exact = (0,) * len(self.sites)
+        wanted = [self._probe.run(self._switched(sample, exact)) for sample in samples]
+
+        def distance(mixture: Mixture) -> float:
+            outputs = (self._probe.run(self._switched(sample, mixture)) for sample in samples)
+            return max(map(accuracy.distance, outputs, wanted))
+
+        options = [
+            [Option(t, math.inf if i else 0.0) for i, t in enumerate(own)] for own in self._times
+        ]
+        trials = []
+        for rank, (form, mixture) in enumerate(self._everywhere().items()):
+            self._probe_error(mixture, form)
+            if not any(mixture):
+                continue
+            average = distance(mixture) / math.sqrt(np.count_nonzero(mixture))
+            for site, place in enumerate(mixture):
+                own = self._times[site]
+                if planner.is_faster(own[place], own[0]) and not hopeless < average < math.inf:
+                    options[site][place] = Option(own[place], average)
+                    trials.append((own[0] - own[place], rank, site, place))
+        for _, rank, site, place in sorted(trials, reverse=True):
+            if self._budget.elapsed > _RANKING_SHARE * self._budget.seconds:
+                break
+            self._check_cancelled()
+            error = distance((*exact[:site], place, *exact[site + 1 :]))
+            # Outputs such as labels may not show an error. The coarser form then still costs more.
+            options[site][place] = Option(self._times[site][place], max(error, 1e-9 * 4**rank))
+        return options
+
+    def _probe_error(self, mixture: Mixture, name: str = "") -> float:
+        self._check_cancelled()
+        runs = ((self._switched(self._samples[i], mixture), self._want[i]) for i in self._choosing)
+        error = max(self._metric(self._probe.run(feeds), want) for feeds, want in runs)
+        saved = sum(own[0] - own[place] for own, place in zip(self._times, mixture, strict=True))
+        self.points.setdefault(mixture, Point(error, 1 / max(1 - saved, 0.01), name))
+        return error
+
+    def _speedup(self, narrow: _Variant) -> float:
+        """The geometric mean over the timed sizes, with the two models taking turns."""
+        ratios = [
+            [self._exact.seconds(sample) / narrow.seconds(sample) for sample in self._timed]
+            for _ in self._rounds()
+        ]
+        return statistics.geometric_mean(map(statistics.median, zip(*ratios, strict=True)))

@@ -30,7 +30,7 @@ def distance(got: Sequence[Any], want: Sequence[Any]) -> float:
 
 
 def _errors(got: Any, want: Any, of_unequal: Callable[[float], float]) -> Iterator[float]:
-    """`of_unequal` gives the error of an output that is not a float, from the share that differs."""
+    """`of_unequal` gives the error of an output of no floats, from the share that differs."""
     if isinstance(want, DataValue):
         same = got.constructor == want.constructor
         yield from _errors(got.fields, want.fields, of_unequal) if same else [math.inf]
@@ -81,7 +81,7 @@ def checked_metric(metric: Any) -> tuple[str, Metric]:
 
 
 def checked_samples(inputs: Any) -> list[Sample]:
-    """The samples without repeats, since a check on a copy of one that chose would prove nothing."""
+    """The samples without repeats, since checking with a copy of one that chose proves nothing."""
     samples = list(inputs) if isinstance(inputs, list | tuple) else [inputs] * (inputs is not None)
     if not all(isinstance(sample, Mapping) for sample in samples):
         raise InputError("inputs= takes a list of dicts from input names to arrays")

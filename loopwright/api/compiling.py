@@ -6,11 +6,13 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, cast
 
 from loopwright.api.exported import import_if_exported
 from loopwright.api.model_cache import Dependencies, WatchedStore
 from loopwright.api.opening import model_of, open_onnx
+from loopwright.api.plans import module_key, plan_pass, with_stored_plan
 from loopwright.api.request import Request
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, UnsupportedError
@@ -62,6 +64,7 @@ def compile(
     fails instead, and lists the misses. `dims` are the sizes that matter. With a list of targets
     the model holds code for each, and runs the best one that the machine can. `opt_level=0` turns
     fusion and rewrites off. `carry` names the outputs that `model.stream()` feeds back to inputs.
+    With a `tolerance`, the model follows the fastest stored plan whose tolerance is no larger.
     """
     options = Options(
         winograd, opt_level, executor, require, memory_limit, tolerance=tolerance, carry=carry
@@ -73,7 +76,7 @@ def compile(
     request = Request(records, targets, resolve_threads(threads), dims, options)
     model = import_if_exported(model)
     if isinstance(model, ir.Module):
-        return compile_module(model, request)
+        return compile_module(model, with_stored_plan(request, partial(module_key, model)))
     return open_onnx(require_onnx(model), request)
 
 
@@ -82,6 +85,7 @@ def compile_onnx(model: Any, request: Request, dependencies: Dependencies | None
     from loopwright.frontend.onnx import NeedsValues
 
     source = OnnxSource(model, dependencies)
+    request = with_stored_plan(request, source.fingerprint, dependencies)
     try:
         module = source.general_module()
     except NeedsValues as need:
@@ -97,7 +101,7 @@ def compile_onnx(model: Any, request: Request, dependencies: Dependencies | None
     del source
     release()
     module = _carrying(module, request)
-    module = prepare(module, request.options.opt_level, exact=request.options.exact)
+    module = _prepared(module, request)
     release()
     programs = _programs(module, request, dependencies)
     del module
@@ -139,10 +143,12 @@ def _carrying(module: ir.Module, request: Request) -> ir.Module:
 
 def compile_module(module: ir.Module, request: Request) -> Model:
     module = _carrying(module, request)
-    return model_of(
-        _programs(prepare(module, request.options.opt_level, exact=request.options.exact), request),
-        request,
-    )
+    return model_of(_programs(_prepared(module, request), request), request)
+
+
+def _prepared(module: ir.Module, request: Request) -> ir.Module:
+    options = request.options
+    return prepare(module, options.opt_level, exact=options.exact, last=plan_pass(request.plan))
 
 
 def _programs(

@@ -25,6 +25,7 @@ import numpy as np
 from loopwright.api.origin import Origin
 from loopwright.api.request import Request
 from loopwright.errors import InputError, LoopwrightError
+from loopwright.plan import Plan
 from loopwright.records import Record, Store, open_records
 from loopwright.records.stamps import lasting_stamp_of, stamp_of
 from loopwright.target import host_target
@@ -46,6 +47,7 @@ class Dependencies:
         self.digest = ""  # of the model's own file
         self.reads: list[tuple[str, str, int, int, str]] = []
         self.queries: list[tuple[list[str] | None, dict[str, Any], list[str]]] = []
+        self.plans: dict[str, list[str]] = {}  # the ids of each model's
         self.complete = True
 
     def saw_data(self, named: Path, found: Path, offset: int, data: np.ndarray) -> None:
@@ -54,8 +56,8 @@ class Dependencies:
 
 
 class WatchedStore:
-    """A store that adds each answer of `bests` to the dependencies. Any other query, such as the
-    search for a replacement when a record does not replay, keeps the model out of the cache."""
+    """A store that adds each answer of `bests` and `plans` to the dependencies. Any other query,
+    such as the search for a replacement when a record does not replay, prevents caching."""
 
     def __init__(self, store: Store, dependencies: Dependencies) -> None:
         self._store, self._dependencies = store, dependencies
@@ -64,6 +66,11 @@ class WatchedStore:
         listed = None if keys is None else list(keys)
         found = self._store.bests(listed, **filters)
         self._dependencies.queries.append((listed, filters, [record.id for record in found]))
+        return found
+
+    def plans(self, model: str) -> list[Plan]:
+        found = self._store.plans(model)
+        self._dependencies.plans[model] = [plan.id for plan in found]
         return found
 
     def __getattr__(self, name: str) -> Any:
@@ -148,6 +155,7 @@ class ModelEntry:
             "digest": self._digest,
             "reads": dependencies.reads,
             "queries": dependencies.queries,
+            "plans": dependencies.plans,
             "has_other_forms": has_other_forms,
         }
         with contextlib.suppress(OSError, LoopwrightError):
@@ -171,6 +179,9 @@ class ModelEntry:
         with open_records(self._records) as store:
             for keys, filters, ids in facts["queries"]:
                 if [record.id for record in store.bests(keys, **filters)] != ids:
+                    return False
+            for model, ids in facts["plans"].items():
+                if [plan.id for plan in store.plans(model)] != ids:
                     return False
         if stamp not in (None, stored_stamp):
             self._cache.put(self._key, [facts, stamp], [header])

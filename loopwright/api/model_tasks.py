@@ -10,6 +10,7 @@ from typing import Any
 
 from loopwright.api.compiling import count_calls, program_for, require_onnx, weight_bytes
 from loopwright.api.exported import import_if_exported
+from loopwright.api.plans import plan_pass
 from loopwright.api.request import Request
 from loopwright.api.tasks import Work
 from loopwright.compute_dag import ComputeDAG, Expr
@@ -20,6 +21,7 @@ from loopwright.graph.carry import carry_state
 from loopwright.graph.estimates import Estimates, named_dims
 from loopwright.graph.pipeline import kernels_of, prepare
 from loopwright.options import DEFAULT_OPTIONS, Options
+from loopwright.plan import Plan
 from loopwright.scheduler.model_sizes import scenarios
 from loopwright.scheduler.sizes import Dims, default_size
 from loopwright.scheduler.task import Task, Use
@@ -35,18 +37,22 @@ _MAX_SIZES = 4
 
 
 def model_tasks(
-    model: Any, dims: Dims = None, inputs: Any = None, options: Options = DEFAULT_OPTIONS
+    model: Any,
+    dims: Dims = None,
+    inputs: Any = None,
+    options: Options = DEFAULT_OPTIONS,
+    plan: Plan | None = None,
 ) -> Work:
     """`inputs` are the feeds of one run, or a list of them. The model is then run on them, so that
     sizes and numbers of calls that depend on data are seen too."""
     samples = None if inputs is None else _as_samples(inputs)
     model = import_if_exported(model)
     if not isinstance(model, ir.Module):
-        from loopwright.api.specializing import import_for
+        from loopwright.api.specializing import OnnxSource
 
-        model = import_for(require_onnx(model), None if options.carry else samples)
+        model = OnnxSource(require_onnx(model)).module_for(None if options.carry else samples)
     model = carry_state(model, options.carry)
-    prepared = prepare(model, exact=options.exact)
+    prepared = prepare(model, exact=options.exact, last=plan_pass(plan))
     names, uses = named_dims(prepared), kernels_of(prepared)
     if samples is None:
         combinations, defaulted = scenarios(dims, names, prepared, steps=True)

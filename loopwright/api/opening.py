@@ -26,6 +26,7 @@ def open_onnx(model: Any, request: Request, digest: str | None = None) -> Model:
     """`digest` is that of the model's bytes, if the caller has just taken it."""
     entry = ModelEntry.of(model, request, digest)
     if entry and (found := entry.get(partial(_programs_again, request.for_later()))):
+        request = request.following(found.variants[0].program.plan)  # for later compiles
         opened = model_of(found.variants, request, found.origin)
     else:
         from loopwright.api.compiling import compile_onnx

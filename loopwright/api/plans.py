@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import cast
 
 import numpy as np
@@ -55,7 +54,7 @@ def with_stored_plan(
             f"Make one with lw.tune(model, inputs=samples, tolerance={tolerance:g}), or with "
             f"`loopwright tune MODEL --inputs a.npz --inputs b.npz --tolerance {tolerance:g}`"
         )
-    return replace(request, plan=plan)
+    return request.following(plan)
 
 
 def require_cpu(target: Target) -> None:
@@ -67,11 +66,10 @@ def plan_pass(plan: Plan | None) -> Pass | None:
     """The pass that gives each site its form, and leaves the plan with the module."""
     if plan is None:
         return None
-    apply_forms = partial(with_forms, planned=plan.sites)
 
     def follow_plan(module: ir.Module) -> ir.Module:
         return replace(
-            apply_forms(module), attributes={**module.attributes, "plan": plan.to_json()}
+            with_forms(module, plan.sites), attributes={**module.attributes, "plan": plan.to_json()}
         )
 
     return follow_plan

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from loopwright.options import DEFAULT_OPTIONS, Options
+from loopwright.plan import Plan
 from loopwright.scheduler.sizes import Dims
 from loopwright.target import Target
 
@@ -19,6 +21,13 @@ class Request:
     threads: int
     dims: Dims = None
     options: Options = DEFAULT_OPTIONS
+    plan: Plan | None = None  # the one that the tolerance selects, once it has been looked up
+
+    def following(self, plan: Plan | None) -> Request:
+        """With this plan. The user is told if the tolerance gains nothing."""
+        if plan is not None and plan.is_exact:
+            logging.getLogger("loopwright").warning("%s", plan.summary())
+        return replace(self, plan=plan)
 
     def for_later(self) -> Request:
         """With a file of records by its absolute path: a later compile may follow a `chdir`."""

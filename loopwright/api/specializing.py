@@ -101,6 +101,18 @@ class OnnxSource:
         except (EncodeError, ValueError):  # protobuf writes no more than 2 GiB
             return Origin(copy.deepcopy(self.proto))
 
+    def fingerprint(self) -> str:
+        """A hash of the graph and its weights, wherever its files are."""
+        digests = [self._digest]
+        if self._folder is not None:
+            digests += [digest for *_, digest in sorted(self.origin().parts)]
+        else:
+            try:
+                digests = [hashlib.sha256(self.proto.SerializeToString()).hexdigest()]
+            except (EncodeError, ValueError):
+                raise UnsupportedError("a model of over 2 GiB has plans only as a file") from None
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
+
     def freeze(self) -> None:
         """From now on, imports see the model as it is at present, or fail."""
         if self._folder is not None:
@@ -174,21 +186,21 @@ class OnnxSource:
         values = tuple((arrays[name].shape, arrays[name].tobytes()) for name in self._values[form])
         return form, values, tuple(self._layouts(arrays, form).values())
 
-
-def import_for(model: Any, samples: Sequence[Feeds] | None) -> ir.Module:
-    """The module that serves the samples' calls, or with no samples the usual ones."""
-    source = OnnxSource(model)
-    try:
-        if not samples:
-            return source.general_module()
-        calls = list(map(source.arrays, samples))
-        forms = list(map(source.form, calls))
-        if len({form.fed for form in forms}) > 1:
-            raise InputError("the samples must all feed the same inputs; tune each kind by itself")
-        unequal = frozenset(name for form in forms for name in form.unequal)
-        return source.module(calls[0], Form(forms[0].fed, unequal))
-    except NeedsValues as need:
-        raise InputError(f"{need}, so tuning it needs sample inputs; pass inputs=") from None
+    def module_for(self, samples: Sequence[Feeds] | None) -> ir.Module:
+        """The module that serves the samples' calls, or with no samples the usual ones."""
+        try:
+            if not samples:
+                return self.general_module()
+            calls = list(map(self.arrays, samples))
+            forms = list(map(self.form, calls))
+            if len({form.fed for form in forms}) > 1:
+                raise InputError(
+                    "the samples must all feed the same inputs; tune each kind by itself"
+                )
+            unequal = frozenset(name for form in forms for name in form.unequal)
+            return self.module(calls[0], Form(forms[0].fed, unequal))
+        except NeedsValues as need:
+            raise InputError(f"{need}, so tuning it needs sample inputs; pass inputs=") from None
 
 
 class SpecializingModel(Model):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from loopwright.api.tasks import Work, dag_tasks
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.options import DEFAULT_OPTIONS, Options
+from loopwright.plan import Plan
 from loopwright.records import Records, open_records, service_url
 from loopwright.scheduler.search.budget import Budget
 from loopwright.scheduler.sizes import Dims
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 DAG_SECONDS = 10.0
 MODEL_SECONDS = 60.0
+_LEAST_SEARCH = 0.25  # of the time, however long planning has taken
 
 
 def tune(
@@ -40,6 +43,7 @@ def tune(
     winograd: bool = True,
     progress: Progress | None = None,
     tolerance: float | None = None,
+    metric: Callable[[list[Any], list[Any]], float] | None = None,
     carry: bool | Mapping[str, str] | None = False,
 ) -> TuneResult:
     """Tune a ComputeDAG, an ONNX path or ModelProto, or a graph module.
@@ -47,6 +51,9 @@ def tune(
     It starts from what `records` holds, and ends when `seconds` or `trials` are spent, or sooner
     if nothing is left to gain. `dims`, or the sample `inputs`, give the sizes that matter.
     `progress` is called with the result so far. Ctrl-C loses nothing that was measured.
+
+    With a `tolerance`, it first stores a plan: the fastest form for each layer that keeps the error
+    on `inputs` within it. `metric(got, want)` measures that error in place of the relative norm.
     """
     if seconds is None and trials is None:
         seconds = DAG_SECONDS if isinstance(what, ComputeDAG) else MODEL_SECONDS
@@ -55,6 +62,13 @@ def tune(
     machine, starts, seed = resolve_target(target), as_schedules(initial, "initial"), as_seed(seed)
     if progress is not None and not callable(progress):
         raise InputError(f"progress takes a function of the result so far, not {progress!r}")
+    if metric is not None and not options.tolerance:
+        raise InputError("metric measures the error that a tolerance limits; pass tolerance= too")
+    plan, planning = None, 0.0
+    if options.tolerance:
+        plan, inputs = _store_plan(what, inputs, options, records, machine, threads, metric, budget)
+        inputs, planning = inputs if dims is None else None, budget.elapsed
+        budget = Budget(seconds and max(budget.left, _LEAST_SEARCH * seconds), trials)
     if machine != host_target() and (url := service_url(records)):
         from loopwright.api.remote import tune_remotely
 
@@ -81,7 +95,7 @@ def tune(
     with Measurer(machine, threads) as measurer:
         from loopwright.scheduler.tuner import Tuner
 
-        work = work_of(what, dims, inputs, options)
+        work = work_of(what, dims, inputs, options, plan)
         with open_records(records, create=True) as store:
             tuner = Tuner(
                 on_target(work.tasks, machine),
@@ -93,12 +107,45 @@ def tune(
                 options=options,
                 measurer=measurer,
             )
-            report = progress and (lambda result: progress(_with_sizes(result, work)))
-            return _with_sizes(tuner.spend(budget, progress=report), work)
+
+            def whole(result: TuneResult) -> TuneResult:
+                spent = result.seconds + planning
+                return replace(_with_sizes(result, work), plan=plan, seconds=spent)
+
+            report = progress and (lambda result: progress(whole(result)))
+            return whole(tuner.spend(budget, progress=report))
+
+
+def _store_plan(
+    model: Any,
+    inputs: Any,
+    options: Options,
+    records: Records,
+    target: Target,
+    threads: int | None,
+    metric: Any,
+    budget: Budget,
+) -> tuple[Plan, list[Any]]:
+    """The plan, and the samples whose sizes its kernels are to be tuned for."""
+    from loopwright.api.accuracy import checked_samples, typical_sizes
+    from loopwright.api.planning import make_plan
+
+    with open_records(records, create=True) as store:
+        plan = make_plan(
+            model, inputs, options, target=target, threads=threads, metric=metric, budget=budget
+        )
+        store.add_plans([plan])
+    if plan.is_exact:
+        logging.getLogger("loopwright").warning("%s", plan.summary())
+    return plan, typical_sizes(checked_samples(inputs))
 
 
 def work_of(
-    what: Any, dims: Dims = None, inputs: Any = None, options: Options = DEFAULT_OPTIONS
+    what: Any,
+    dims: Dims = None,
+    inputs: Any = None,
+    options: Options = DEFAULT_OPTIONS,
+    plan: Plan | None = None,
 ) -> Work:
     """The kernels that `tune` would work on. They are the same for every CPU."""
     if dims is not None and inputs is not None:
@@ -109,7 +156,7 @@ def work_of(
         return dag_tasks(what, dims, inputs)
     from loopwright.api.model_tasks import model_tasks
 
-    return model_tasks(what, dims, inputs, options)
+    return model_tasks(what, dims, inputs, options, plan)
 
 
 def on_target(tasks: list[Task], target: Target) -> list[Task]:

@@ -24,10 +24,13 @@ from loopwright.system import dump
 Pass = Callable[[ir.Module], ir.Module]
 
 
-def prepare(module: ir.Module, opt_level: int = 2, *, exact: bool = False) -> ir.Module:
+def prepare(
+    module: ir.Module, opt_level: int = 2, *, exact: bool = False, last: Pass | None = None
+) -> ir.Module:
     """Level 0 makes a kernel of each operator, 1 inlines and fuses, and 2 also rewrites.
 
     With `exact`, no operator takes the narrower arithmetic that the model's file permits.
+    `last` is a pass to run after the rewrites, such as the one that follows a plan.
     The result depends on neither records nor sizes, so tuning and compiling see the same kernels.
     """
     if type(opt_level) is not int or opt_level not in (0, 1, 2):
@@ -39,6 +42,7 @@ def prepare(module: ir.Module, opt_level: int = 2, *, exact: bool = False) -> ir
     passes: list[Pass] = [inline_functions] if opt_level >= 1 else []
     if opt_level >= 2:
         passes += REWRITES if exact else REWRITES + PERMITTED_NARROWING
+    passes += [last] if last else []
     dump.write("graph", "as traced", module.__str__)
     verify(module, after="tracing")
     for step in (*passes, make_kernels):

@@ -13,6 +13,7 @@ from loopwright.compute_dag.evaluate import size_of
 
 if TYPE_CHECKING:
     from loopwright.loop_state import Schedule
+    from loopwright.plan import Plan
 
 Stop: TypeAlias = Literal["running", "seconds", "trials", "exhausted", "converged", "cancelled"]
 
@@ -100,6 +101,7 @@ class TuneResult:
     defaulted_dims: Mapping[str, int | list[int]] = field(default_factory=dict)
     failures: tuple[str, ...] = ()  # distinct causes of failed trials
     notes: tuple[str, ...] = ()  # what else held the search back
+    plan: Plan | None = None  # with a tolerance
 
     @property
     def exhausted(self) -> bool:
@@ -126,6 +128,7 @@ class TuneResult:
             before = f"{kernel.first_seconds * 1e6:.2f} -> " if kernel.first_seconds else ""
             lines.append(f"  {kernel.name}{at}: {before}{kernel.best_seconds * 1e6:.2f} us")
         lines += [f"  {name} was not given: {size}" for name, size in self.defaulted_dims.items()]
+        lines += [f"  {self.plan.summary()}"] if self.plan else []
         lines += [f"  a trial failed: {failure}" for failure in self.failures]
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 

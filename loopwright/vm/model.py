@@ -14,6 +14,7 @@ import numpy as np
 
 from loopwright.compute_dag.serialize import distinct
 from loopwright.errors import InputError, InternalError, ResourceError, UnsupportedError
+from loopwright.plan import Plan
 from loopwright.runtime import buffers
 from loopwright.system.files import replacing, write_for_mapping
 from loopwright.system.forking import Lock
@@ -114,6 +115,12 @@ class Model:
     def target(self) -> Target:
         """The one whose code runs here."""
         return self.program.target
+
+    @property
+    def plan(self) -> Plan | None:
+        """Each site's form, and the error and speed-up that were measured; None if there was no
+        tolerance."""
+        return self.program.plan
 
     @property
     def targets(self) -> list[Target]:

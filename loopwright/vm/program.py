@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from loopwright.lowering.native import NativeFunction
+from loopwright.plan import Plan
 from loopwright.target import Target
 from loopwright.target.backend import CompiledFunction
 from loopwright.vm.bytecode import HOST, Function
@@ -127,6 +128,10 @@ class Program:
     #: Facts that no executor needs, each a JSON value under a key of its own, such as "metadata".
     #: They come from the module's attributes, and are saved. A new key needs no new file format.
     attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def plan(self) -> Plan | None:
+        return Plan.from_json(self.attributes["plan"]) if "plan" in self.attributes else None
 
     def __str__(self) -> str:
         return show_program(self)

@@ -11,6 +11,7 @@ import pytest
 import loopwright as lw
 from loopwright.records import Record, open_store, remote, sql
 from loopwright.tools.workloads import matmul
+from tests.support.plans import a_plan
 from tests.support.records import AVX2, AVX512, DAG, KEY, NEON, STATIC, file_of, record
 from tests.support.service.harness import running_server
 
@@ -241,3 +242,17 @@ def test_a_time_past_the_limits_of_the_machine_is_refused(store, false):
     with pytest.raises(lw.InputError, match=r"line 2: it claims .* past the limits of cpu:znver3"):
         store.import_lines(file_of(record(1), false))
     assert list(store.find()) == []
+
+
+def test_plans_are_stored_once_found_by_model_and_deleted_by_origin(store):
+    first, second = a_plan(), a_plan(model="b" * 32, target="cpu:znver5", created=2.0)
+    assert store.add_plans([first, first]) == 1
+    lines = f"{second.to_line()}\n{first.to_line()}\n".encode()
+    imported = store.import_lines(io.BytesIO(lines))
+    assert (imported.added, imported.duplicates) == (1, 1)
+    assert store.plans() == [first, second] and list(store.find()) == []
+    assert store.plans("b" * 32) == store.plans(target="cpu:znver5") == [second]
+    assert store.origins() == {imported.origin: 1, "local": 1}
+    assert store.prune() == store.delete(key="anything") == 0
+    assert store.delete(origin=imported.origin) == 1
+    assert store.plans() == [first]

@@ -7,6 +7,7 @@ import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -16,12 +17,14 @@ import numpy as np
 from loopwright.api import accuracy
 from loopwright.api.accuracy import Metric, Sample
 from loopwright.api.compiling import program_for, require_onnx
+from loopwright.api.exported import import_if_exported
 from loopwright.api.plans import module_key, require_cpu
 from loopwright.api.request import Request
 from loopwright.api.schedules import require_hardware
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError
 from loopwright.graph import ir
+from loopwright.graph.carry import carry_state
 from loopwright.graph.estimates import named_dims
 from loopwright.graph.ir.traversal import functions_of, nodes_in
 from loopwright.graph.passes.forms import forms_of
@@ -34,6 +37,7 @@ from loopwright.scheduler.planner import Mixture, Option
 from loopwright.scheduler.search.budget import Budget
 from loopwright.system.timing_lock import machine_lock
 from loopwright.target import Target, resolve_target, resolve_threads
+from loopwright.vm.carry import CarriedTensor
 from loopwright.vm.model import Model
 
 # Shares of the tolerance. What is left over is for inputs that are worse than any sample.
@@ -74,7 +78,8 @@ def make_plan(
     machine, count = resolve_target(target), resolve_threads(threads)
     require_cpu(machine)
     require_hardware(machine)
-    module, key = _imported(model, samples)
+    module, key = _imported(model, None if options.carry else samples)
+    samples = _with_first_state(samples, module, options)
     request = Request(False, (machine,), count, None, Options(winograd=options.winograd))
     study = _Study(module, request, samples, measure, budget or Budget(None, None))
     sites, error, speedup = study.choose(tolerance, may_skip=metric is None)
@@ -94,22 +99,45 @@ def make_plan(
 
 def model_key(model: Any) -> str:
     """The `model` of this model's plans."""
-    if isinstance(model, ir.Module):
+    if isinstance(model := import_if_exported(model), ir.Module):
         return module_key(model)
     from loopwright.api.specializing import OnnxSource
 
     return OnnxSource(require_onnx(model)).fingerprint()
 
 
-def _imported(model: Any, samples: Sequence[Sample]) -> tuple[ir.Module, str]:
-    if isinstance(model, ir.Module):
+def _imported(model: Any, samples: Sequence[Sample] | None) -> tuple[ir.Module, str]:
+    if isinstance(model := import_if_exported(model), ir.Module):
         return model, module_key(model)
     from loopwright.api.specializing import OnnxSource
 
     source = OnnxSource(require_onnx(model))
-    for place, sample in enumerate(samples):
+    for place, sample in enumerate(samples or ()):
         _blaming(place, source.arrays, sample)
     return source.module_for(samples), source.fingerprint()
+
+
+def _with_first_state(samples: list[Sample], module: ir.Module, options: Options) -> list[Sample]:
+    """A plan is made with nothing carried, so a sample without state gets a new stream's."""
+    if not options.carry:
+        return samples
+    carried = carry_state(module, options.carry)
+    found = carried.attributes["carry"]
+    fed = len(carried.inputs) - len(found["tensors"]) - len(found["counts"])
+    tensors = [
+        CarriedTensor(port.name, port.dtype, item["axes"], None)
+        for port, item in zip(carried.inputs[fed:], found["tensors"], strict=False)
+    ]
+
+    def completed(sample: Sample) -> Sample:
+        with suppress(KeyError, IndexError):  # running it then names the input that is wrong
+            values = [np.asarray(sample[port.name]) for port in carried.inputs[:fed]]
+            return {t.name: np.zeros(t.first_shape(values), t.dtype) for t in tensors} | dict(
+                sample
+            )
+        return sample
+
+    return list(map(completed, samples))
 
 
 def _blaming(place: int, action: Callable[[Sample], Any], sample: Sample) -> Any:

@@ -19,7 +19,7 @@ from loopwright.errors import InputError
 from loopwright.graph import ir
 from loopwright.graph.carry import carry_state
 from loopwright.graph.estimates import Estimates, named_dims
-from loopwright.graph.pipeline import kernels_of, prepare
+from loopwright.graph.pipeline import KernelUse, kernels_of, prepare
 from loopwright.options import DEFAULT_OPTIONS, Options
 from loopwright.plan import Plan
 from loopwright.scheduler.model_sizes import scenarios
@@ -69,10 +69,21 @@ def model_tasks(
         found = [Use(i, *item) for i, calls in enumerate(seen) for item in _thinned(calls).items()]
         if found:
             dag, name = use.kernel.dag, use.kernel.name
-            tasks.append(Task(dag, name, tuple(found), 0, dag.workload_key in safe))
+            task = Task(dag, name, tuple(found), 0, dag.workload_key in safe)
+            tasks.append(replace(task, layers=tuple(use.layers), dim_names=_dim_names(use)))
     streamed = sum(_streamed_bytes(t.dag) * max(use.calls for use in t.uses) for t in tasks)
     footprint = min(weight_bytes(prepared), streamed)
     return Work([replace(task, footprint=footprint) for task in tasks], combinations, defaulted)
+
+
+def _dim_names(use: KernelUse) -> tuple[str, ...]:
+    """A dim keeps its own name where it is an offset, or a size that only a run can tell."""
+    names = []
+    for place, dim in enumerate(use.kernel.dag.dims):
+        sizes = [call[place] for call in use.calls if isinstance(call[place], Expr)]
+        known = [text for text in dict.fromkeys(map(str, sizes)) if "?" not in text]
+        names.append(" or ".join(known[:3]) or dim.name)
+    return tuple(names)
 
 
 def _streamed_bytes(dag: ComputeDAG) -> int:

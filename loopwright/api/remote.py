@@ -20,8 +20,7 @@ from loopwright.errors import LoopwrightError, ResourceError, UnsupportedError
 from loopwright.options import DEFAULT_OPTIONS, Options
 from loopwright.records.client import ServiceClient
 from loopwright.records.remote import RemoteStore
-from loopwright.scheduler.model_sizes import scenarios
-from loopwright.scheduler.sizes import Dims
+from loopwright.scheduler.sizes import Dims, expand_dims
 from loopwright.scheduler.task import KernelResult, Progress, Stop, TuneResult
 
 if TYPE_CHECKING:
@@ -54,11 +53,10 @@ def tune_remotely(
     with RemoteStore(url) as store:
         client = store.client
         subject, names = _send(client, what)
-        combinations, defaulted = scenarios(dims, names, steps=True)
         request = subject | {
             "seconds": seconds,
             "trials": trials,
-            "dims": combinations,
+            "dims": _as_given(dims, names),
             "initial": [json.loads(schedule.to_json()) for schedule in initial],
             "target": target,
             "threads": threads,
@@ -69,7 +67,7 @@ def tune_remotely(
         (job_id,) = client.json("POST", "/v1/jobs", "id", json=request, headers=headers)
         try:
             for job in _follow(client, job_id):
-                result = _result(job, defaulted)
+                result = _result(job)
                 if progress is not None:
                     progress(result)
         except KeyboardInterrupt:
@@ -79,6 +77,16 @@ def tune_remotely(
         if job["state"] == "failed":
             raise ResourceError(f"the job {job_id} at {client.url} failed: {job['error']}")
         return _with_schedules(result, what, job, store) if isinstance(what, ComputeDAG) else result
+
+
+def _as_given(dims: Dims, names: list[str]) -> list[dict[str, int]]:
+    """The combinations, less the sizes that were left out: the service says what it assumed."""
+    listed: Any = dims if isinstance(dims, list | tuple) else [dims]
+    return [
+        {name: size for name, size in sizes.items() if name in (given or {})}
+        for given in listed
+        for sizes in expand_dims(given, names)
+    ]
 
 
 def _send(client: ServiceClient, what: object) -> tuple[dict[str, Any], list[str]]:
@@ -96,7 +104,7 @@ def _send(client: ServiceClient, what: object) -> tuple[dict[str, Any], list[str
     with _as_upload(what) as file:
         chunks = iter(lambda: file.read(1 << 20), b"")
         model, names = client.json("POST", "/v1/models", "id", "dims", content=chunks, params=name)
-    return {"model": model}, names
+    return {"model": model, "samples": []}, names
 
 
 @contextlib.contextmanager
@@ -115,7 +123,9 @@ def _as_upload(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Iter
             else:
                 # Some package managers date their files 1970, which a zip file cannot say.
                 with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
-                    archive.writestr(zipfile.ZipInfo("model.onnx"), model.SerializeToString())
+                    archive.writestr(
+                        zipfile.ZipInfo(f"{Path(str(source)).stem}.onnx"), model.SerializeToString()
+                    )
                     for name in external:
                         # A model must not be able to make its user upload their other files.
                         what = f"the model keeps data in the file {name!r}"
@@ -147,7 +157,7 @@ def _follow(client: ServiceClient, job_id: str) -> Iterator[Json]:
         time.sleep(1)
 
 
-def _result(job: Json, defaulted: Mapping[str, int | list[int]]) -> TuneResult:
+def _result(job: Json) -> TuneResult:
     kernels = []
     for kernel in job["kernels"]:
         own = {name: kernel[name] for name in ("name", "workload_key", "trials", "error")}
@@ -159,21 +169,11 @@ def _result(job: Json, defaulted: Mapping[str, int | list[int]]) -> TuneResult:
         seconds=job["seconds"],
         kernels=tuple(kernels),
         stopped=_why_stopped(job),
-        estimated_seconds=_estimates(job, "best_seconds"),
-        first_estimated_seconds=_estimates(job, "first_seconds"),
+        estimated_seconds=tuple(run["best_seconds"] for run in job["runs"]),
+        first_estimated_seconds=tuple(run["first_seconds"] for run in job["runs"]),
         dims=tuple(job["dims"]),
-        defaulted_dims=defaulted,
+        defaulted_dims=job["defaulted_dims"],
     )
-
-
-def _estimates(job: Json, field: str) -> tuple[float | None, ...]:
-    """One run at each combination of sizes; None until all of its kernels have been timed."""
-    totals: list[float | None] = [0.0] * len(job["dims"])
-    for timing in (timing for kernel in job["kernels"] for timing in kernel["timings"]):
-        for place, calls in timing["scenarios"]:
-            total, each = totals[place], timing[field]
-            totals[place] = None if total is None or each is None else total + calls * each
-    return tuple(totals)
 
 
 def _why_stopped(job: Json) -> Stop:

@@ -47,7 +47,7 @@ def explain(
 ) -> None:
     """Show where the time goes, and each kernel's code."""
     from loopwright.system.files import replacing
-    from loopwright.tools.explain import explain_dag, explain_model, render_page
+    from loopwright.tools.explain import explain_dag, explain_model, findings, render_page
 
     where, dims, levels = options.records_from(records), options.dims_from(dim), _levels(show)
     subject = options.subject_from(what, parameters, where)
@@ -73,8 +73,9 @@ def explain(
             file.write(page)
         remark(f"Wrote {html}")
     if as_json:
-        emit_json(found.to_json(chosen, levels))
+        emit_json({"findings": findings(found)} | found.to_json(chosen, levels))
         return
+    emit_text("\n".join(findings(found)) + "\n")
     _print_summary(found)
     for each in chosen:
         _print_code(each, levels)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 
 from loopwright.compute_dag import Dim, Expr, Extent
@@ -9,6 +10,9 @@ from loopwright.compute_dag.evaluate import size_of
 from loopwright.graph import ir
 from loopwright.graph.ir.traversal import functions_of
 from loopwright.graph.ir.types import TupleType, Type, dims_of, tensors_of
+
+# What the importer and exporters call an axis to which the user gave no name.
+_UNNAMED = re.compile(r".*_dim0|unk__\d+|.*DynamicDimension.*|.*_dynamic_axes_1|s\d+")
 
 
 def named_dims(module: ir.Module) -> list[str]:
@@ -18,10 +22,15 @@ def named_dims(module: ir.Module) -> list[str]:
 
 
 def batch_dims(module: ir.Module) -> list[str]:
-    """The dimensions that count images, whatever their names: the first axes of rank 4 or 5."""
+    """The dimensions that are a batch by their place: the first axes of images, of rank 4 or 5.
+
+    Unless some name says "batch", so is an unnamed first axis of any other input with several.
+    """
     shapes = [tensor.shape for tensor in tensors_of(TupleType(module.main.signature))]
     inner = {var for shape in shapes for e in shape[1:] if isinstance(e, Expr) for var in e.vars}
     leading = [shape[0] for shape in shapes if len(shape) in (4, 5)]
+    if not any("batch" in str(extent).lower() for shape in shapes for extent in shape):
+        leading += [s[0] for s in shapes if len(s) > 1 and _UNNAMED.fullmatch(str(s[0]))]
     return [dim.name for dim in leading if isinstance(dim, Dim) and dim not in inner]
 
 

@@ -117,6 +117,7 @@ class KernelUse:
     #: For each place that calls it, the DAG's dims in terms of the Dims of the model's inputs.
     #: Any other Dim there is a size that only a run can tell.
     calls: list[tuple[Extent, ...]] = field(default_factory=list)
+    layers: list[str] = field(default_factory=list)  # the name of each such place, if it has one
 
 
 def kernels_of(prepared: ir.Module) -> list[KernelUse]:
@@ -131,5 +132,7 @@ def kernels_of(prepared: ir.Module) -> list[KernelUse]:
                     defined[node.dim] = value
             elif isinstance(node, ir.KernelCall):
                 sizes = tuple(substitute_extent(size, defined) for size in node.sizes)
-                uses.setdefault(node.kernel, KernelUse(node.kernel)).calls.append(sizes)
+                use = uses.setdefault(node.kernel, KernelUse(node.kernel))
+                use.calls.append(sizes)
+                use.layers.extend(filter(None, [node.name]))
     return list(uses.values())

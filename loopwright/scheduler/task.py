@@ -36,6 +36,9 @@ class Task:
     uses: tuple[Use, ...]
     footprint: int = 0  # bytes of all the model's weights, which pass through the caches each run
     winograd: bool = True  # whether the model's weights and later layers allow it
+    # For people: the model's names for the nodes that call it, and for each of the DAG's dims.
+    layers: tuple[str, ...] = ()
+    dim_names: tuple[str, ...] = ()
 
     @staticmethod
     def of(dag: ComputeDAG, combinations: Sequence[Mapping[str, int]]) -> Task:

@@ -16,10 +16,13 @@ from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
 from loopwright.errors import ResourceError
+from loopwright.records.database import reporting
+from loopwright.service.catalog import Catalog
 from loopwright.service.database import Database
 from loopwright.service.fleet import Fleet
 from loopwright.service.jobs import Jobs
 from loopwright.service.models import Models
+from loopwright.service.samples import Samples
 from loopwright.service.sandbox import Sandbox
 from loopwright.service.scratch import scratch_folder, sweep
 from loopwright.service.settings import LimitError, Limits
@@ -81,6 +84,10 @@ class Service:
         self.jobs = Jobs(database, limits)
         self.fleet = Fleet(database, limits)
         self.models = Models(database)
+        self.samples = Samples(database, limits)
+        self.catalog = Catalog(database.engine)
+        with reporting(self.store.location):
+            self.catalog.catch_up()
         # Two pools, so that a long compile never delays a tuner that is storing its records.
         self.handlers = HandlerPool(database, limits)
         self.model_handlers = HandlerPool(database, limits)
@@ -95,14 +102,14 @@ class Service:
         self.model_handlers.close()
 
     @asynccontextmanager
-    async def upload(self, request: Request) -> AsyncIterator[Path]:
+    async def upload(self, request: Request, limit: str = "upload_bytes") -> AsyncIterator[Path]:
         """The request's body, as a file in a folder of its own."""
         with ExitStack() as stack:
             try:
                 with TemporaryFile() as body:  # it has no name until it is whole
                     async for chunk in request.stream():
                         size = body.tell() + len(chunk)
-                        self.limits.check("upload_bytes", size, "the body has at least {} bytes")
+                        self.limits.check(limit, size, "the body has at least {} bytes")
                         await run_in_threadpool(body.write, chunk)
                     body.seek(0)
                     path = stack.enter_context(scratch_folder()) / "upload"

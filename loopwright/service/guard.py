@@ -19,6 +19,7 @@ from loopwright.service.problems import from_error, problem
 from loopwright.service.settings import LimitError, Limits, Tokens
 
 UPLOADS = ("/v1/models", "/v1/records")  # their routes stream the body to a file
+SAMPLES = re.compile(r"/v1/models/[^/]+/samples(/.*)?", re.DOTALL)  # so do these
 PUBLIC = re.compile(r"/(healthz|docs|openapi\.json|static/.*)?")  # these hold no user's data
 COMPILE = re.compile(r"/v1/models/[^/]+/compile")  # a POST that changes nothing
 HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:]+))(?::\d+)?")
@@ -88,7 +89,8 @@ class Guard:
         if token and hmac.compare_digest(token, self._tokens.write.encode()):
             return None
         if token and hmac.compare_digest(token, self._tokens.read.encode()):
-            if scope["method"] in ("GET", "HEAD") or COMPILE.fullmatch(scope["path"]):
+            is_reading = scope["method"] in ("GET", "HEAD") or COMPILE.fullmatch(scope["path"])
+            if is_reading and not SAMPLES.fullmatch(scope["path"]):
                 return None
             return problem(403, "this token is read-only; the request needs the read-write one")
         cause = "the token is wrong" if token else "this service needs a token"
@@ -97,9 +99,11 @@ class Guard:
 
     async def _check_body(self, scope: Scope, headers: Headers, receive: Receive) -> Receive:
         limit = "upload_bytes" if scope["path"] in UPLOADS else "json_bytes"
+        if SAMPLES.fullmatch(scope["path"]):
+            limit = "sample_bytes"
         if (length := headers.get(b"content-length", b"")).isdigit():
             self._limits.check(limit, int(length), "the body has {} bytes")
-        if limit == "upload_bytes":
+        if limit != "json_bytes":
             return receive
         body = bytearray()
         while (message := await receive())["type"] == "http.request":

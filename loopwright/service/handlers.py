@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
@@ -19,7 +18,7 @@ import numpy as np
 from loopwright.api.tuning import on_target, work_of
 from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.evaluate import size_of
-from loopwright.errors import InputError, LoopwrightError
+from loopwright.errors import InputError
 from loopwright.loop_state import Schedule
 from loopwright.options import SEARCH_OPTIONS
 from loopwright.records.lines import MAX_LINE_BYTES
@@ -27,11 +26,16 @@ from loopwright.records.sql import SqlStore
 from loopwright.scheduler.sizes import expand_dims
 from loopwright.scheduler.task import Task
 from loopwright.service import uploads
+from loopwright.service.database import storable
+from loopwright.service.sample_files import check_fit, read_sample
 from loopwright.service.settings import Limits
 from loopwright.target import resolve_target, threads_for
 from loopwright.tools.workloads import named_workload
 
 Json = dict[str, Any]
+
+MAX_LAYERS = 256  # of one kernel, by name
+MAX_SAMPLE_SIZES = 4  # each size is timed in every trial
 
 
 @cache
@@ -57,44 +61,78 @@ def _check_dag_sizes(file: BinaryIO, limits: Limits) -> None:
             limits.check("dag_nodes", _count_nodes(dag), f"line {number}: the DAG has {{}} nodes")
 
 
-def inspect_model(database: str, limits: Json, upload: str) -> Json:
-    with _unpacked(Path(upload), Limits(**limits)) as path:
-        tasks, (sizes, *_), _ = work_of(path, None, None)
-        summary = _signature(path)
-    store_at(database).add_workloads(task.dag for task in tasks)
-    return summary | {"dims": list(sizes), "workload_keys": [t.dag.workload_key for t in tasks]}
+def inspect_model(database: str, limits: Json, upload: str, name: str | None) -> Json:
+    """The model's `summary`, and its `kernels`."""
+    from loopwright.frontend.onnx import signature
+    from loopwright.frontend.onnx.source import read_model
+
+    with uploads.unpacked(Path(upload), name or "the upload", Limits(**limits)) as path:
+        work = work_of(path, None, None)
+        model = read_model(path)
+        inputs, outputs = ([port._asdict() for port in ports] for ports in signature(model))
+    store_at(database).add_workloads(task.dag for task in work.tasks)
+    file = None if path.name == uploads.PLAIN_NAME else path.name
+    summary = {
+        "name": name or file or storable(str(model.graph.name), 200) or "model",
+        "file": file,
+        "inputs": inputs,
+        "outputs": outputs,
+        "dims": list(work.dims[0]),
+        "workload_keys": [task.dag.workload_key for task in work.tasks],
+    }
+    return {"summary": summary, "kernels": list(map(_identity, work.tasks))}
 
 
-def compile_model(database: str, limits: Json, model: str, options: Json, folder: str) -> str:
+def inspect_sample(database: str, limits: Json, model: Json, upload: str) -> Json:
+    from loopwright.api.specializing import OnnxSource
+    from loopwright.frontend.onnx import import_model
+
+    bounds = Limits(**limits)
+    arrays = read_sample(Path(upload), bounds)
+    with uploads.stored_model(store_at(database), model, Path(upload).parent, bounds) as path:
+        source = OnnxSource(path)
+        defaults = [{"name": p.name, "dtype": p.dtype, "shape": p.shape} for p in source.defaults]
+        sizes = check_fit(arrays, model["inputs"], defaults)
+        form = source.form(arrays)
+        if form.unequal:  # one name has two sizes, and only the graph can tell if that is allowed
+            shapes = {name: array.shape for name, array in arrays.items()}
+            import_model(source.proto, folder=source.folder, shapes=shapes, **form._asdict())
+    return {
+        "inputs": [{"name": n, "dtype": a.dtype.name, "shape": a.shape} for n, a in arrays.items()],
+        "dims": {name: size for name, size in sizes.items() if name in model["dims"]},
+    }
+
+
+def compile_model(database: str, limits: Json, model: Json, options: Json, folder: str) -> str:
     """Returns the path of the executable, which is in `folder`."""
     from loopwright.api.compiling import compile as compile_
 
-    store = store_at(database)
-    upload, executable = Path(folder, "upload"), Path(folder, "model.lwx")
-    uploads.fetch(store, model, upload)
-    with _unpacked(upload, Limits(**limits)) as path:
+    store, executable = store_at(database), Path(folder, "model.lwx")
+    with uploads.stored_model(store, model, Path(folder), Limits(**limits)) as path:
         compile_(path, records=store, **options).save(executable)
     return str(executable)
 
 
-def plan_job(database: str, limits: Json, request: Json, model: Json | None, folder: str) -> Json:
+def check_job(
+    database: str, limits: Json, request: Json, model: Json | None, samples: list[Json], folder: str
+) -> Json:
     """Check a request to the end, so that no job fails later for what could be refused now."""
     bounds, store = Limits(**limits), store_at(database)
     target = resolve_target(request["target"])
     if model is None:
         dag, title = _dag_of(request, bounds)
-        (task,), combinations, _ = work_of(dag, request["dims"], None)
-        tasks = [replace(task, name=title)]
+        work = work_of(dag, request["dims"], None)
+        tasks = [replace(task, name=title) for task in work.tasks]
         for schedule in request["initial"]:
             Schedule.from_json(dag, schedule)
     else:
         if request["initial"]:
             raise InputError("'initial' goes with a DAG or a workload, not with a model")
-        expand_dims(request["dims"], model["dims"])  # a misspelt name is refused without delay
-        title = model["name"]
-        uploads.fetch(store, model["id"], upload := Path(folder, "upload"))
-        with _unpacked(upload, bounds) as path:
-            tasks, combinations, _ = work_of(path, request["dims"], None)
+        dims, title = request["dims"] or _sizes_of(samples), model["name"]
+        expand_dims(dims, model["dims"])  # a misspelt name is refused without delay
+        with uploads.stored_model(store, model, Path(folder), bounds) as path:
+            work = work_of(path, dims, None)
+        tasks = work.tasks
     tasks = on_target(tasks, target)
     bounds.check("job_kernels", len(tasks), "the model has {} kernels")
     kernels = [_kernel(task, bounds) for task in tasks]
@@ -104,10 +142,20 @@ def plan_job(database: str, limits: Json, request: Json, model: Json | None, fol
         "title": title,
         "target": target.name,
         "threads": threads_for(target, request["threads"]),
-        "dims": combinations,
+        "dims": work.dims,
+        "defaulted_dims": dict(work.defaulted_dims),
+        "options": {name: request[name] for name in SEARCH_OPTIONS},
         "kernels": kernels,
         "tuning": tuning | {"format": 1, "tasks": [task.to_json() for task in tasks]},
     }
+
+
+def _sizes_of(samples: list[Json]) -> list[dict[str, int]] | None:
+    """A few of the samples' sizes, evenly spread from the smallest to the largest."""
+    distinct = {tuple(sample["dims"].items()) for sample in samples}
+    ordered = sorted(distinct, key=lambda sizes: (math.prod(n for _, n in sizes), sizes))
+    places = np.linspace(0, len(ordered) - 1, min(len(ordered), MAX_SAMPLE_SIZES))
+    return [dict(ordered[round(place)]) for place in places] or None
 
 
 def _dag_of(request: Mapping[str, Any], limits: Limits) -> tuple[ComputeDAG, str]:
@@ -146,32 +194,24 @@ def _kernel(task: Task, limits: Limits) -> Json:
             np.dtype(tensor.dtype).itemsize * math.prod(size_of(n, dims) for n in tensor.shape)
             for tensor in task.dag.tensors
         )
-        limits.check("tensor_bytes", needed, "the tensors of a kernel take {} bytes")
+        limits.check("tensor_bytes", needed, f"the tensors of {task.name} take {{}} bytes")
         scenarios = [(use.scenario, use.calls) for use in task.uses if use.sizes == sizes]
         weight = max(calls for _, calls in scenarios)
         timings.append(
             {"dims": dims, "scenarios": scenarios, "weight": weight, "flops": task.flops(sizes)}
         )
-    return {"workload_key": task.dag.workload_key, "name": task.name, "timings": timings}
+    return _identity(task) | {"timings": timings}
 
 
-@contextmanager
-def _unpacked(upload: Path, limits: Limits) -> Iterator[Path]:
-    """Messages name files as the user knows them, not by where the server keeps them."""
-    try:
-        yield uploads.unpack(upload, limits)
-    except LoopwrightError as error:
-        error.args = (str(error).replace(f"{upload.parent}/model/", ""),)
-        raise
-
-
-def _signature(path: Path) -> Json:
-    from loopwright.frontend.onnx import signature
-    from loopwright.frontend.onnx.source import read_model
-
-    model = read_model(path)
-    inputs, outputs = ([port._asdict() for port in ports] for ports in signature(model))
-    return {"name": str(model.graph.name or path.stem), "inputs": inputs, "outputs": outputs}
+def _identity(task: Task) -> Json:
+    """What people know a kernel by: the model's own names for its layers and dimensions."""
+    names = {dim.name: name for dim, name in zip(task.dag.dims, task.dim_names, strict=False)}
+    labels = {
+        "layers": [storable(layer, 200) for layer in task.layers[:MAX_LAYERS]],
+        "dim_names": {dim: storable(name, 200) for dim, name in names.items()},
+        "shapes": [list(map(str, tensor.shape)) for tensor in task.dag.inputs if tensor.shape],
+    }
+    return {"workload_key": task.dag.workload_key, "name": task.name, "labels": labels}
 
 
 def describe_workload(database: str, limits: Json, key: str) -> Json | None:

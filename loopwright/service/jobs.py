@@ -12,13 +12,15 @@ from sqlalchemy import Connection, Table, exc, func, insert, select, update
 from loopwright.errors import InputError, ResourceError
 from loopwright.service import schemas
 from loopwright.service.database import Database, Row, now, storable
+from loopwright.service.measurements import since_first_job, summarize_kernels
 from loopwright.service.settings import Limits
-from loopwright.service.tables import jobs, kernels, lanes, plans, points, workers
+from loopwright.service.tables import jobs, kernels, lanes, points, specs, workers
 
 ACTIVE = ("queued", "running")
 MAX_LANES = 16  # workers that one job can use at once
 DEFAULT_SECONDS = {"model": 60.0, "dag": 10.0}
 MAX_POINTS = 120
+MAX_LAYERS = 3  # of each kernel, by name: every event of a job repeats them
 
 
 class ConflictError(InputError):
@@ -35,7 +37,7 @@ class Jobs:
         self._engine = database.engine
         self._limits = limits
 
-    def submitted_as(self, key: str | None, request: schemas.JobRequest) -> str | None:
+    def submitted_as(self, key: str | None, request: schemas.Budget) -> str | None:
         """The job that an idempotency key already stands for."""
         if key is None:
             return None
@@ -54,15 +56,15 @@ class Jobs:
         if connection.execute(queued).scalar_one() + extra > self._limits.queued_jobs:
             raise QueueFullError(f"the queue of jobs is at {self._limits.describe('queued_jobs')}")
 
-    def submit(self, request: schemas.JobRequest, plan: Mapping[str, Any], key: str | None) -> str:
-        """`plan` is what `handlers.plan_job` made of the request."""
+    def submit(self, request: schemas.JobRequest, spec: Mapping[str, Any], key: str | None) -> str:
+        """`spec` is what `handlers.check_job` made of the request."""
         job = uuid.uuid4().hex[:16]
         try:
             with self._engine.begin() as connection:
-                row = _job_row(request, plan) | {"id": job, "idempotency_key": key}
+                row = _job_row(request, spec) | {"id": job, "idempotency_key": key}
                 connection.execute(insert(jobs).values(row))
                 self._check_room(connection, extra=0)
-                self._enqueue(connection, job, plan, request.priority)
+                self._enqueue(connection, job, spec, request.priority)
         except exc.IntegrityError:  # the same key arrived twice at once
             if (earlier := self.submitted_as(key, request)) is None:
                 raise
@@ -70,20 +72,68 @@ class Jobs:
         return job
 
     def _enqueue(
-        self, connection: Connection, job: str, plan: Mapping[str, Any], priority: int
+        self, connection: Connection, job: str, spec: Mapping[str, Any], priority: int
     ) -> None:
         connection.execute(update(jobs).where(jobs.c.id == job).values(created=now(connection)))
-        connection.execute(insert(plans).values(job=job, plan=plan["tuning"]))
+        connection.execute(insert(specs).values(job=job, spec=spec["tuning"]))
         fresh = {"job": job, "trials": 0, "rounds": 0, "deaths": 0, "settled": False}
-        for place, kernel in enumerate(plan["kernels"]):
+        for place, kernel in enumerate(spec["kernels"]):
             row = fresh | kernel | {"place": place, "name": storable(kernel["name"], 200)}
+            if labels := kernel.get("labels"):
+                row["labels"] = labels | {"layers": labels["layers"][:MAX_LAYERS]}
             connection.execute(insert(kernels).values(row))
-        for number in range(min(len(plan["kernels"]), MAX_LANES)):
+        for number in range(min(len(spec["kernels"]), MAX_LANES)):
             lane = f"{job}-{number}"
             connection.execute(insert(lanes).values(id=lane, job=job, closed=False, **NO_ROUND))
-            self._database.queue.enqueue(connection, lane, plan["target"], priority)
-        if not plan["kernels"]:
+            self._database.queue.enqueue(connection, lane, spec["target"], priority)
+        if not spec["kernels"]:
             end_job(connection, job, "succeeded")
+
+    def sequel(
+        self, job: str, budget: schemas.Budget
+    ) -> tuple[schemas.JobRequest, dict[str, Any]] | None:
+        """The request and the spec of a job that goes on from this one, with its times so far."""
+        with self._engine.connect() as connection:
+            if (row := connection.execute(select(jobs).where(jobs.c.id == job)).first()) is None:
+                return None
+            tuning = connection.scalar(select(specs.c.spec).where(specs.c.job == job))
+            own = _by_job(connection, kernels, "place", [job])[job]
+        if row.state in ACTIVE:
+            raise ConflictError(f"the job {job} is still {row.state}; cancel it, or wait for it")
+        limits = budget.model_dump(exclude_none=True)
+        limits = limits or {"seconds": row.seconds_limit, "trials": row.trials_limit}
+        # `workload` names the job that is continued, so that the request's hash does too.
+        request = schemas.JobRequest.model_construct(
+            workload={"job": job}, model=row.model, priority=row.priority, **limits
+        )
+        kept = ("workload_key", "name", "timings", "labels")
+        copied = [{name: getattr(kernel, name) for name in kept} for kernel in own]
+        return request, row._asdict() | {"tuning": tuning, "kernels": copied}
+
+    def profile(self, model: str) -> schemas.Profile | None:
+        """From the model's latest job that has measured something."""
+        theirs = (jobs.c.model == model) & jobs.c.started.is_not(None)
+        latest = (
+            select(jobs)
+            .where(theirs, jobs.c.seconds > 0, jobs.c.state != "failed")
+            .order_by(jobs.c.number.desc())
+        )
+        with self._engine.connect() as connection:
+            if (row := connection.execute(latest.limit(1)).first()) is None:
+                return None
+            (job,) = self._describe(connection, [row])
+            alike = (jobs.c.target == job.target) & (jobs.c.threads == job.threads)
+            history = (
+                select(kernels.c.workload_key, kernels.c.timings)
+                .join_from(kernels, jobs, kernels.c.job == jobs.c.id)
+                .where(theirs, alike)
+                .order_by(jobs.c.started)
+            )
+            earlier = [each._asdict() for each in connection.execute(history)]
+        fields = job.model_dump()
+        own = since_first_job(fields["kernels"], earlier)
+        fields |= summarize_kernels(job.dims, own) | {"job": job.id, "kernels": own}
+        return schemas.Profile.model_validate(fields)
 
     def cancel(self, job: str) -> None:
         """A job that has already ended stays as it is. Its workers notice within a second."""
@@ -98,11 +148,15 @@ class Jobs:
             rows = connection.execute(select(jobs).where(jobs.c.id == job)).all()
             return next(iter(self._describe(connection, rows)), None)
 
-    def page(self, state: str | None, after: str | None, limit: int) -> schemas.JobPage:
+    def page(
+        self, state: str | None, model: str | None, after: str | None, limit: int
+    ) -> schemas.JobPage:
         """Newest first."""
         query = select(jobs).order_by(jobs.c.number.desc()).limit(limit + 1)
         if state is not None:
             query = query.where(jobs.c.state == state)
+        if model is not None:
+            query = query.where(jobs.c.model == model)
         if after is not None:
             last = select(jobs.c.number).where(jobs.c.id == after).scalar_subquery()
             query = query.where(jobs.c.number < last)
@@ -121,8 +175,14 @@ class Jobs:
         described = []
         for row in rows:
             worker_of = {lane.id: lane.worker for lane in lanes_of[row.id]}
-            own = [{**k._asdict(), "worker": worker_of.get(k.lane)} for k in kernels_of[row.id]]
+            own = [
+                {**k._asdict(), **(k.labels or {}), "worker": worker_of.get(k.lane)}
+                for k in kernels_of[row.id]
+            ]
             extra = {
+                **summarize_kernels(row.dims, own),
+                **(row.options or {}),
+                "defaulted_dims": row.defaulted_dims or {},
                 "kernels": own,
                 "workload_keys": [kernel["workload_key"] for kernel in own],
                 "curve": [point._asdict() for point in _thin(points_of[row.id])],
@@ -160,19 +220,21 @@ def end_job(connection: Connection, job: str, state: str, error: str | None = No
     return leftover
 
 
-def _job_row(request: schemas.JobRequest, plan: Mapping[str, Any]) -> dict[str, Any]:
+def _job_row(request: schemas.JobRequest, spec: Mapping[str, Any]) -> dict[str, Any]:
     seconds = request.seconds
     if seconds is None and request.trials is None:
         seconds = DEFAULT_SECONDS["dag" if request.model is None else "model"]
     return {
         "request_hash": _hash(request),
         "revision": 0,
-        "title": storable(plan["title"], 200),
+        "title": storable(spec["title"], 200),
         "model": request.model,
-        "target": plan["target"],
-        "threads": plan["threads"],
+        "target": spec["target"],
+        "threads": spec["threads"],
         "priority": request.priority,
-        "dims": plan["dims"],
+        "dims": spec["dims"],
+        "defaulted_dims": spec["defaulted_dims"],
+        "options": spec["options"],
         "seconds_limit": seconds,
         "trials_limit": request.trials,
         "state": "queued",
@@ -182,7 +244,7 @@ def _job_row(request: schemas.JobRequest, plan: Mapping[str, Any]) -> dict[str, 
     }
 
 
-def _hash(request: schemas.JobRequest) -> str:
+def _hash(request: schemas.Budget) -> str:
     given = request.model_dump(exclude_defaults=True)
     return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()
 

@@ -11,6 +11,7 @@ NAME = r"^[A-Za-z0-9_-]{1,64}$"  # of a job, model or workload
 LABEL = r"^[^\x00-\x1f\x7f]{1,255}$"
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Sort = Literal["key", "-key", "name", "-name", "added", "-added", "time", "-time"]
 Size = Annotated[int, Field(ge=0, le=2**62)]
 Dims = dict[str, Size | list[Size]] | list[dict[str, Size]]
 Threads = Annotated[int, Field(ge=1, le=MAX_THREADS)]
@@ -21,7 +22,14 @@ class _Request(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
-class JobRequest(_Request):
+class Budget(_Request):
+    seconds: float | None = Field(
+        None, gt=0, description="Time to spend, added up over the workers that share the job."
+    )
+    trials: int | None = Field(None, ge=1, le=10**9, description="Candidates to measure.")
+
+
+class JobRequest(Budget):
     """Give exactly one of `workload`, `dag` and `model`."""
 
     workload: dict[str, Any] | None = Field(
@@ -31,10 +39,9 @@ class JobRequest(_Request):
     )
     dag: dict[str, Any] | None = Field(None, description="What `ComputeDAG.to_json` gives.")
     model: str | None = Field(None, pattern=NAME, description="The id of an uploaded model.")
-    seconds: float | None = Field(
-        None, gt=0, description="Time to spend, added up over the workers that share the job."
+    samples: list[Annotated[str, Field(pattern=NAME)]] | None = Field(
+        None, max_length=10_000, description="The model's samples to use. By default, all."
     )
-    trials: int | None = Field(None, ge=1, le=10**9, description="Candidates to measure.")
     dims: Dims | None = Field(None, description="The sizes that matter; lists are crossed.")
     target: TargetName | None = Field(None, description="By default, the server's own.")
     threads: Threads | None = Field(None, description="By default, those of the first worker.")
@@ -47,6 +54,8 @@ class JobRequest(_Request):
     def _has_one_subject(self) -> Self:
         if sum(given is not None for given in (self.workload, self.dag, self.model)) != 1:
             raise ValueError("give exactly one of 'workload', 'dag' and 'model'")
+        if self.model is None and self.samples is not None:
+            raise ValueError("'samples' goes with a model")
         return self
 
 
@@ -86,7 +95,15 @@ class Timing(BaseModel):
     best_seconds: float | None = None
 
 
-class Kernel(BaseModel):
+class KernelLabels(BaseModel):
+    """What a model calls the parts of one of its kernels."""
+
+    layers: list[str] = Field([], description="The nodes that the kernel computes.")
+    dim_names: dict[str, str] = Field({}, description="Its dimensions, in terms of the model's.")
+    shapes: list[list[str]] = Field([], description="Of its inputs, over its own dimensions.")
+
+
+class Kernel(KernelLabels):
     workload_key: str
     name: str
     trials: int
@@ -102,15 +119,39 @@ class Point(BaseModel):
     speedup: float = Field(description="Over the schedules that the job began with.")
 
 
-class Job(BaseModel):
+class Run(BaseModel):
+    """One run at one combination of sizes: the sum of its kernels' times, once all are known."""
+
+    dims: dict[str, int]
+    first_seconds: float | None
+    best_seconds: float | None
+    speedup: float | None
+
+
+class Measurements(BaseModel):
+    target: str
+    threads: int | None
+    dims: list[dict[str, int]]
+    defaulted_dims: dict[str, int | list[int]] = Field(description="The sizes that were assumed.")
+    winograd: bool = True
+    runs: list[Run] = Field(description="One for each of `dims`.")
+    kernels_total: int
+    kernels_measured: int = Field(description="Those that have a time at each of their sizes.")
+
+
+class Profile(Measurements):
+    """A model at the settings of its latest job. First times are from before its first job."""
+
+    job: str
+    kernels: list[Kernel]
+
+
+class Job(Measurements):
     id: str
     state: State
     title: str
     model: str | None
-    target: str
-    threads: int | None
     priority: int
-    dims: list[dict[str, int]]
     workload_keys: list[str]
     trials: int = Field(description="Candidates measured so far.")
     seconds: float = Field(description="Time spent so far, added up over the workers.")
@@ -161,7 +202,9 @@ class Port(BaseModel):
 class Model(BaseModel):
     id: str = Field(description="The SHA-256 hash of the upload.")
     name: str
+    file: str | None = Field(None, description="The ONNX file, if the upload is a zip file.")
     bytes: int
+    created: float
     inputs: list[Port]
     outputs: list[Port]
     dims: list[str]
@@ -171,6 +214,18 @@ class Model(BaseModel):
 class ModelPage(BaseModel):
     items: list[Model]
     next: str | None
+
+
+class Sample(BaseModel):
+    id: str = Field(description="The SHA-256 hash of the upload.")
+    bytes: int
+    created: float
+    inputs: list[Port]
+    dims: dict[str, int] = Field(description="The sizes that it gives the model's dimensions.")
+
+
+class SamplePage(BaseModel):
+    items: list[Sample]
 
 
 class RecordSummary(BaseModel):
@@ -205,9 +260,15 @@ class Best(BaseModel):
     )
 
 
+class ModelUse(KernelLabels):
+    id: str = Field(description="Of the model.")
+    name: str
+
+
 class WorkloadOutline(BaseModel):
     workload_key: str
-    name: str | None = Field(description="What a job called it.")
+    name: str | None = Field(description="What a job or a model called it.")
+    models: list[ModelUse]
     inputs: list[str]
     outputs: list[str]
     dims: list[str]

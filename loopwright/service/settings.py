@@ -21,6 +21,8 @@ class Limits:
     """Each is set by a variable: `upload_bytes` by LOOPWRIGHT_MAX_UPLOAD_BYTES, and so on."""
 
     upload_bytes: int = 2 * GIB  # a model, also once it is unpacked, or an import of records
+    sample_bytes: int = 256 * MIB  # one sample input, also once it is unpacked
+    model_samples: int = 256
     json_bytes: int = 2 * MIB
     json_depth: int = 32
     dag_nodes: int = 20_000
@@ -30,7 +32,7 @@ class Limits:
     queued_jobs: int = 1_000
     parse_seconds: int = 120
     compile_seconds: int = 900  # also bounds an import of records, and a round's overrun
-    memory_bytes: int = 8 * GIB  # of a process that parses or compiles
+    memory_bytes: int = 8 * GIB  # of a process that parses, compiles or runs a model
     attempts: int = 5  # deaths in a row on one kernel, after which its job fails
     silence_seconds: int = 10  # without a heartbeat, after which a worker counts as dead
 

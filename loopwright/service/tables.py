@@ -18,7 +18,7 @@ from sqlalchemy import (
     Text,
 )
 
-REVISION = "0001"  # the last of migrations/versions
+REVISION = "0002"  # the last of migrations/versions
 VERSION_TABLE = "service_version"
 
 metadata = MetaData()
@@ -32,7 +32,7 @@ jobs = Table(
     Column("request_hash", String(64), nullable=False),
     Column("revision", Integer, nullable=False),  # raising it is also how a job is locked
     Column("title", Text, nullable=False),
-    Column("model", String(64)),
+    Column("model", String(64), index=True),
     Column("target", String(64), nullable=False),
     Column("threads", Integer),  # the first worker sets it, if the request did not
     Column("priority", Integer, nullable=False),
@@ -46,15 +46,17 @@ jobs = Table(
     Column("created", Double, nullable=False),
     Column("started", Double),
     Column("finished", Double),
+    Column("defaulted_dims", JSON),
+    Column("options", JSON),  # those that a compile must repeat to get what was tuned
     Index("service_jobs_by_state", "state", "number"),
 )
 
 # What a tuner needs: large, and read once by each worker.
-plans = Table(
-    "service_plans",
+specs = Table(
+    "service_specs",
     metadata,
     Column("job", String(32), primary_key=True),
-    Column("plan", JSON, nullable=False),
+    Column("spec", JSON, nullable=False),
 )
 
 kernels = Table(
@@ -71,6 +73,7 @@ kernels = Table(
     Column("settled", Boolean, nullable=False),  # more tuning would gain nothing
     Column("lane", String(40)),  # the one that is tuning it now
     Column("error", Text),
+    Column("labels", JSON),  # `schemas.KernelLabels`
 )
 
 # A lane is one DBOS workflow, and lets one worker join a job.
@@ -134,4 +137,42 @@ model_chunks = Table(
     Column("model", String(64), primary_key=True),
     Column("place", Integer, primary_key=True),
     Column("data", LargeBinary, nullable=False),
+)
+
+model_kernels = Table(
+    "service_model_kernels",
+    metadata,
+    Column("model", String(64), primary_key=True),
+    Column("workload_key", String(64), primary_key=True, index=True),
+    Column("name", Text),
+    Column("labels", JSON, nullable=False),  # `schemas.KernelLabels`
+)
+
+samples = Table(
+    "service_samples",
+    metadata,
+    Column("model", String(64), primary_key=True),
+    Column("id", String(64), primary_key=True),
+    Column("bytes", BigInteger, nullable=False),
+    Column("summary", JSON, nullable=False),
+    Column("created", Double, nullable=False),
+)
+
+sample_chunks = Table(
+    "service_sample_chunks",
+    metadata,
+    Column("model", String(64), primary_key=True),
+    Column("sample", String(64), primary_key=True),
+    Column("place", Integer, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+# What catalog.py searches. All of it is derived from other tables.
+catalog = Table(
+    "service_catalog",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("workload_key", String(64), nullable=False, unique=True),
+    Column("sort_name", Text, nullable=False),
+    Column("words", Text, nullable=False),  # in lower case, with spaces between
 )

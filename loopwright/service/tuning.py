@@ -14,7 +14,7 @@ from loopwright.records.database import reporting
 from loopwright.scheduler.task import Task, TuneResult
 from loopwright.scheduler.tuner import Tuner
 from loopwright.service.handlers import store_at
-from loopwright.service.tables import jobs, kernels, plans
+from loopwright.service.tables import jobs, kernels, specs
 from loopwright.system.process_main import STOP, note
 from loopwright.system.timing_lock import machine_lock
 from loopwright.target import resolve_target
@@ -28,14 +28,14 @@ class _Session:
     def __init__(self, database: str, job: str, threads: int) -> None:
         store = store_at(database)
         with reporting(store.location), store.engine.connect() as connection:
-            plan = connection.execute(select(plans.c.plan).where(plans.c.job == job)).scalar_one()
+            spec = connection.execute(select(specs.c.spec).where(specs.c.job == job)).scalar_one()
             target = connection.execute(select(jobs.c.target).where(jobs.c.id == job)).scalar_one()
             so_far = select(kernels.c.timings).where(kernels.c.job == job).order_by(kernels.c.place)
             # A tuner compares with the bests that it found stored, but a job with its own start.
             self.gains = [list(map(_gain, timings)) for timings in connection.scalars(so_far)]
-        if plan["format"] != 1:
+        if spec["format"] != 1:
             raise UnsupportedError("the job was made by a later Loopwright; upgrade this worker")
-        self.tasks = [Task.from_json(task) for task in plan["tasks"]]
+        self.tasks = [Task.from_json(task) for task in spec["tasks"]]
         self.trials = dict.fromkeys(range(len(self.tasks)), 0)  # before the current round
         self.resources = ExitStack()
         self.tuner = self.resources.enter_context(
@@ -44,9 +44,9 @@ class _Session:
                 store,
                 resolve_target(target),
                 threads,
-                seed=plan["seed"],
-                initial=[Schedule.from_json(self.tasks[0].dag, s) for s in plan["initial"]],
-                options=Options.from_job(plan),
+                seed=spec["seed"],
+                initial=[Schedule.from_json(self.tasks[0].dag, s) for s in spec["initial"]],
+                options=Options.from_job(spec),
                 origin=f"job:{job}",
             )
         )

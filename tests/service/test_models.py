@@ -21,12 +21,6 @@ def server(tmp_path_factory):
         yield running
 
 
-def upload(server, content):
-    response = server.http.post("/v1/models", content=content)
-    assert response.status_code == 201, response.text
-    return response.json()
-
-
 def compiled(server, model, folder, **options):
     response = server.http.post(f"/v1/models/{model}/compile", json=options or None)
     assert response.status_code == 200, response.text
@@ -51,8 +45,8 @@ def with_external_data(folder, seed):
 def test_upload_tune_and_compile_give_a_model_that_runs(server, tmp_path):
     proto = perceptron()
     data = proto.SerializeToString()
-    model = upload(server, data)
-    assert model == upload(server, data) == server.get(f"/v1/models/{model['id']}")
+    model = server.upload(data)
+    assert model == server.upload(data) == server.get(f"/v1/models/{model['id']}")
     assert (model["id"], model["dims"]) == (hashlib.sha256(data).hexdigest(), ["batch"])
     untuned = server.http.post(f"/v1/models/{model['id']}/compile", json={"require": "tuned"})
     assert all(key in refusal(untuned, 422) for key in model["workload_keys"])
@@ -75,7 +69,7 @@ def test_upload_tune_and_compile_give_a_model_that_runs(server, tmp_path):
 def test_a_model_is_uploaded_with_its_external_data(server, tmp_path):
     path = with_external_data(tmp_path / "export", seed=1)
     files = {f"export/{file.name}": file.read_bytes() for file in path.parent.iterdir()}
-    model = upload(server, zipped(files))["id"]
+    model = server.upload(zipped(files))["id"]
     assert_agrees(compiled(server, model, tmp_path), perceptron(seed=1))
     detail = refusal(server.http.post("/v1/models", content=path.read_bytes()), 422)
     assert "weights.bin" in detail

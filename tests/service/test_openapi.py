@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.service.harness import Server
-from tests.support.service.samples import doubling, lines, perceptron, record
+from tests.support.service.samples import doubling, lines, npz, perceptron, record, rows
 
 pytest.importorskip("schemathesis")
 
@@ -23,6 +23,7 @@ def test_no_request_gets_a_5xx_or_an_answer_that_is_not_documented(postgres_url,
         dag = doubling(4)
         server.http.post("/v1/records", content=lines(record(dag, 1, m=2)))
         model = server.http.post("/v1/models", content=perceptron().SerializeToString()).json()
+        server.add_sample(model["id"], npz(x=rows(2)))
         job = server.submit(trials=1)
         server.http.post(f"/v1/jobs/{job}/cancel")  # or its events would never end
         known = {"/jobs/": ("id", job), "/models/": ("id", model["id"])}

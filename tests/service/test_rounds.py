@@ -32,9 +32,9 @@ class Table:
             {"workload_key": f"k{i}", "name": "k\0\ud800", "timings": [timing | {"flops": n}]}
             for i, n in enumerate(flops)
         ]
-        plan = {"title": "t", "target": TARGET, "dims": [{}], "kernels": kernels, "tuning": {}}
-        plan["threads"] = None
-        self.job = self.jobs.submit(JobRequest(dag={}, **budget), plan, None)
+        spec = {"title": "t", "target": TARGET, "dims": [{}], "kernels": kernels, "tuning": {}}
+        spec |= {"threads": None, "defaulted_dims": {}, "options": {}}
+        self.job = self.jobs.submit(JobRequest(dag={}, **budget), spec, None)
 
     def begin(self, lane, worker):
         return self.rounds.begin(f"{self.job}-{lane}", worker, 1)

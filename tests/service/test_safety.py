@@ -65,7 +65,7 @@ def test_a_read_only_token_changes_nothing(strict):
     writes = [(verb, path) for path in paths for verb in paths[path] if verb != "get"]
     assert len(writes) >= 8
     for verb, path in writes:
-        response = strict.http.request(verb, path.replace("{id}", "a"), headers=READ)
+        response = strict.http.request(verb, path.format(id="a", sample="b"), headers=READ)
         refusal(response, 404 if path.endswith("/compile") else 403)
 
 

@@ -1,11 +1,14 @@
 """The routes, and what their parameters have in common."""
 
 import json
-from collections.abc import Callable, Coroutine
-from typing import Annotated, Any, TypeVar
+import pathlib
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Annotated, Any, BinaryIO, TypeVar
+from urllib.parse import quote
 
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
@@ -13,6 +16,8 @@ from loopwright.errors import InputError, suggest
 from loopwright.service.schemas import NAME
 
 M = TypeVar("M", bound=BaseModel)
+
+BYTES = "application/octet-stream"
 
 Id = Annotated[str, Path(pattern=NAME)]
 Cursor = Annotated[str | None, Query(pattern=NAME, description="The `next` of the page before.")]
@@ -62,6 +67,23 @@ def query_parameters(model: type[BaseModel]) -> dict[str, Any]:
 def as_json(value: Any) -> Response:
     """Skips validation, for speed, and escapes whatever is not ASCII, so any name is safe."""
     return Response(json.dumps(value, separators=(",", ":")), media_type="application/json")
+
+
+def as_download(path: pathlib.Path, name: str) -> StreamingResponse:
+    """The open file outlives its folder, so nothing is left behind if the client goes away."""
+    quoted = quote(name, safe="")
+    form = f'filename="{name}"' if quoted == name else f"filename*=utf-8''{quoted}"
+    headers = {
+        "Content-Length": str(path.stat().st_size),
+        "Content-Disposition": f"attachment; {form}",
+        "Cache-Control": "no-store",
+    }
+    return StreamingResponse(_chunks(path.open("rb")), 200, headers, BYTES)
+
+
+def _chunks(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        yield from iter(lambda: file.read(1 << 20), b"")
 
 
 def binary(*media_types: str) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Uploading models and compiling them."""
 
-from collections.abc import Iterator
+import re
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 from fastapi import HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -10,13 +10,11 @@ from fastapi.responses import StreamingResponse
 
 from loopwright.service import schemas
 from loopwright.service.context import Service, service_of
-from loopwright.service.routes import Cursor, Id, PageSize, binary, new_router
+from loopwright.service.routes import BYTES, Cursor, Id, PageSize, as_download, binary, new_router
 from loopwright.service.scratch import scratch_folder
 from loopwright.service.uploads import hash_of
 
 router = new_router("Models")
-
-BYTES = "application/octet-stream"
 
 
 @router.post(
@@ -27,16 +25,18 @@ async def upload_model(
     response: Response,
     name: Annotated[str | None, Query(pattern=schemas.LABEL, description="For people.")] = None,
 ) -> schemas.Model:
-    """The body is an ONNX file, or a zip of one with its external data."""
+    """The body is an ONNX file, or a zip of one with its external data. The latest name stays."""
     service = service_of(request)
     async with service.upload(request) as upload:
         digest = await run_in_threadpool(hash_of, upload)
-        if (model := await run_in_threadpool(service.models.get, digest)) is None:
-            summary = await service.model_handlers.run(
-                "inspect_model", "reading the model", "parse_seconds", upload=str(upload)
+        if await run_in_threadpool(service.models.get, digest) is None:
+            found = await service.model_handlers.run(
+                "inspect_model", "reading the model", "parse_seconds", upload=str(upload), name=name
             )
-            summary["name"] = name or summary["name"]
-            model = await run_in_threadpool(service.models.add, digest, upload, summary)
+            await run_in_threadpool(service.models.add, digest, upload, **found)
+        elif name is not None:
+            await run_in_threadpool(service.models.rename, digest, name)
+    model = await run_in_threadpool(find_model, service, digest)
     response.headers["Location"] = f"/v1/models/{model.id}"
     return model
 
@@ -53,9 +53,19 @@ def get_model(request: Request, id: Id) -> schemas.Model:
     return find_model(service_of(request), id)
 
 
+@router.get("/v1/models/{id}/profile")
+def get_profile(request: Request, id: Id) -> schemas.Profile:
+    """Where a model's time goes, and how much faster all of its jobs have made it."""
+    service = service_of(request)
+    model = find_model(service, id)
+    if (profile := service.jobs.profile(id)) is None:
+        raise HTTPException(404, f"no job has measured {model.name} yet")
+    return profile
+
+
 @router.delete("/v1/models/{id}", status_code=204)
 def delete_model(request: Request, id: Id) -> None:
-    """Free a model's space. Its jobs and records stay."""
+    """Remove a model and its samples. Its jobs and records stay."""
     if not service_of(request).models.delete(id):
         raise _missing(id)
 
@@ -68,20 +78,16 @@ async def compile_model(
 ) -> StreamingResponse:
     """The `.lwx` executable, built from the best records."""
     service = service_of(request)
-    await run_in_threadpool(find_model, service, id)
+    model = await run_in_threadpool(find_model, service, id)
     with scratch_folder() as folder:
         made = await service.model_handlers.run(
             *("compile_model", "compiling the model", "compile_seconds"),
-            model=id,
+            model=model.model_dump(),
             options={} if body is None else body.model_dump(exclude_defaults=True),
             folder=str(folder),
         )
-        headers = {
-            "Content-Length": str(Path(made).stat().st_size),
-            "Content-Disposition": f'attachment; filename="{id[:12]}.lwx"',
-        }
-        # The open file outlives its folder, so nothing is left behind if the client goes away.
-        return StreamingResponse(_chunks(Path(made).open("rb")), 200, headers, BYTES)
+        stem = re.sub(r"\.(onnx|zip)$", "", model.name, flags=re.IGNORECASE)
+        return as_download(Path(made), f"{stem}.lwx")
 
 
 def find_model(service: Service, model: str) -> schemas.Model:
@@ -92,8 +98,3 @@ def find_model(service: Service, model: str) -> schemas.Model:
 
 def _missing(model: str) -> HTTPException:
     return HTTPException(404, f"there is no model {model!r}; upload it with POST /v1/models")
-
-
-def _chunks(file: BinaryIO) -> Iterator[bytes]:
-    with file:
-        yield from iter(lambda: file.read(1 << 20), b"")

@@ -3,11 +3,10 @@
 import asyncio
 import json
 import re
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import HTTPException, Request, Response
+from fastapi import HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from sqlalchemy import func, select
 
 from loopwright.errors import InputError
 from loopwright.records import Record
@@ -23,11 +22,11 @@ from loopwright.service.routes import (
     parse_query,
     query_parameters,
 )
-from loopwright.service.tables import kernels
 from loopwright.target import resolve_target
 
 router = new_router("Workloads")
 
+_SEARCH = "Words, each of which is in a name, key, operator or shape, or a model's or layer's name."
 _SIZE = re.compile(r"(.+)[=:]([0-9]{1,18})")
 
 
@@ -56,10 +55,16 @@ async def get_best(request: Request, key: Id) -> Response:
 
 
 @router.get("/v1/workloads", response_model=schemas.WorkloadPage)
-def list_workloads(request: Request, cursor: Cursor = None, limit: PageSize = 50) -> Response:
-    """Every workload that has a record, a job or a model, by its key."""
+def list_workloads(
+    request: Request,
+    search: Annotated[str, Query(max_length=500, description=_SEARCH)] = "",
+    sort: Annotated[schemas.Sort, Query(description="A minus sign reverses the order.")] = "key",
+    cursor: Cursor = None,
+    limit: PageSize = 50,
+) -> Response:
+    """The workloads that have a record, a job or a model."""
     service = service_of(request)
-    keys = service.store.workload_keys(after=cursor, limit=limit + 1)
+    keys = service.catalog.search(search, sort, cursor, limit + 1)
     items = _outlines(service, keys[:limit])
     return as_json({"items": items, "next": keys[limit - 1] if len(keys) > limit else None})
 
@@ -116,16 +121,13 @@ def _parse_dims(text: str) -> dict[str, int]:
 
 
 def _outlines(service: Service, keys: list[str]) -> list[dict[str, Any]]:
-    named = select(kernels.c.workload_key, func.min(kernels.c.name))
-    named = named.where(kernels.c.workload_key.in_(keys)).group_by(kernels.c.workload_key)
-    with service.database.engine.connect() as connection:
-        names = {row[0]: row[1] for row in connection.execute(named)}
+    users = service.catalog.describe(keys)
     peaks = service.fleet.core_peaks()
     bests: dict[str, list[dict[str, Any]]] = {key: [] for key in keys}
     for record in service.store.bests(keys):
         bests[record.workload_key].append(_with_peak(record, peaks.get(record.target)))
     return [
-        outline(dag) | {"workload_key": key, "name": names.get(key), "bests": bests[key]}
+        outline(dag) | users[key] | {"workload_key": key, "bests": bests[key]}
         for key in keys
         if (dag := service.store.workload(key)) is not None
     ]

@@ -7,7 +7,7 @@ export class Refusal extends Error {
 
 export async function send(path, options = {}) {
   const token = sessionStorage.getItem("token");
-  const headers = token ? { Authorization: `Bearer ${token}` } : {};
+  const headers = { ...options.headers, ...(token && { Authorization: `Bearer ${token}` }) };
   const response = await fetch(`v1/${path}`, { ...options, headers });
   if (response.ok) return response;
   const problem = await response.json().catch(() => ({ detail: response.statusText }));
@@ -15,7 +15,23 @@ export async function send(path, options = {}) {
 }
 
 export const get = async (path, signal) => (await send(path, { signal })).json();
-export const post = async (path, body) => (await send(path, { method: "POST", body })).json();
+export const post = async (path, body, headers) => (await send(path, { method: "POST", body, headers })).json();
+export const remove = (path) => send(path, { method: "DELETE" });
+
+// Null in place of one kind of refusal.
+export const unless = (status, request) =>
+  request.catch((error) => (error.status === status ? null : Promise.reject(error)));
+
+// A request keeps its key until it is answered, even through a reload, so a retry makes no second job.
+export async function startJob(path, request) {
+  const body = JSON.stringify(request);
+  const slot = `unanswered ${path} ${body}`;
+  const key = sessionStorage.getItem(slot) ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
+  sessionStorage.setItem(slot, key);
+  const job = await post(path, body, { "Idempotency-Key": key });
+  sessionStorage.removeItem(slot);
+  location.hash = `#/jobs/${job.id}`;
+}
 
 // EventSource cannot send a token, so the stream is read by hand.
 export async function* events(path, signal) {

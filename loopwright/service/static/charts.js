@@ -1,4 +1,4 @@
-import { svg } from "./dom.js";
+import { isNarrow, svg } from "./dom.js";
 
 // Round values that cover low to high in about `count` steps.
 function ticks(low, high, count) {
@@ -34,12 +34,12 @@ export function sparkline(points, right) {
 }
 
 export function chart(points, { right, bottom, label, formatX, formatY }) {
-  const [width, height, left, floor] = [1100, 260, 64, 230];
+  const [width, height, left, floor] = isNarrow() ? [330, 200, 58, 170] : [1100, 260, 64, 230];
   const values = points.map(([, value]) => value);
   const low = Math.min(bottom, ...values);
   const ys = ticks(low, Math.max(...values, low * 1.05, 1e-12), 4);
   const end = Math.max(right, points.at(-1)[0], 1);
-  const xs = ticks(0, end, 10).filter((value) => value <= end);
+  const xs = ticks(0, end, isNarrow() ? 4 : 10).filter((value) => value <= end);
   const x = scale(0, end, left, width - 24);
   const y = scale(ys[0], ys.at(-1), floor, 12);
   return svg("svg", { class: "chart", viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": label },

@@ -1,5 +1,5 @@
-// Draws a DAG from left to right, one column for each depth.
-import { svg } from "./dom.js";
+// Draws a DAG from left to right, one column for each depth; on a narrow screen, downwards.
+import { isNarrow, svg } from "./dom.js";
 
 const [WIDTH, HEIGHT, GAP_X, GAP_Y, LETTERS] = [176, 70, 44, 18, 22];
 
@@ -64,7 +64,25 @@ function node(tensor, { x, y }) {
     svg("text", { class: "flags", x: 12, y: 58 }, shown.join(" · ")));
 }
 
+// One tensor a row. Edges arc beside the rows, the wider the farther they reach.
+function drawDownwards(tensors) {
+  const [pitch, margin] = [HEIGHT + GAP_Y, 110];
+  const rows = new Map(tensors.map((tensor, row) => [tensor.name, row]));
+  const arc = (from, to) => {
+    const [y1, y2, x] = [from * pitch + HEIGHT * 0.7, to * pitch + HEIGHT * 0.3, WIDTH + Math.min(20 + 22 * (to - from), margin)];
+    return [
+      svg("path", { class: "edge", d: `M${WIDTH} ${y1}C${x} ${y1} ${x} ${y2} ${WIDTH + 7} ${y2}` }),
+      svg("path", { class: "arrow", d: `M${WIDTH + 1} ${y2}l7 -4v8z` }),
+    ];
+  };
+  const [width, height] = [WIDTH + margin, tensors.length * pitch];
+  return svg("svg", { class: "dag", width, height, viewBox: `-2 -2 ${width} ${height}`, role: "img", "aria-label": "The DAG" },
+    tensors.map((t, row) => Object.keys(t.read_from).map((name) => arc(rows.get(name), row))),
+    tensors.map((tensor, row) => node(tensor, { x: 0, y: row * pitch })));
+}
+
 export function drawDag(tensors) {
+  if (isNarrow()) return drawDownwards(tensors);
   const places = layOut(tensors);
   const extent = (axis) => Math.max(...[...places.values()].map((place) => place[axis]));
   const [width, height] = [extent("x") + WIDTH + 4, extent("y") + HEIGHT + GAP_Y];

@@ -19,12 +19,13 @@ export const template = (id) =>
   document.getElementById(id).content.firstElementChild.cloneNode(true);
 
 // Replace only the children that changed, so that a click or a selection survives an update.
+// An element that has a state of its own stays for as long as its `data-keep` is the same.
 export function show(parent, ...children) {
   const fresh = children.flat(Infinity).filter(Boolean);
   fresh.forEach((child, place) => {
     const old = parent.childNodes[place];
     if (!old) parent.append(child);
-    else if (old.isEqualNode(child)) return;
+    else if (old.isEqualNode(child) || (child.dataset?.keep && child.dataset.keep === old.dataset?.keep)) return;
     else if (child.children?.length && isSameShell(old, child)) {
       show(old, [...child.childNodes]);
     } else old.replaceWith(child);
@@ -35,12 +36,15 @@ export function show(parent, ...children) {
 const isSameShell = (a, b) => a.cloneNode(false).isEqualNode(b.cloneNode(false));
 
 // A heading that starts with ">" is for numbers, which are set to the right.
-export function table(headings, rows) {
+// On a narrow screen each row becomes a block, whose cells are labelled from `data-label`.
+export function table(headings, rows, kind = null) {
   const align = (place) => ({ class: headings[place].startsWith(">") ? "number" : null });
-  const head = headings.map((text, place) => h("th", align(place), text.replace(">", "")));
-  const body = rows.map((cells) => h("tr", {}, cells.map((cell, i) => h("td", align(i), cell))));
+  const labels = headings.map((text) => text.replace(">", ""));
+  const head = labels.map((text, place) => h("th", align(place), text));
+  const body = rows.map((cells) =>
+    h("tr", {}, cells.map((cell, i) => h("td", { ...align(i), "data-label": labels[i] || null }, cell))));
   return h("div", { class: "scroll" },
-    h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body)));
+    h("table", { class: kind }, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body)));
 }
 
 export const card = (title, ...children) =>
@@ -49,6 +53,8 @@ export const card = (title, ...children) =>
 export const tiles = (pairs) =>
   h("div", { class: "tiles" }, pairs.map(([label, value, note]) =>
     h("div", { class: "tile" }, h("span", {}, label), h("strong", {}, value), h("small", {}, note))));
+
+export const isNarrow = () => matchMedia("(max-width: 700px)").matches;
 
 export const badge = (text, kind = text) => h("span", { class: `badge ${kind}` }, text);
 export const muted = (...text) => h("span", { class: "muted" }, text);

@@ -1,5 +1,6 @@
 // The form that submits a job.
-import { post } from "./api.js";
+import { messageOf } from "./actions.js";
+import { post, startJob } from "./api.js";
 import { h, template } from "./dom.js";
 
 const SUGGESTED = { batch: 1, channels: 64, filters: 64, height: 56, width: 56, heads: 12 };
@@ -16,7 +17,7 @@ function parameterFields(parameters) {
 }
 
 function parseDims(text) {
-  const pairs = text.replaceAll(/\s*([=,])\s*/g, "$1").split(/\s+/).map((item) => {
+  const pairs = text.replaceAll(/,\s*(?=[^\d\s])/g, " ").replaceAll(/\s*([=,])\s*/g, "$1").split(/\s+/).map((item) => {
     const match = item.match(/^(.+)=(\d+(?:,\d+)*)$/);
     if (!match) throw new Error(`Write sizes as length=16,128, not “${item}”.`);
     return [match[1], match[2].split(",").map(Number)];
@@ -24,7 +25,16 @@ function parseDims(text) {
   return Object.fromEntries(pairs);
 }
 
-async function requestOf(form) {
+async function upload(path, file) {
+  try {
+    return await post(path, file);
+  } catch (refusal) {
+    if (refusal.status && !refusal.message.includes(file.name)) refusal.message = `${file.name}: ${refusal.message}`;
+    throw refusal;
+  }
+}
+
+async function requestOf(form, model) {
   const fields = form.elements;
   const request = {};
   for (const name of ["seconds", "trials", "threads", "priority"]) {
@@ -33,8 +43,9 @@ async function requestOf(form) {
   if (fields.target.value.trim()) request.target = fields.target.value.trim();
   if (fields.dims.value.trim()) request.dims = parseDims(fields.dims.value.trim());
   if (fields.subject.value === "model") {
-    const [file] = fields.file.files;
-    request.model = (await post(`models?name=${encodeURIComponent(file.name)}`, file)).id;
+    const file = fields.file?.files[0];
+    request.model = model ?? (await upload(`models?name=${encodeURIComponent(file.name)}`, file)).id;
+    for (const sample of fields.samples.files) await upload(`models/${request.model}/samples`, sample);
   } else {
     request.workload = { op: fields.subject.value };
     for (const input of form.querySelectorAll("[data-parameter]")) {
@@ -44,22 +55,26 @@ async function requestOf(form) {
   return request;
 }
 
-export function jobForm() {
+// With the id of a `model`, the form tunes that one.
+export function jobForm(model) {
   const form = template("job-form");
+  const { subject } = form.elements;
   const operators = JSON.parse(form.dataset.operators);
   const [error, button] = [form.querySelector(".error"), form.querySelector("button")];
-  const showParameters = () => form.querySelector(".parameters")
-    .replaceChildren(...parameterFields(operators[form.elements.subject.value]));
-  form.elements.subject.addEventListener("change", showParameters);
+  const showParameters = () => {
+    form.querySelector(".parameters").replaceChildren(...(model ? [] : parameterFields(operators[subject.value])));
+    form.querySelector(".for-models").hidden = subject.value !== "model";
+  };
+  if (model) [subject.value, subject.parentElement.hidden] = ["model", true];
+  subject.addEventListener("change", showParameters);
   showParameters();
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     [error.hidden, button.disabled] = [true, true];
     try {
-      const job = await post("jobs", JSON.stringify(await requestOf(form)));
-      location.hash = `#/jobs/${job.id}`;
+      await startJob("jobs", await requestOf(form, model));
     } catch (refusal) {
-      [error.textContent, error.hidden] = [refusal.message, false];
+      [error.textContent, error.hidden] = [messageOf(refusal), false];
     } finally {
       button.disabled = false;
     }

@@ -2,19 +2,27 @@
 import { Refusal } from "./api.js";
 import { card, empty, template } from "./dom.js";
 import { jobList, jobPage, workerList } from "./jobs.js";
+import { modelList, modelPage } from "./models.js";
 import { workloadList, workloadPage } from "./workloads.js";
 
 const PAGES = new Map([
   ["jobs", [jobList, jobPage]],
+  ["models", [modelList, modelPage]],
   ["workloads", [workloadList, workloadPage]],
   ["workers", [workerList, workerList]],
 ]);
 const [root, notice] = [document.querySelector("main"), document.getElementById("notice")];
+const account = document.getElementById("account");
 let leave = new AbortController();
 
-function askForToken() {
+function askForToken(wasRefused) {
+  leave.abort();
   const form = template("token-form");
-  form.querySelector(".error").hidden = !sessionStorage.getItem("token");
+  form.querySelector(".error").hidden = !(wasRefused && sessionStorage.getItem("token"));
+  form.querySelector(".keep").hidden = wasRefused;
+  form.querySelector(".keep").addEventListener("click", route);
+  if (wasRefused) sessionStorage.removeItem("token");
+  account.hidden = wasRefused;
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     sessionStorage.setItem("token", form.elements.token.value);
@@ -24,6 +32,11 @@ function askForToken() {
   form.elements.token.focus();
 }
 
+function signOut() {
+  sessionStorage.clear();
+  route();
+}
+
 async function poll(signal, seconds, update) {
   while (!signal.aborted) {
     try {
@@ -31,7 +44,7 @@ async function poll(signal, seconds, update) {
       notice.hidden = true;
     } catch (error) {
       if (signal.aborted) return;
-      if (error.status === 401) return askForToken();
+      if (error.status === 401) return askForToken(true);
       if (error.status < 500) return root.replaceChildren(card(null, empty(error.message)));
       const cause = error instanceof Refusal ? error.message : "the service cannot be reached";
       [notice.textContent, notice.hidden] = [`Not up to date: ${cause}. Trying again…`, false];
@@ -52,17 +65,22 @@ function route() {
   for (const tab of document.querySelectorAll("nav a")) {
     tab.ariaCurrent = tab.hash === `#/${section}` ? "page" : null;
   }
+  account.hidden = !sessionStorage.getItem("token");
   root.replaceChildren();
+  let refresh;
   PAGES.get(section)[id ? 1 : 0]({
     root,
     signal,
     query,
     id: encodeURIComponent(id),
     cursor: query.has("cursor") ? `&cursor=${encodeURIComponent(query.get("cursor"))}` : "",
-    poll: (seconds, update) => poll(signal, seconds, update),
+    poll: (seconds, update) => poll(signal, seconds, (refresh = update)),
+    refresh: () => refresh(),
     reachable: () => { notice.hidden = true; },
   });
 }
 
+document.getElementById("change-token").addEventListener("click", () => askForToken(false));
+document.getElementById("sign-out").addEventListener("click", signOut);
 addEventListener("hashchange", route);
 route();

@@ -1,7 +1,8 @@
-import { get } from "./api.js";
+import { action, keywords, python, save, serviceUrl, shell, snippet, tokenNote } from "./actions.js";
+import { get, unless } from "./api.js";
 import { chart } from "./charts.js";
 import { FLAGS, drawDag, typeOf } from "./dag.js";
-import { badge, card, empty, h, link, meter, muted, show, table, tiles, titled } from "./dom.js";
+import { badge, card, empty, h, link, meter, muted, show, table, template, tiles, titled } from "./dom.js";
 import * as format from "./format.js";
 
 const nameOf = (workload) => workload.name ?? workload.outputs.join(", ");
@@ -10,27 +11,56 @@ const largest = (bests) => bests.toSorted((a, b) => b.flops - a.flops || a.laten
 const peakShare = (best) =>
   best?.peak_share == null ? muted(format.NONE) : meter(best.peak_share, format.percent(best.peak_share));
 
-const slotOf = (best) =>
-  [best.target, format.count(best.threads, "thread"), format.sizes(best.dims)].filter(Boolean).join(" · ");
+const slotOf = (best, names) =>
+  [best.target, format.count(best.threads, "thread"), format.sizes(best.dims, names)].filter(Boolean).join(" · ");
+
+// The names of the model that the reader came from, or else of any that has names for it.
+const namesOf = ({ models }, model) =>
+  (models.find(({ id }) => id === model) ?? models.find((use) => Object.keys(use.dim_names).length))?.dim_names ?? {};
+
+function workloadRow(workload) {
+  const [best, names] = [largest(workload.bests), namesOf(workload)];
+  const users = workload.models.map((use) => [use.name, use.layers[0]].filter(Boolean).join(" "));
+  const facts = [format.some(users, 2), format.renamed(workload.inputs.join(", "), names)];
+  return [
+    titled(link(`workloads/${workload.workload_key}`, nameOf(workload)), facts.filter(Boolean).join(" · ")),
+    h("small", {}, best ? slotOf(best, names) : "not tuned"),
+    format.latency(best?.latency_seconds),
+    format.rate(best?.flops, best?.latency_seconds),
+    peakShare(best),
+  ];
+}
 
 export function workloadList(page) {
-  page.poll(5, async () => {
-    const workloads = await get(`workloads?limit=50${page.cursor}`, page.signal);
-    const rows = workloads.items.map((workload) => {
-      const best = largest(workload.bests);
-      return [
-        titled(link(`workloads/${workload.workload_key}`, nameOf(workload)), workload.inputs.join(", ")),
-        h("small", {}, best ? slotOf(best) : "not tuned"),
-        format.latency(best?.latency_seconds),
-        format.rate(best?.flops, best?.latency_seconds),
-        peakShare(best),
-      ];
-    });
-    show(page.root, h("h1", {}, "Workloads"), card(null,
-      rows.length ? table(["Workload", "Tuned for", ">Best", ">Rate", "Share of peak"], rows)
-        : empty("No workloads yet. They appear when a model is uploaded or a job is submitted."),
-      workloads.next && h("p", { class: "more" }, link(`workloads?cursor=${workloads.next}`, "More →"))));
+  const [form, list] = [template("search-form"), h("div")];
+  const { search, sort } = form.elements;
+  search.value = page.query.get("search") ?? "";
+  sort.value = page.query.get("sort");
+  sort.value ||= "-added";
+  let { cursor } = page;
+  const query = () => `${new URLSearchParams({ search: search.value, sort: sort.value })}`;
+  const update = async () => {
+    const asked = query();
+    const workloads = await unless(422, get(`workloads?limit=50&${asked}${cursor}`, page.signal));
+    if (asked !== query()) return; // the answer to a later search may have come already
+    const nothing = !workloads ? "Search for at most eight words." : search.value ? "No workload matches."
+      : "No workloads yet. They appear when a model is uploaded or a job is submitted.";
+    show(list, card(null,
+      workloads?.items.length
+        ? table(["Workload", "Tuned for", ">Best", ">Rate", "Share of peak"], workloads.items.map(workloadRow))
+        : empty(nothing),
+      workloads?.next && h("p", { class: "more" }, link(`workloads?${asked}&cursor=${workloads.next}`, "More →"))));
+  };
+  let typing;
+  form.addEventListener("submit", (event) => event.preventDefault());
+  form.addEventListener("input", () => {
+    cursor = "";
+    window.history.replaceState(null, "", `#/workloads?${query()}`);
+    clearTimeout(typing);
+    typing = setTimeout(() => update().catch(() => {}), 150); // the next poll reports a failure
   });
+  page.root.append(h("h1", {}, "Workloads"), form, list);
+  page.poll(5, update);
 }
 
 function accessTable(tensors) {
@@ -58,20 +88,41 @@ function history(records) {
   return chart([...points, [points.length, points.at(-1)[1]]], axes);
 }
 
-async function explain(page, record) {
+function explain(page, record) {
   const query = new URLSearchParams({ target: record.target, threads: record.threads, explain: true });
   if (Object.keys(record.dims).length) query.set("dims", JSON.stringify(record.dims));
-  const best = await get(`workloads/${page.id}/best?${query}`, page.signal);
-  return [
-    card("Best loop nest", h("p", { class: "muted" }, slotOf(best)), h("pre", { class: "nest" }, highlight(best.loop_nest))),
-    best.rules && card("Sketch rules", h("pre", {}, best.rules)),
-    best.history.length > 1 && card("Each new best", history(best.history)),
-  ];
+  return get(`workloads/${page.id}/best?${query}`, page.signal);
 }
 
-function recordTable(page, bests, chosen) {
+function scheduleCard(workload, best) {
+  const key = workload.workload_key;
+  const [dagFile, scheduleFile] = ["dag", "schedule"].map((kind) => `${key.slice(0, 8)}.${kind}.json`);
+  const download = (label, file, value, kind) =>
+    action(label, best.id, () => save(file, new Blob([JSON.stringify(value)])), { kind });
+  const { target, threads, dims } = best;
+  const options = { records: serviceUrl(), target, threads, ...(workload.dims.length && { dims }) };
+  const sizes = Object.entries(dims).map((pair) => ["--dim", pair.join("=")]);
+  const opening = ["from pathlib import Path", "import loopwright as lw", `dag = lw.ComputeDAG.from_json(Path(${python(dagFile)}).read_text())`];
+  return card("Use this schedule",
+    h("div", { class: "actions" },
+      download("Download the schedule", scheduleFile, best.schedule, "primary"),
+      download("Download the DAG", dagFile, workload.dag)),
+    snippet("Time it, and read its code", [
+      shell("loopwright", "explain", key, "--records", serviceUrl(), "--target", target, "--threads", threads, sizes, "--show", "all"),
+    ]),
+    snippet("Build it in Python, from the two files", [
+      ...opening,
+      `schedule = lw.Schedule.from_json(dag, Path(${python(scheduleFile)}).read_text())`,
+      `kernel = lw.build(dag, schedule, ${keywords({ target, threads })})`,
+    ]),
+    snippet("Build it in Python, from this server's records", [...opening, `kernel = lw.build(dag, ${keywords(options)})`]),
+    tokenNote());
+}
+
+function recordTable(page, bests, chosen, names) {
+  const model = page.query.has("model") ? `&model=${encodeURIComponent(page.query.get("model"))}` : "";
   return table(["Tuned for", "Measured", ">Best", ">Rate", "Share of peak"], bests.map((best) => [
-    best === chosen ? h("strong", {}, slotOf(best)) : link(`workloads/${page.id}?record=${best.id}`, slotOf(best)),
+    best === chosen ? h("strong", {}, slotOf(best, names)) : link(`workloads/${page.id}?record=${best.id}${model}`, slotOf(best, names)),
     muted(`${best.machine} · ${format.moment(best.created)}`),
     format.latency(best.latency_seconds),
     format.rate(best.flops, best.latency_seconds),
@@ -79,25 +130,44 @@ function recordTable(page, bests, chosen) {
   ]));
 }
 
+// A link from a job names its target, threads and sizes, and no other record may stand in for that one.
+// Sizes count by position, since two DAGs with one key may name them differently.
+function chosenBy(query, bests) {
+  const sizes = query.has("dims") && `${Object.values(JSON.parse(query.get("dims")))}`;
+  const fits = (best) => (sizes === false || sizes === `${Object.values(best.dims)}`)
+    && ["target", "threads"].every((name) => !query.has(name) || query.get(name) === `${best[name]}`);
+  return bests.find(({ id }) => id === query.get("record")) ?? largest(bests.filter(fits));
+}
+
+const userTable = (models) => table(["Model", "Layers"], models.map((use) =>
+  [link(`models/${use.id}`, use.name), h("span", { class: "mono" }, format.some(use.layers, 12))]));
+
 export function workloadPage(page) {
-  let explained = { id: null, cards: [] };
+  let explained;
   page.poll(10, async () => {
     const workload = await get(`workloads/${page.id}`, page.signal);
-    const best = workload.bests.find(({ id }) => id === page.query.get("record")) ?? largest(workload.bests);
-    if (best && best.id !== explained.id) explained = { id: best.id, cards: await explain(page, best) };
+    const [best, names] = [chosenBy(page.query, workload.bests), namesOf(workload, page.query.get("model"))];
+    if (best && best.id !== explained?.id) explained = await explain(page, best);
+    const tensors = workload.access.map((tensor) => ({ ...tensor, shape: tensor.shape.map((extent) => format.renamed(extent, names)) }));
+    const untuned = workload.bests.length ? "There is no record for that target and size yet. The others are listed below." : "This workload has not been tuned yet.";
     show(page.root,
       h("div", { class: "heading" }, titled(h("h1", {}, nameOf(workload)), workload.workload_key)),
-      best && tiles([
-        ["Best", format.latency(best.latency_seconds), slotOf(best)],
-        ["Rate", format.rate(best.flops, best.latency_seconds), format.count(best.flops, "operation")],
-        ["Share of peak", best.peak_share == null ? format.NONE : format.percent(best.peak_share),
-          best.peak_share > 1 ? "of float32 arithmetic, which Winograd and integers can beat" : "of its cores' float32 arithmetic"],
-      ]),
-      card("DAG", h("div", { class: "scroll" }, drawDag(workload.access))),
-      best ? explained.cards.map((section) => section && section.cloneNode(true))
-        : card("Best loop nest", empty("This workload has not been tuned yet.")),
-      card("Access analysis", accessTable(workload.access)),
-      card("Definition", h("pre", {}, workload.text)),
-      best && card("Best records", recordTable(page, workload.bests, best)));
+      best ? [
+        tiles([
+          ["Best", format.latency(best.latency_seconds), slotOf(best, names)],
+          ["Rate", format.rate(best.flops, best.latency_seconds), format.count(best.flops, "operation")],
+          ["Share of peak", best.peak_share == null ? format.NONE : format.percent(best.peak_share),
+            best.peak_share > 1 ? "of float32 arithmetic, which Winograd and integers can beat" : "of its cores' float32 arithmetic"],
+        ]),
+        card("Best loop nest", h("p", { class: "muted" }, slotOf(best, names)),
+          h("pre", { class: "nest" }, highlight(format.renamed(explained.loop_nest, names)))),
+        scheduleCard(workload, explained),
+        explained.history.length > 1 && card("Each new best", history(explained.history)),
+      ] : card("Best loop nest", empty(untuned)),
+      workload.bests.length > 0 && card("Best records", recordTable(page, workload.bests, best, names)),
+      workload.models.length > 0 && card("Used by", userTable(workload.models)),
+      card("DAG", h("div", { class: "scroll" }, drawDag(tensors))),
+      card("Access analysis", accessTable(tensors)),
+      card("Definition", h("pre", {}, format.renamed(workload.text, names))));
   });
 }

@@ -1,9 +1,11 @@
 """An explanation as one HTML page, which has no scripts and fetches nothing."""
 
+import re
 from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
 
+from loopwright.tools.explain.findings import findings
 from loopwright.tools.explain.plots import roofline_plot, time_plot
 from loopwright.tools.explain.report import LEVELS, Explanation, KernelReport
 from loopwright.tools.units import duration, percent, sizes
@@ -24,6 +26,7 @@ def render_page(explanation: Explanation) -> str:
 <style>{style}</style>
 <main>
 <h1>{title}</h1>
+<p class="findings">{_opening(explanation)}</p>
 <dl>{_facts(explanation)}</dl>
 {_plots(explanation)}
 <h2>Kernels</h2>
@@ -32,6 +35,11 @@ def render_page(explanation: Explanation) -> str:
 </main>
 </html>
 """
+
+
+def _opening(explanation: Explanation) -> str:
+    text = escape(" ".join(findings(explanation)))
+    return re.sub(r"`(loopwright [^`]*)`", r"<code>\1</code>", text)
 
 
 def _facts(explanation: Explanation) -> str:

@@ -75,6 +75,17 @@ class Server(Process):
         assert response.status_code == 200, response.text
         return response.json()
 
+    def upload(self, model, **params):
+        content = model if isinstance(model, bytes) else model.SerializeToString()
+        response = self.http.post("/v1/models", content=content, params=params)
+        assert response.status_code == 201, response.text
+        return response.json()
+
+    def add_sample(self, model, content):
+        response = self.http.post(f"/v1/models/{model}/samples", content=content)
+        assert response.status_code == 201, response.text
+        return response.json()
+
     def submit(self, **request):
         if not request.keys() & {"workload", "dag", "model"}:
             request["workload"] = {"op": "matmul", "m": 16, "n": 16, "k": 16}

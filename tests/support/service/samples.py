@@ -63,3 +63,13 @@ def refusal(response, status):
     assert response.headers["content-type"] == "application/problem+json"
     assert response.json()["status"] == status
     return response.json()["detail"]
+
+
+def npz(compress=False, **arrays):
+    data = io.BytesIO()
+    (np.savez_compressed if compress else np.savez)(data, **arrays)
+    return data.getvalue()
+
+
+def rows(count, width=24, seed=0):
+    return np.random.default_rng(seed).standard_normal((count, width), "float32")

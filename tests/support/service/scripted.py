@@ -15,7 +15,7 @@ from loopwright.records import Record
 from loopwright.records.database import reporting
 from loopwright.scheduler.task import Task
 from loopwright.service.handlers import store_at
-from loopwright.service.tables import plans
+from loopwright.service.tables import specs
 from loopwright.system.process_main import STOP, note
 from loopwright.target import host_target
 
@@ -26,16 +26,16 @@ CRASHES, KILLS_WORKER, IGNORES_STOP, IS_REFUSED, MEETS_BUG, AWAITS_STOP = range(
 def run_round(database, job, places, threads, seconds, trials):
     store = store_at(database)
     with reporting(store.location), store.engine.connect() as connection:
-        plan = connection.scalar(select(plans.c.plan).where(plans.c.job == job))
-    _misbehave(plan["seed"])
-    tasks = {place: Task.from_json(plan["tasks"][place]) for place in places}
+        spec = connection.scalar(select(specs.c.spec).where(specs.c.job == job))
+    _misbehave(spec["seed"])
+    tasks = {place: Task.from_json(spec["tasks"][place]) for place in places}
     kernels = {
         place: {"place": place, "trials": 0, "settled": False, "error": None}
         | {"timings": [(None, None)] * len(task.points)}
         for place, task in tasks.items()
     }
     report = {"seconds": 0.0, "trials": 0, "kernels": list(kernels.values())}
-    if plan["seed"] == AWAITS_STOP:  # its one record shows that it was told, and not just killed
+    if spec["seed"] == AWAITS_STOP:  # its one record shows that it was told, and not just killed
         note(report | {"trials": 1})
         STOP.wait()
         _store_trial(store, tasks[places[0]], threads, f"job:{job}")

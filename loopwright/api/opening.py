@@ -11,7 +11,7 @@ from loopwright.api.origin import Origin
 from loopwright.api.recompiling import RecompilingModel
 from loopwright.api.request import Request
 from loopwright.system.forking import postponing_fork
-from loopwright.system.memory import release_llvm
+from loopwright.system.memory import collecting_seldom, release_llvm
 from loopwright.vm.executable.file import Executable
 from loopwright.vm.interpreter.executor import DebugExecutor
 from loopwright.vm.model import Model
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 @postponing_fork
+@collecting_seldom()
 def open_onnx(model: Any, request: Request, digest: str | None = None) -> Model:
     """`digest` is that of the model's bytes, if the caller has just taken it."""
     entry = ModelEntry.of(model, request, digest)

@@ -7,13 +7,33 @@ import ctypes
 import gc
 import mmap
 import re
+from collections.abc import Iterator
 from pathlib import Path
+
+_SELDOM = 50_000  # new objects between two collections
 
 # A mapping of LLVM's library that cannot be written, and the sizes listed under it.
 _READ_ONLY = re.compile(
     rb"^([0-9a-f]+)-([0-9a-f]+) r-.p .*/libllvmlite\.so\n((?:[A-Z].*\n)+)", re.MULTILINE
 )
 _UNCHANGED = re.compile(rb"^(?:Anonymous|Swap): +0 kB$", re.MULTILINE)
+
+
+@contextlib.contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Compiling makes many small objects and few cycles, so the collector mostly wastes time.
+
+    Only the thread that raised the threshold puts it back.
+    """
+    usual = gc.get_threshold()
+    if not 0 < usual[0] < _SELDOM:
+        yield
+        return
+    gc.set_threshold(_SELDOM, *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def release_heap() -> None:

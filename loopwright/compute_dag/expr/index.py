@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 
 from loopwright.compute_dag.expr.dtypes import INDEX, wrap
 from loopwright.compute_dag.expr.nodes import Axis, Const, Expr, Extent, Op, Sum, Var, is_op
@@ -248,6 +249,11 @@ def surely_le(a: Expr, b: Expr) -> bool:
         return True
     if a.reads or b.reads or a.lo > b.hi or is_far(a) or is_far(b):
         return False
+    return _has_no_negative_gap(a, b)
+
+
+@lru_cache(4096)  # every operator of a model compares the same few sizes
+def _has_no_negative_gap(a: Expr, b: Expr) -> bool:
     gap = sub(b, a)
     if gap.lo >= 0:
         return True

@@ -21,6 +21,7 @@ MAX_HELPERS = 7
 WORTH_SECONDS = 1.5
 
 _LOOK_SECONDS = 0.2
+_USUAL_SECONDS = 0.1  # for one job, until some have been timed
 _JOB_SECONDS = 600.0
 
 
@@ -82,4 +83,5 @@ class _Pool:
                 self.work(lambda job: call(Job.build, (job,)))
 
     def _seconds_left(self) -> float:
-        return (time.monotonic() - self._started) / (len(self.built) + 1) * len(self._waiting)
+        spent = max(time.monotonic() - self._started, _USUAL_SECONDS)
+        return spent / (len(self.built) + 1) * len(self._waiting)

@@ -208,7 +208,7 @@ def _onnx_installation() -> list[object]:
 def _is_unchanged(read: Sequence[Any]) -> bool:
     named, found, offset, length, expected = read
     file = Path(named).resolve()
-    return str(file) == found and digest_of(file, offset, length) == expected
+    return bool(str(file) == found and digest_of(file, offset, length) == expected)
 
 
 def digest_of(source: str | Path | bytes, offset: int = 0, length: int | None = None) -> str:

@@ -33,7 +33,7 @@ def open_onnx(model: Any, request: Request, digest: str | None = None) -> Model:
         from loopwright.api.compiling import compile_onnx
 
         dependencies = Dependencies()
-        opened = compile_onnx(model, request, entry and dependencies)
+        opened = compile_onnx(model, request, dependencies if entry else None)
         # A model that is compiled when it is called has no executable.
         if entry and type(opened) in (Model, RecompilingModel):
             entry.put(opened.variants, dependencies, isinstance(opened, RecompilingModel))

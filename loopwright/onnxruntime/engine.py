@@ -13,7 +13,6 @@ import numpy as np
 from loopwright.api.model_cache import digest_of
 from loopwright.api.opening import open_onnx
 from loopwright.api.request import Request
-from loopwright.errors import suggest
 from loopwright.onnxruntime import sampling
 from loopwright.onnxruntime.description import describe
 from loopwright.onnxruntime.errors import InvalidArgument, NoSuchFile
@@ -46,7 +45,6 @@ class Engine:
         self.description = found = describe(self.source, self._digest, fixed_dimensions(options))
         inputs = (*found.inputs, *found.overridable_initializers)
         self._dtypes = {each.name: _DTYPES.get(each.type) for each in inputs}
-        self._places = {each.name: place for place, each in enumerate(found.outputs)}
         self.compile()
 
     def compile(self) -> None:
@@ -66,16 +64,11 @@ class Engine:
         for name, value in feed.items():
             is_plain = type(value) is np.ndarray and value.dtype is self._dtypes.get(name)
             values[name] = value if is_plain else self._checked(name, content_of(value))
-        try:
-            places = [self._places[name] for name in names or ()]
-        except KeyError as error:
-            nearest = suggest(error.args[0], self._places)
-            raise InvalidArgument(f"the model has no output {error}; {nearest}") from None
         started = time.perf_counter()
-        outputs = self.model.run(values)
+        outputs = self.model.run(values, names or None)
         for samples in sampling.ACTIVE:
             samples.add(self, values, time.perf_counter() - started)
-        return [outputs[place] for place in places] if places else outputs
+        return outputs
 
     def _checked(self, name: str, value: Any) -> Any:
         """onnxruntime converts lists, and no array, not even to a wider type."""

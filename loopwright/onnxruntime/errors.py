@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 from loopwright.errors import InputError, LoopwrightError, ShapeError, UnsupportedError
@@ -14,37 +15,38 @@ _NAMES = (
 EXCEPTIONS: dict[str, Any] = {
     name: getattr(real.extension, name, None) or type(name, (Exception,), {}) for name in _NAMES
 }
+_bases: Any = SimpleNamespace(**EXCEPTIONS)
 
 
 class FallbackWarning(RuntimeWarning):
     """A session runs in the real onnxruntime, and not in Loopwright."""
 
 
-class Fail(EXCEPTIONS["Fail"], LoopwrightError):  # type: ignore[misc]
+class Fail(_bases.Fail, LoopwrightError):  # type: ignore[misc]
     pass
 
 
-class InvalidArgument(EXCEPTIONS["InvalidArgument"], InputError):  # type: ignore[misc]
+class InvalidArgument(_bases.InvalidArgument, InputError):  # type: ignore[misc]
     pass
 
 
-class NoSuchFile(EXCEPTIONS["NoSuchFile"], InputError):  # type: ignore[misc]
+class NoSuchFile(_bases.NoSuchFile, InputError):  # type: ignore[misc]
     pass
 
 
-class InvalidProtobuf(EXCEPTIONS["InvalidProtobuf"], InputError):  # type: ignore[misc]
+class InvalidProtobuf(_bases.InvalidProtobuf, InputError):  # type: ignore[misc]
     pass
 
 
-class InvalidGraph(EXCEPTIONS["InvalidGraph"], Fail, InputError):  # type: ignore[misc]
+class InvalidGraph(_bases.InvalidGraph, Fail, InputError):  # type: ignore[misc]
     pass
 
 
-class Unsupported(EXCEPTIONS["NotImplemented"], Fail, UnsupportedError):  # type: ignore[misc]
+class Unsupported(_bases.NotImplemented, Fail, UnsupportedError):  # type: ignore[misc]
     pass
 
 
-class InvalidShape(InvalidArgument, Fail, EXCEPTIONS["RuntimeException"], ShapeError):  # type: ignore[misc]
+class InvalidShape(InvalidArgument, Fail, _bases.RuntimeException, ShapeError):  # type: ignore[misc]
     """onnxruntime raises any of the three for sizes that do not fit, depending on the operator."""
 
 

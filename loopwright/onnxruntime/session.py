@@ -95,7 +95,7 @@ class InferenceSession(_Real):  # type: ignore[misc,valid-type]
         reason = refusal if isinstance(refusal, LoopwrightError) else repr(refusal)
         message = f"{name_of(model)} runs in onnxruntime, and not in Loopwright: {reason}"
         warnings.warn(message, errors.FallbackWarning, stacklevel=3)
-        vars(self).update(vars(session), _engine=None)
+        self.__dict__.update(vars(session), _engine=None)
 
     def _leave(self, engine: Engine, refusal: Exception) -> None:
         """Falls back after the session was made: some models are compiled when they are called."""

@@ -131,7 +131,8 @@ def array_at(address: int, shape: Sequence[int], element_type: Any) -> np.ndarra
         return np.empty(shape, dtype)
     if not address:
         raise InvalidArgument(f"a null pointer cannot be bound as {dtype}{list(shape)}")
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+    memory = memoryview((ctypes.c_char * size).from_address(address))
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def write_into(buffer: np.ndarray, array: Any, what: str) -> None:

@@ -168,6 +168,26 @@ def test_bound_memory_of_another_shape_is_left_alone(both):
         binding.bind_output("z", "cuda")
 
 
+def test_strings_maps_sequences_and_optionals_pass_through():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 3]>
+        pets (string[n] sound, seq(float[2]) rows, optional(float[2]) extra)
+            => (string[n] label, seq(map(string, float)) scores, int64 count, bool given) {
+            hot = ai.onnx.ml.OneHotEncoder <cats_strings = ["miaow", "woof"]> (sound)
+            label, p = ai.onnx.ml.LinearClassifier <coefficients = [1.0, 0.0, 0.0, 1.0],
+                intercepts = [0.0, 0.0], classlabels_strings = ["cat", "dog"]> (hot)
+            scores = ai.onnx.ml.ZipMap <classlabels_strings = ["cat", "dog"]> (p)
+            count = SequenceLength(rows)
+            given = OptionalHasElement(extra)
+        }""").SerializeToString()
+    feed, told = {"sound": np.array(["woof", "miaow"]), "rows": [X[0, :2]] * 3}, []
+    for session in (ort.InferenceSession(model), real.InferenceSession(model)):
+        declared = [(v.type, v.shape) for v in (*session.get_inputs(), *session.get_outputs())]
+        label, *others = session.run(None, feed)
+        told.append((declared, label.tolist(), others))
+    assert told[0] == told[1]
+
+
 def one_warning(action, reason):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -11,6 +11,7 @@ from loopwright.lowering.math import has_dot_product
 from loopwright.scheduler.rules.context import RuleContext, ceil_div
 
 _LONG_REDUCTION = 1 << 16
+_DEEP = 1024
 
 
 def choose_algorithms(context: RuleContext) -> None:
@@ -103,14 +104,17 @@ def _rfactor(context: RuleContext, name: str) -> None:
     axes = long_axes(definition.reduce_axes)
     results = context.elements(name)
     terms = context.points(definition) // results
-    if not axes or results >= 4 * context.lanes(definition) or terms < 64:
+    few = results < 4 * context.lanes(definition)
+    # A few register tiles cannot keep every thread busy either, but only a timing can tell.
+    deep = context.threads > 1 and terms >= max(_DEEP, results // context.threads)
+    if not axes or not (few or deep) or terms < 64:
         return
     worthwhile = terms >= _LONG_REDUCTION and results < 2 * context.threads
-    decide = context.about(name)
-    if not decide.switch("rfactor", "sketch", worthwhile, promising=terms >= _LONG_REDUCTION // 8):
+    decide, promising = context.about(name), terms >= _LONG_REDUCTION // 8
+    if not decide.switch("rfactor", "sketch", worthwhile, promising):
         return
     outer, extent = axes[0], context.size(axes[0].extent)
-    wanted = max(_LONG_REDUCTION // 8 * extent // terms, 1)
+    wanted = max(_LONG_REDUCTION // 8 * extent // terms if few else extent // context.threads, 1)
     factors = [f for f in (1 << n for n in range(18)) if f < extent or f == 1]
     exact = [f for f in factors if extent % f == 0 and f * 8 >= wanted] or factors
     nearest = min(exact, key=lambda f: abs(f - wanted))

@@ -26,21 +26,31 @@ class BlockLoops(NamedTuple):
     inner: Loops
 
 
-def open_blocks(context: RuleContext, name: str, blocks: Blocks, operations: float) -> BlockLoops:
-    """Give a stage one outer loop over its blocks, parallel if the work is worth sharing."""
+def open_blocks(
+    context: RuleContext, name: str, blocks: Blocks, operations: float, members: Sequence[str] = ()
+) -> BlockLoops:
+    """Give a stage one outer loop over its blocks, parallel if the work is worth sharing.
+
+    `members` are the stages that will be computed in those blocks.
+    """
     schedule, definition = context.schedule, context.definition(name)
-    outer, inner = [], {}
+    outer, inner, counts = [], {}, []
     for axis in (*blocks, *(a for a in definition.axes if a not in blocks)):
         block = blocks.get(axis, 1)
         if block >= axis.extent.hi or block == 0:
             inner[axis] = axis.name
-        elif block == 1:
+            continue
+        counts.append(ceil_div(context.size(axis.extent), block))
+        if block == 1:
             outer.append(axis.name)
         else:
             schedule = schedule.split(name, axis.name, block)
             outer.append(f"{axis.name}.0")
             inner[axis] = f"{axis.name}.1"
     inner |= {axis: axis.name for axis in definition.reduce_axes}
+    if band := _band(context, name, counts, members):
+        last = outer.pop()
+        schedule, outer = schedule.split(name, last, band), [f"{last}.0", *outer, f"{last}.1"]
     if [*outer, *inner.values()] != schedule.loops(name):
         schedule = schedule.reorder(name, *outer, *inner.values())
     if len(outer) > 1:
@@ -53,8 +63,41 @@ def open_blocks(context: RuleContext, name: str, blocks: Blocks, operations: flo
         worthwhile = operations >= 2 * GRAIN or not definition.is_static
         doubtful = GRAIN // 4 <= operations <= 16 * GRAIN
         if context.about(name).switch("parallel", "parallel", worthwhile, promising=doubtful):
-            context.schedule = schedule.parallel(name, loop)
+            loop = _share_out(context, name, loop, math.prod(counts))
     return BlockLoops(AttachPoint(name, loop), inner)
+
+
+def _band(context: RuleContext, name: str, counts: list[int], members: Sequence[str]) -> int:
+    """Blocking for L3: how many steps of the last block loop to take for each of the others.
+
+    Every step of the others reads the same parts of an operand again, so they go through one band
+    of it before the next. 0 stands for a single band.
+    """
+    contractions = [n for n in (name, *members) if context.access.is_contraction(n)]
+    if len(counts) < 2 or counts[-1] < 4 or len(contractions) != 1:
+        return 0
+    loads = context.definition(contractions[0]).loads
+    smallest = min(context.elements(x.source.name) * ITEM_BYTES[x.dtype] for x in loads)
+    if smallest <= context.target.l2_bytes:
+        return 0
+    # Bands of one size leave no idle tasks at the end.
+    sizes = [n for n in range(2, counts[-1]) if -counts[-1] % n <= counts[-1] // 8]
+    return context.about(name)("band", "tile", sizes, 0, ordered=True)
+
+
+def _share_out(context: RuleContext, name: str, loop: str, blocks: int) -> str:
+    """Make the loop over the blocks parallel, and return the loop whose body is one block.
+
+    With as few tasks as threads or fewer, each keeps its data in one core and the others stay idle.
+    """
+    limits = {1 << n for n in range(1, context.threads.bit_length())} | {context.threads}
+    options = [0, *(limit for limit in limits if limit < blocks)]
+    if not (tasks := context.about(name)("tasks", "parallel", options, 0, ordered=True)):
+        context.schedule = context.schedule.parallel(name, loop)
+        return loop
+    divided = context.schedule.split(name, loop, ceil_div(blocks, tasks))
+    context.schedule = divided.parallel(name, f"{loop}.0")
+    return f"{loop}.1"
 
 
 def block_size(

@@ -172,7 +172,7 @@ class _Placer:
         context = self.context
         definitions = map(context.definition, {name, *members})
         operations = sum(context.points(d) * (context.cost(d) + 1) for d in definitions)
-        attach_point, inner = open_blocks(context, name, blocks, operations)
+        attach_point, inner = open_blocks(context, name, blocks, operations, members)
         if attach_point is not None:
             self.blocks[name] = attach_point
         return inner

@@ -1,5 +1,6 @@
 """The loops of a reduction within one block: cache tiles, the register tile, and its operands."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from loopwright.scheduler.rules.maps import schedule_pack
 from loopwright.scheduler.rules.register_tiles import RegisterTile, packable, sweeps
 
 _SHORT = 7  # a reduce loop that is unrolled whole
+_MAX_PERMUTED = 3  # reduce loops
 _MAX_UNROLL = 8
 _UNROLLED_SUMS = 120  # multiply-adds in a loop body
 
@@ -83,7 +85,12 @@ def _reduce_order(
     short = len(order) > 1 and order[-2].extent.hi <= _SHORT
     if short and _overlaps_rows(order[-1], tile, varying):
         order[-2:] = order[-1], order[-2]
-    return order
+    free = [axis for axis in order if axis is not tile.vector]
+    if not context.access.is_contraction(name) or len(free) > _MAX_PERMUTED:
+        return order
+    orders = list(itertools.permutations(free))
+    chosen = context.about(name)("sum_order", "other", range(len(orders)), 0)
+    return [*orders[chosen], *order[len(free) :]]
 
 
 def _overlaps_rows(axis: Axis, tile: RegisterTile, loads: list[Load]) -> bool:
@@ -117,7 +124,10 @@ def _arrange(
     unrolled = _unroll(context, name, tile, sums)
     walk = _tile_loops(context, name, tile, loops, extents)
     units = [loop for axis, loop in loops.items() if axis.reduces and axis not in set(order)]
-    outer = *walk.batch, *units, *outermost, *walk.tiles
+    outer = [*walk.batch, *units, *outermost, *walk.tiles]
+    # A panel may take all its depth blocks in turn, so that its partial sums stay in L1.
+    if outermost and walk.panel and context.about(name).switch("depth_inside", "other", False):
+        outer = [*walk.batch, *units, walk.panel, *outermost, *walk.tiles[1:]]
     schedule = context.schedule.reorder(name, *outer, *sums, *unrolled, *registers)
     for loop in unrolled + registers[:-1]:
         schedule = schedule.unroll(name, loop)

@@ -16,7 +16,7 @@ from loopwright.scheduler.rules.context import TYPICAL_SIZE, RuleContext, ceil_d
 from loopwright.scheduler.rules.inlining import movable_dimension
 
 _MAX_BODY = 96  # vector operations
-_KEPT = 10
+_KEPT = 32  # the estimate is rough, so the search may choose far down its list
 _STREAMS = 8  # rows that L1 and its prefetcher keep up with
 _DISTANT = 1024  # bytes between the rows of an operand
 _IN_MEMORY = 24  # times L2: a larger operand is unlikely to wait in the last cache

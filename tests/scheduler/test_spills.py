@@ -20,11 +20,25 @@ def integer_dense(left, right):
     return lw.ComputeDAG([x, weights, lw.compute((120, 480), element, name="y")])
 
 
+def channels_last_depthwise(stride):
+    x = lw.placeholder((28 * stride + 2, 28 * stride + 2, 96), name="x")
+    weights = lw.placeholder((96, 3, 3), name="w", constant=True)
+    r, s = lw.reduce_axis(3), lw.reduce_axis(3)
+
+    def element(i, j, c):
+        return lw.sum(x[i * stride + r, j * stride + s, c] * weights[c, r, s], axis=[r, s])
+
+    return lw.ComputeDAG([x, weights, lw.compute((28, 28, 96), element, name="y")])
+
+
 QUICK = {
     "dense": lambda: w.dense(120, 960, 768),
     "strided convolution": lambda: w.conv2d(32, 96, 24, 24, stride=2, padding=1),
+    "depthwise": lambda: channels_last_depthwise(1),
 }
 MORE = {
+    "strided depthwise": lambda: channels_last_depthwise(2),
+    "planar depthwise": lambda: w.depthwise_conv2d(32, 56, 56, kernel=5, padding=2),
     "any rows": lambda: w.dense(lw.dim("m"), 1152, 384, "gelu"),
     "few rows": lambda: w.dense(16, 1536, 384),
     "one row": lambda: w.dense(1, 3072, 768),

@@ -402,7 +402,7 @@ class Expressions:
                 mask = self.memory.mask_of(predicate, self.lanes)
                 value = self.text.select(mask, value, self._load(buffer, offset))
             predicate = Predicate(self.lanes)
-        if buffer in self.registers and is_op(stmt.value, "fma", *DOTS):
+        if buffer in self.registers and _is_multiply_add(stmt.value):
             self.math.keep_in_order(value)
         if stride is index.ONE:
             self.memory.store(buffer, self._first_address(buffer, offset), value, predicate)
@@ -413,6 +413,12 @@ class Expressions:
         else:
             addresses = self.math.widen(self.address(buffer, offset), self.lanes)
             self.memory.store(buffer, addresses, value, predicate)
+
+
+def _is_multiply_add(e: Expr) -> bool:
+    if is_op(e, "add"):
+        return any(is_op(term, "mul") for term in e.args)
+    return is_op(e, "fma", *DOTS)
 
 
 @lru_cache(4096)

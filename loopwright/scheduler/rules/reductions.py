@@ -13,9 +13,14 @@ from loopwright.scheduler.rules.blocks import Loops
 from loopwright.scheduler.rules.context import RuleContext, ceil_div, is_dynamic
 from loopwright.scheduler.rules.inlining import make_innermost
 from loopwright.scheduler.rules.maps import schedule_pack
-from loopwright.scheduler.rules.register_tiles import RegisterTile, packable, sweeps
+from loopwright.scheduler.rules.register_tiles import (
+    SHORT,
+    RegisterTile,
+    packable,
+    sweeps,
+    window_tap,
+)
 
-_SHORT = 7  # a reduce loop that is unrolled whole
 _MAX_PERMUTED = 3  # reduce loops
 _MAX_UNROLL = 8
 _UNROLLED_SUMS = 120  # multiply-adds in a loop body
@@ -82,12 +87,15 @@ def _reduce_order(
         return -1 if axis is tile.vector else min(strides, default=0)
 
     order = sorted(long_axes(context.definition(name).reduce_axes), key=distance, reverse=True)
-    short = len(order) > 1 and order[-2].extent.hi <= _SHORT
+    short = len(order) > 1 and order[-2].extent.hi <= SHORT
     if short and _overlaps_rows(order[-1], tile, varying):
         order[-2:] = order[-1], order[-2]
     free = [axis for axis in order if axis is not tile.vector]
     if not context.access.is_contraction(name) or len(free) > _MAX_PERMUTED:
         return order
+    if tile.rows > 1:  # innermost, this tap finds most of its vectors in the rows' registers
+        tap = window_tap(context.definition(name), tile.vector, tile.row)
+        free.sort(key=lambda axis: axis is tap)
     orders = list(itertools.permutations(free))
     chosen = context.about(name)("sum_order", "other", range(len(orders)), 0)
     return [*orders[chosen], *order[len(free) :]]
@@ -212,7 +220,7 @@ def _unroll(context: RuleContext, name: str, tile: RegisterTile, sums: list[str]
     copies, short = 1.0, 0
     for loop in reversed(sums):
         axis = definition.all_axes[loop.partition(".")[0]]
-        if bounds[loop] > _SHORT or copies * bounds[loop] * body > _UNROLLED_SUMS:
+        if bounds[loop] > SHORT or copies * bounds[loop] * body > _UNROLLED_SUMS:
             break
         if _overlaps_rows(axis, tile, definition.loads):
             return [sums.pop() for _ in range(short)][::-1]

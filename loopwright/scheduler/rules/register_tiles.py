@@ -15,6 +15,7 @@ from loopwright.loop_state.steps.legality import MAX_TILE_WIDTH
 from loopwright.scheduler.rules.context import TYPICAL_SIZE, RuleContext, ceil_div, is_dynamic
 from loopwright.scheduler.rules.inlining import movable_dimension
 
+SHORT = 7  # a reduce loop that is unrolled whole
 _MAX_BODY = 96  # vector operations
 _KEPT = 32  # the estimate is rough, so the search may choose far down its list
 _STREAMS = 8  # rows that L1 and its prefetcher keep up with
@@ -115,6 +116,13 @@ def packable(context: RuleContext, definition: Definition, load: Load) -> bool:
     return context.remember(("packable", definition, load), check)
 
 
+def window_tap(definition: Definition, vector: Axis | None, along: Axis | None) -> Axis | None:
+    """The short reduce axis that slides a load of vectors along an axis, as in x[i + tap]."""
+    indices = [at for load in definition.loads if vector in load.vars for at in load.args]
+    taps = [axis for axis in long_axes(definition.reduce_axes) if axis.extent.hi <= SHORT]
+    return next((tap for tap in taps if any({tap, along} <= at.vars for at in indices)), None)
+
+
 class _TileRanker:
     """Estimates, by the target's machine model, the cycles of each tile along two axes."""
 
@@ -138,6 +146,7 @@ class _TileRanker:
         steps = self.terms / (self.lanes if vector.reduces else 1)
         self.latency = self.machine.latency / (1 if steps > 32 else 2)
         self.shares_panels = context.access.is_contraction(definition.name)
+        self.row_tap = window_tap(definition, vector, row) if self.shares_panels else None
         self.penalty = 0.0  # cycles for each point, whatever the tile
         self.load_cycles = {load: self._load_cycles(load) for load in self.loads}
         if written is not None and vector is not written and not vector.reduces:
@@ -168,6 +177,15 @@ class _TileRanker:
             return 6
         return 8 if is_dynamic(self.row) else 14
 
+    def _held(self, rows: int, vectors: int) -> int:
+        """The registers of the vectors that a later step of an unrolled window reads again."""
+        if self.row_tap is not None and rows > 1:
+            return rows * vectors
+        tap = window_tap(self.definition, self.vector, self.vector)
+        return (
+            vectors if self.shares_panels and tap is not None and tap.extent.hi > self.lanes else 0
+        )
+
     def _fitting(self) -> list[RegisterTile]:
         registers = self.context.target.vector_registers
         most_rows = 1 if self.row is None else int(min(self.row.extent.hi, self._most_rows()))
@@ -179,7 +197,8 @@ class _TileRanker:
         for vectors in range(1, min(ceil_div(widest, self.lanes), 8) + 1):
             for rows in range(1, most_rows + 1):
                 sums, shared = rows * vectors, vectors if rows > 1 else 0
-                if sums + shared + spare <= registers and sums * self.operations <= _MAX_BODY:
+                needed = sums + shared + spare + self._held(rows, vectors)
+                if needed <= registers and sums * self.operations <= _MAX_BODY:
                     found.append(RegisterTile(self.vector, vectors * self.lanes, self.row, rows))
         return found or [RegisterTile(self.vector, self.lanes, self.row, 1)]
 

@@ -2,9 +2,9 @@
 
 from . import graph as graph
 from . import onnx_backend as onnx_backend
-from .api.compiling import compile as compile
 from .api.kernels import build as build
 from .api.loading import load as load
+from .api.opening import compile as compile
 from .api.schedules import measure as measure
 from .api.schedules import sample_schedules as sample_schedules
 from .api.schedules import sketches as sketches

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from loopwright.api.compiling import compile
+from loopwright.api.opening import compile
 from loopwright.errors import InputError, LoopwrightError, UnsupportedError
 from loopwright.frontend.onnx import import_model
 from loopwright.frontend.onnx.specializing import NeedsValues

@@ -1,4 +1,4 @@
-"""`lw.compile`: from an ONNX model or a graph module to a model that runs."""
+"""From an ONNX model or a graph module to a model that runs, when the cache has none."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 from loopwright.api.exported import import_if_exported
 from loopwright.api.model_cache import Dependencies, WatchedStore
@@ -21,15 +21,13 @@ from loopwright.graph.carry import carry_state
 from loopwright.graph.estimates import Estimates, named_dims
 from loopwright.graph.ir.traversal import functions_of, used_in
 from loopwright.graph.pipeline import KernelUse, kernels_of, prepare
-from loopwright.options import Options
 from loopwright.records import Store, open_records
 from loopwright.scheduler.dispatch import Dispatcher
 from loopwright.scheduler.model_sizes import scenarios
-from loopwright.scheduler.sizes import Dims, default_size
+from loopwright.scheduler.sizes import default_size
 from loopwright.scheduler.winograd_kernels import winograd_kernels
-from loopwright.system.forking import postponing_fork
 from loopwright.system.memory import release_heap
-from loopwright.target import Target, host_target, resolve_target, resolve_threads
+from loopwright.target import Target, host_target
 from loopwright.target.backend import backend_of
 from loopwright.vm.bytecode import HOST
 from loopwright.vm.compiler.compile_pool import build_all
@@ -42,38 +40,8 @@ from loopwright.vm.program import Program
 _LARGE = 16 << 20  # bytes of weights
 
 
-@postponing_fork
-def compile(
-    model: Any,
-    *,
-    records: Any = None,
-    target: str | Target | Sequence[str | Target] | None = None,
-    threads: int | None = None,
-    dims: Dims = None,
-    executor: Literal["vm", "debug"] = "vm",
-    require: Literal["tuned"] | None = None,
-    opt_level: int = 2,
-    winograd: bool = True,
-    memory_limit: int | None = None,
-    tolerance: float | None = None,
-    carry: bool | Mapping[str, str] | None = False,
-) -> Model:
-    """Compile an ONNX path, ModelProto, ExportedProgram or graph module, once for every size.
-
-    Each kernel gets its best record, else a borrowed one, else the default; `require="tuned"`
-    fails instead, and lists the misses. `dims` are the sizes that matter. With a list of targets
-    the model holds code for each, and runs the best one that the machine can. `opt_level=0` turns
-    fusion and rewrites off. `carry` names the outputs that `model.stream()` feeds back to inputs.
-    With a `tolerance`, the model follows the fastest stored plan whose tolerance is no larger.
-    """
-    options = Options(
-        winograd, opt_level, executor, require, memory_limit, tolerance=tolerance, carry=carry
-    )
-    listed = target if isinstance(target, list | tuple) else [target]
-    if not listed:
-        raise InputError("target= is an empty list; leave it out to compile for this machine")
-    targets = tuple(dict.fromkeys(map(resolve_target, listed)))  # type: ignore[arg-type]
-    request = Request(records, targets, resolve_threads(threads), dims, options)
+def compile_object(model: Any, request: Request) -> Model:
+    """For whatever is neither a path nor bytes."""
     model = import_if_exported(model)
     if isinstance(model, ir.Module):
         return compile_module(model, with_stored_plan(request, partial(module_key, model)))

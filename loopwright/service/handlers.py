@@ -105,7 +105,7 @@ def inspect_sample(database: str, limits: Json, model: Json, upload: str) -> Jso
 
 def compile_model(database: str, limits: Json, model: Json, options: Json, folder: str) -> str:
     """Returns the path of the executable, which is in `folder`."""
-    from loopwright.api.compiling import compile as compile_
+    from loopwright.api.opening import compile as compile_
 
     store, executable = store_at(database), Path(folder, "model.lwx")
     with uploads.stored_model(store, model, Path(folder), Limits(**limits)) as path:

@@ -15,7 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
-from loopwright.api import compiling
+from loopwright.api import opening
 from loopwright.errors import InputError, suggest
 from loopwright.frontend.torch.decompositions import decompositions
 from loopwright.frontend.torch.importer import traced
@@ -59,9 +59,7 @@ def backend(
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
-    known = [
-        n for n in inspect.signature(compiling.compile).parameters if n not in ("model", "dims")
-    ]
+    known = [n for n in inspect.signature(opening.compile).parameters if n not in ("model", "dims")]
     for name in options:
         if name not in known:
             raise InputError(f"the back end has no option {name!r}; {suggest(name, known)}")

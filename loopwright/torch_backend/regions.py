@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from loopwright.api import compiling
+from loopwright.api import opening
 from loopwright.errors import ShapeError, UnsupportedError
 from loopwright.frontend.torch.importer import Importer, dim_name, is_number, traced
 from loopwright.frontend.torch.partition import Region, import_region
@@ -167,7 +167,7 @@ class CompiledRegion(torch.nn.Module):  # type: ignore[misc]
         sizes, names = self._sizes_in(values), named_dims(module)
         settings = {"threads": torch.get_num_threads(), **self._settings}
         dims = {name: size for name, size in sizes.items() if name in names and size}
-        return _Version(compiling.compile(module, dims=dims or None, **settings), fed)
+        return _Version(opening.compile(module, dims=dims or None, **settings), fed)
 
     def _results(self, importer: Importer) -> list[ir.Node]:
         """Each output is laid out as PyTorch's would be, since later views depend on that."""

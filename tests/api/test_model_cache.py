@@ -1,5 +1,7 @@
 """Compiling an ONNX file again takes it from the cache, unless anything that matters changed."""
 
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -136,6 +138,15 @@ def test_records_are_opened_only_after_they_were_written_to(compiles, tmp_path, 
     with open_records() as store:
         store.delete(origin="local")
     assert check(path, expected, records=None).kernels[0].source == "default"
+
+
+def test_a_hit_imports_no_compiler(compiles, tmp_path):
+    check(path := tmp_path / "m.onnx", write(path))
+    program = (
+        "import sys, loopwright as lw; lw.compile(sys.argv[1], records=False, threads=1); "
+        "print({'onnx', 'loopwright.graph', 'loopwright.api.compiling'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, path], text=True) == "set()\n"
 
 
 def test_the_cache_keeps_to_its_size(compiles, tmp_path, monkeypatch):

@@ -75,7 +75,7 @@ class IOBinding(real.base("IOBinding")):  # type: ignore[misc]
             raise InvalidArgument("no output is bound; call bind_output first")
         feed = {name: content_of(value) for name, value in self._inputs.items()}
         # Not `session.run`, which a subclass may have overridden to call this.
-        outputs = self.session._run(list(self._outputs), feed, run_options)
+        outputs = self.session._run_directly(list(self._outputs), feed, run_options)
         results = []
         for (name, bound), output in zip(self._outputs.items(), outputs, strict=True):
             if bound is not None:

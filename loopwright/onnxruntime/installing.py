@@ -46,7 +46,7 @@ def _patch_package() -> None:
         return object.__new__(InferenceSession if kind is session else kind)
 
     def new_binding(kind: type, session: Any) -> Any:
-        return object.__new__(IOBinding if kind is binding and session._engine else kind)
+        return object.__new__(IOBinding if kind is binding and session._stand_in else kind)
 
     session.__new__, binding.__new__ = staticmethod(new_session), staticmethod(new_binding)
 

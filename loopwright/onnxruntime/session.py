@@ -38,7 +38,7 @@ class InferenceSession(_Real):  # type: ignore[misc,valid-type]
     session's, because libraries read them.
     """
 
-    _engine: Engine | None = None
+    _stand_in: Engine | None = None
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class InferenceSession(_Real):  # type: ignore[misc,valid-type]
         self._fall_back(model, refusal)
 
     def _adopt(self, engine: Engine, model: str | bytes, options: SessionOptions) -> None:
-        self._engine, self._sess, self._enable_fallback = engine, None, True
+        self._stand_in, self._sess, self._enable_fallback = engine, None, True
         self._model_path = None if isinstance(model, bytes) else model
         self._model_bytes = model if isinstance(model, bytes) else None
         self._sess_options = self._sess_options_initial = options
@@ -95,14 +95,14 @@ class InferenceSession(_Real):  # type: ignore[misc,valid-type]
         reason = refusal if isinstance(refusal, LoopwrightError) else repr(refusal)
         message = f"{name_of(model)} runs in onnxruntime, and not in Loopwright: {reason}"
         warnings.warn(message, errors.FallbackWarning, stacklevel=3)
-        self.__dict__.update(vars(session), _engine=None)
+        self.__dict__.update(vars(session), _stand_in=None)
 
     def _leave(self, engine: Engine, refusal: Exception) -> None:
         """Falls back after the session was made: some models are compiled when they are called."""
         if real.package is None:
             raise _without_fallback(refusal, errors.InvalidArgument) from refusal
         with _falling_back:
-            if self._engine is engine:
+            if self._stand_in is engine:
                 if not engine.is_unchanged():
                     raise errors.Fail(f"{refusal}; the file has changed, so there is no fallback")
                 self._fall_back(engine.source, refusal)
@@ -110,7 +110,7 @@ class InferenceSession(_Real):  # type: ignore[misc,valid-type]
     @property
     def loopwright_model(self) -> Any:
         """The compiled `lw.Model`, or None if the session runs in the real onnxruntime."""
-        return self._engine and self._engine.model
+        return self._stand_in and self._stand_in.model
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._inputs_meta)
@@ -138,7 +138,7 @@ class InferenceSession(_Real):  # type: ignore[misc,valid-type]
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        if (engine := self._engine) is None:
+        if (engine := self._stand_in) is None:
             _REAL["set_providers"](self, providers, provider_options)
         elif reason := why_unsupported(SessionOptions(), providers):
             (options, *_), keywords = self._real_arguments
@@ -153,7 +153,7 @@ class InferenceSession(_Real):  # type: ignore[misc,valid-type]
         self._enable_fallback = True
 
     def end_profiling(self) -> str:
-        return "" if self._engine else str(_REAL["end_profiling"](self))
+        return "" if self._stand_in else str(_REAL["end_profiling"](self))
 
     def run(
         self,
@@ -162,7 +162,7 @@ class InferenceSession(_Real):  # type: ignore[misc,valid-type]
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The named outputs, or with no names all of them."""
-        if (engine := self._engine) is not None:
+        if (engine := self._stand_in) is not None:
             try:
                 if run_options is not None:
                     _check_run_options(run_options)
@@ -173,7 +173,7 @@ class InferenceSession(_Real):  # type: ignore[misc,valid-type]
                 raise errors.translated(error, errors.InvalidArgument) from None
         return _REAL["run"](self, output_names, input_feed, run_options)  # type: ignore[no-any-return]
 
-    _run = run  # for the other ways to run, which a subclass's `run` does not intercept
+    _run_directly = run  # for the other ways to run, which a subclass does not intercept
 
     def run_with_ort_values(
         self,
@@ -182,9 +182,9 @@ class InferenceSession(_Real):  # type: ignore[misc,valid-type]
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         arguments = output_names, input_dict_ort_values, run_options
-        if self._engine is None:
+        if self._stand_in is None:
             return list(_REAL["run_with_ort_values"](self, *arguments))
-        return list(map(ort_value, self._run(*arguments)))
+        return list(map(ort_value, self._run_directly(*arguments)))
 
     def run_async(
         self,
@@ -195,14 +195,14 @@ class InferenceSession(_Real):  # type: ignore[misc,valid-type]
         run_options: RunOptions | None = None,
     ) -> None:
         """Another thread calls `callback(outputs, user_data, error)`; the error is "" if none."""
-        if self._engine is None:
+        if self._stand_in is None:
             _REAL["run_async"](self, output_names, input_feed, callback, user_data, run_options)
             return
         feed = {name: content_of(value) for name, value in input_feed.items()}
 
         def work() -> None:
             try:
-                outputs, message = self._run(output_names, feed, run_options), ""
+                outputs, message = self._run_directly(output_names, feed, run_options), ""
             except Exception as error:
                 outputs, message = [], str(error) or repr(error)
             callback(outputs, user_data, message)
@@ -210,10 +210,10 @@ class InferenceSession(_Real):  # type: ignore[misc,valid-type]
         threading.Thread(target=work).start()
 
     def io_binding(self) -> Any:
-        return IOBinding(self) if self._engine else _REAL["io_binding"](self)
+        return IOBinding(self) if self._stand_in else _REAL["io_binding"](self)
 
     def run_with_iobinding(self, iobinding: Any, run_options: RunOptions | None = None) -> None:
-        if self._engine is None and not isinstance(iobinding, IOBinding):
+        if self._stand_in is None and not isinstance(iobinding, IOBinding):
             _REAL["run_with_iobinding"](self, iobinding, run_options)
         elif getattr(iobinding, "session", None) is self:
             iobinding.run(run_options)
@@ -221,7 +221,7 @@ class InferenceSession(_Real):  # type: ignore[misc,valid-type]
             raise errors.InvalidArgument("the binding was made for another session")
 
     def create_ortvalue_from_shape_and_type(self, *arguments: Any, **keywords: Any) -> Any:
-        if self._engine is None:
+        if self._stand_in is None:
             return _REAL["create_ortvalue_from_shape_and_type"](self, *arguments, **keywords)
         return OrtValue.ortvalue_from_shape_and_type(*arguments, **keywords)
 

@@ -1,4 +1,4 @@
-"""Tune a real model for about a minute, then compare it with onnxruntime. `make demo` runs this."""
+"""Tune a real model for a minute, exact and with a tolerance, and compare it with onnxruntime."""
 
 import argparse
 import sys
@@ -11,12 +11,14 @@ import onnx.parser
 from huggingface_hub import hf_hub_download
 
 import loopwright as lw
+from loopwright.api.accuracy import relative_error
 from loopwright.cli.output import emit_table
 from loopwright.cli.progress import Progress
 from loopwright.tools.bench import Match
 from loopwright.tools.units import duration
 
 LENGTHS = [16, 128]
+TOLERANCE = 2e-3
 
 
 def minilm() -> Path | None:
@@ -48,8 +50,8 @@ def built_in(file: Path) -> Path:
     return file
 
 
-def feeds_for(model, length: int) -> dict[str, np.ndarray]:
-    ids = np.random.default_rng(length).integers(1000, 2000, (1, length))
+def feeds_for(model, length: int, seed: int) -> dict[str, np.ndarray]:
+    ids = np.random.default_rng([length, seed]).integers(1000, 2000, (1, length))
     known = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
     return {port.name: known[port.name] for port in model.inputs}
 
@@ -61,28 +63,42 @@ def main(folder: Path, seconds: float | None, offline: bool) -> None:
         print("Using a small built-in model instead.")
         file = built_in(folder / "block.onnx")
 
-    print(f"Tuning for {seconds:g} s, for {LENGTHS[0]} and {LENGTHS[1]} tokens...", flush=True)
     records, dims = folder / "records.db", {"batch_size": 1, "sequence_length": LENGTHS}
-    with Progress() as progress:
-        result = lw.tune(file, seconds=seconds, dims=dims, records=records, progress=progress)
-    print(f"Measured {result.trials} candidates. Compiling once, for every size...", flush=True)
-    tuned, untuned = lw.compile(file, records=records), lw.compile(file, records=False)
+    untuned = lw.compile(file, records=False)
+    samples = [feeds_for(untuned, length, seed) for length in LENGTHS for seed in (1, 2)]
+    for goal, share, settings in (
+        ("exact results", 0.4, {"dims": dims}),
+        (f"an error within {TOLERANCE:g}", 0.6, {"inputs": samples, "tolerance": TOLERANCE}),
+    ):
+        print(f"Tuning for {goal}: {seconds * share:g} s, at {LENGTHS} tokens...", flush=True)
+        with Progress() as progress:
+            lw.tune(file, seconds=seconds * share, records=records, progress=progress, **settings)
+    print("Compiling each once, for every size...", flush=True)
+    exact = lw.compile(file, records=records)
+    narrow = lw.compile(file, records=records, tolerance=TOLERANCE)
+    print(f"The plan: {narrow.plan.summary()}")
 
-    print(f"Timing in turns on {tuned.target}, with {tuned.threads} threads each...\n", flush=True)
-    rows, worst = [], 0.0
-    with Match(file, {"untuned": untuned, "tuned": tuned}, ["onnxruntime"], tuned.threads) as match:
+    print(f"Timing in turns on {exact.target}, with {exact.threads} threads each...\n", flush=True)
+    rows, too_large = [], False
+    with Match(file, {"exact": exact, "narrow": narrow}, ["onnxruntime"], exact.threads) as match:
         for length in (LENGTHS[0], 50, LENGTHS[1]):
-            outcome = match.compare(
-                feeds_for(tuned, length), rounds=7, seconds=min(seconds / 300, 0.2)
-            )
-            times = [duration(outcome.timings.seconds(name)) for name in match.engines]
-            speed, error = outcome.speedup("tuned"), outcome.errors["tuned"]
-            rows.append([length, *times, f"{speed:.2f}x", f"{error:.1e}"])
-            worst = max(worst, error)
-    emit_table([">tokens", ">untuned", ">tuned", ">onnxruntime", ">speedup", ">error"], rows)
-    print("\nThe error is the largest difference from onnxruntime, over the largest output.")
+            feeds = feeds_for(exact, length, seed=0)
+            outcome = match.compare(feeds, rounds=7, seconds=min(seconds / 300, 0.2))
+            want, row = match.engines["onnxruntime"].outputs(), [length]
+            row.append(duration(outcome.timings.seconds("onnxruntime")))
+            for name, limit in (("exact", 1e-4), ("narrow", TOLERANCE)):
+                error = relative_error(match.engines[name].outputs(), want)
+                speed = f"{outcome.speedup(name):.2f}x"
+                row += [duration(outcome.timings.seconds(name)), speed, f"{error:.1e}"]
+                too_large |= error > limit
+            rows.append(row)
+    results = [">speedup", ">error"]
+    emit_table(
+        [">tokens", ">onnxruntime", ">exact", *results, f">at {TOLERANCE:g}", *results], rows
+    )
+    print("\nThe error is norm(ours - onnxruntime's) / norm(onnxruntime's), on unseen inputs.")
     print(f"Try a model of your own: {Path(sys.executable).with_name('loopwright')} --help")
-    if worst > 1e-4:
+    if too_large:
         raise SystemExit("That error is too large. Please report it as a bug.")
 
 

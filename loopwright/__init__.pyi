@@ -68,6 +68,7 @@ from .errors import ShapeError as ShapeError
 from .errors import UnsupportedError as UnsupportedError
 from .graph import register_op as register_op
 from .loop_state import Schedule as Schedule
+from .plan import Plan as Plan
 from .scheduler.rules.space import register_rule as register_rule
 
 __version__: str

@@ -73,7 +73,8 @@ def model_tasks(
             tasks.append(replace(task, layers=tuple(use.layers), dim_names=_dim_names(use)))
     streamed = sum(_streamed_bytes(t.dag) * max(use.calls for use in t.uses) for t in tasks)
     footprint = min(weight_bytes(prepared), streamed)
-    return Work([replace(task, footprint=footprint) for task in tasks], combinations, defaulted)
+    tasks = [replace(task, footprint=footprint) for task in tasks]
+    return Work(tasks, combinations, defaulted, prepared, samples)
 
 
 def _dim_names(use: KernelUse) -> tuple[str, ...]:

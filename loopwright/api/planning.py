@@ -27,7 +27,7 @@ from loopwright.graph import ir
 from loopwright.graph.carry import carry_state
 from loopwright.graph.estimates import named_dims
 from loopwright.graph.ir.traversal import functions_of, nodes_in
-from loopwright.graph.passes.forms import forms_of
+from loopwright.graph.passes.forms import USUAL_ERRORS, forms_of
 from loopwright.graph.passes.sites import SWITCHES, find_sites, label, with_forms, with_switches
 from loopwright.graph.pipeline import Pass, prepare
 from loopwright.options import Options
@@ -49,6 +49,7 @@ _LEAST_SPEEDUP = 1.01
 
 _RANKING_SAMPLES = 3  # on which each single site is tried
 _RANKING_SHARE = 0.4  # of the time; sites not tried by then are taken to be average
+_MOST_DAMPING = 15  # of a site's error by the rest of a model; coarser forms are not compiled
 _HOPELESS = 4.0  # tolerances, for the error of a form at an average site
 _TIMING_ROUNDS = 2, 9  # at least, and at most
 _TIMING_SHARE = 0.05  # of the time
@@ -81,8 +82,10 @@ def make_plan(
     module, key = _imported(model, None if options.carry else samples)
     samples = _with_first_state(samples, module, options)
     request = Request(False, (machine,), count, None, Options(winograd=options.winograd))
-    study = _Study(module, request, samples, measure, budget or Budget(None, None))
-    sites, error, speedup = study.choose(tolerance, may_skip=metric is None)
+    # What a norm rules out, the user's metric may well allow.
+    norm = tolerance if metric is None else math.inf
+    study = _Study(module, request, samples, measure, budget or Budget(None, None), norm)
+    sites, error, speedup = study.choose(tolerance)
     return Plan(
         model=key,
         target=machine.name,
@@ -209,9 +212,11 @@ class _Study:
         samples: Sequence[Sample],
         metric: Metric,
         budget: Budget,
+        norm: float,
     ) -> None:
+        """`norm` is the largest relative error that could be acceptable."""
         self._module, self._request, self._samples = module, request, samples
-        self._metric, self._budget = metric, budget
+        self._metric, self._budget, self._norm = metric, budget, norm
         self._timed = accuracy.typical_sizes(samples)
         self._choosing = range(0, len(samples), 2)
         self.sites: list[Site] = []
@@ -223,23 +228,27 @@ class _Study:
     def _compile(self, last: Pass) -> _Variant:
         return _Variant(self._module, last, self._request, self._timed[-1])
 
+    def _compile_with(self, sites: Sequence[Site]) -> _Variant:
+        return self._compile(lambda module: with_forms(module, sites))
+
     def _note_sites(self, module: ir.Module) -> ir.Module:
         for node, site in find_sites(module).items():
             self.sites.append(site)
-            self.forms.append([EXACT, *forms_of(node)])
+            fine = [f for f in forms_of(node) if USUAL_ERRORS[f] <= _MOST_DAMPING * self._norm]
+            self.forms.append([EXACT, *fine])
         return with_forms(module, ())
 
     def _add_switches(self, module: ir.Module) -> ir.Module:
         return with_switches(module, dict(zip(find_sites(module), self.forms, strict=True)))
 
-    def choose(self, tolerance: float, may_skip: bool) -> tuple[Sequence[Site], float, float]:
+    def choose(self, tolerance: float) -> tuple[Sequence[Site], float, float]:
         """The sites in their forms, the worst error, and the speed-up."""
         exact = self.sites, 0.0, 1.0
-        if not self.sites:
+        if not any(forms[1:] for forms in self.forms):
             return exact
         self._probe = self._compile(self._add_switches)
         self._times = self._measure_times()
-        options = self._measure_errors(_HOPELESS * tolerance if may_skip else math.inf)
+        options = self._measure_errors()
         error_of = cache(self._probe_error)
 
         def holds(mixture: Mixture) -> bool:
@@ -250,7 +259,7 @@ class _Study:
             if not any(mixture := planner.fastest_that_holds(options, holds, allowance)):
                 break
             sites = list(self._in_forms(mixture, options))
-            narrow = self._compile(lambda module, sites=sites: with_forms(module, sites))  # type: ignore[misc]
+            narrow = self._compile_with(sites)
             pairs = zip(self._samples, self._want, strict=True)
             error = max(self._metric(narrow.run(sample), want) for sample, want in pairs)
             if error <= _CHECKING_MARGIN * tolerance:
@@ -314,7 +323,7 @@ class _Study:
 
         return [list(map(share, own)) for own in labels]
 
-    def _measure_errors(self, hopeless: float) -> list[list[Option]]:
+    def _measure_errors(self) -> list[list[Option]]:
         """A form that is no faster at a site, or is far too coarse, is not tried there."""
         samples = [self._samples[place] for place in self._choosing[:_RANKING_SAMPLES]]
         exact = (0,) * len(self.sites)
@@ -327,8 +336,8 @@ class _Study:
         options = [
             [Option(t, math.inf if i else 0.0) for i, t in enumerate(own)] for own in self._times
         ]
-        trials = []
-        for rank, (form, mixture) in enumerate(self._everywhere().items()):
+        trials, hopeless = [], _HOPELESS * self._norm
+        for form, mixture in self._everywhere().items():
             self._probe_error(mixture, form)
             if not any(mixture):
                 continue
@@ -337,14 +346,15 @@ class _Study:
                 own = self._times[site]
                 if planner.is_faster(own[place], own[0]) and not hopeless < average < math.inf:
                     options[site][place] = Option(own[place], average)
-                    trials.append((own[0] - own[place], rank, site, place))
-        for _, rank, site, place in sorted(trials, reverse=True):
+                    trials.append((own[0] - own[place], site, place))
+        for _, site, place in sorted(trials, reverse=True):
             if self._budget.elapsed > _RANKING_SHARE * self._budget.seconds:
                 break
             self._check_cancelled()
             error = distance((*exact[:site], place, *exact[site + 1 :]))
             # Outputs such as labels may not show an error. The coarser form then still costs more.
-            options[site][place] = Option(self._times[site][place], max(error, 1e-9 * 4**rank))
+            least = USUAL_ERRORS[self.forms[site][place]] * 1e-4
+            options[site][place] = Option(self._times[site][place], max(error, least))
         return options
 
     def _probe_error(self, mixture: Mixture, name: str = "") -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,16 @@ from loopwright.errors import InputError, suggest
 from loopwright.scheduler.sizes import Dims, defaulted_dims, expand_dims
 from loopwright.scheduler.task import Task
 
+if TYPE_CHECKING:
+    from loopwright.graph import ir
+
 
 class Work(NamedTuple):
     tasks: list[Task]
     dims: list[dict[str, int]]  # the named sizes of each scenario
     defaulted_dims: Mapping[str, int | list[int]]
+    prepared: ir.Module | None = None  # the model that calls the tasks' kernels
+    samples: Sequence[Mapping[str, Any]] | None = None
 
 
 def dag_tasks(dag: ComputeDAG, dims: Dims, inputs: Any) -> Work:

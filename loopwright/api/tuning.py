@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from loopwright.api.request import Request
 from loopwright.api.schedules import as_schedules, as_seed, require_hardware
 from loopwright.api.tasks import Work, dag_tasks
 from loopwright.compute_dag import ComputeDAG
@@ -21,10 +23,12 @@ from loopwright.target import Target, host_target, resolve_target, resolve_threa
 from loopwright.target.backend import backend_of
 
 if TYPE_CHECKING:
+    from loopwright.api.model_check import ModelCheck
     from loopwright.loop_state import Schedule
 
 DAG_SECONDS = 10.0
 MODEL_SECONDS = 60.0
+_CHECKED_SECONDS = 20.0  # with less, compiling a model twice would leave the search too little
 _LEAST_SEARCH = 0.25  # of the time, however long planning has taken
 
 
@@ -97,6 +101,8 @@ def tune(
 
         work = work_of(what, dims, inputs, options, plan)
         with open_records(records, create=True) as store:
+            check = _model_check(work, Request(False, (machine,), threads, dims, options), budget)
+            work = work._replace(prepared=None)  # which frees its weights
             tuner = Tuner(
                 on_target(work.tasks, machine),
                 store,
@@ -113,7 +119,23 @@ def tune(
                 return replace(_with_sizes(result, work), plan=plan, seconds=spent)
 
             report = progress and (lambda result: progress(whole(result)))
-            return whole(tuner.spend(budget, progress=report))
+            result = tuner.spend(budget, progress=report)
+            if check is not None:
+                notes = (*result.notes, *check.run(store))
+                result = replace(result, notes=notes, seconds=budget.elapsed)
+            return whole(result)
+
+
+def _model_check(work: Work, request: Request, budget: Budget) -> ModelCheck | None:
+    """The last step of tuning a model, if there is time for it. Its time comes off the budget."""
+    is_for_cpu = backend_of(request.targets[0]).is_host
+    if work.prepared is None or not is_for_cpu or not _CHECKED_SECONDS <= budget.seconds < math.inf:
+        return None
+    from loopwright.api.model_check import ModelCheck
+
+    check = ModelCheck(work, request, budget)
+    budget.seconds -= check.seconds
+    return check if check.seconds else None
 
 
 def _store_plan(

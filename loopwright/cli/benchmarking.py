@@ -25,12 +25,13 @@ def bench(
         ),
     ] = None,
     dim: options.DimSizes = None,
-    inputs: options.SampleFile = None,
+    inputs: options.SampleFiles = None,
     records: options.RecordsAt = None,
     threads: options.Threads = None,
     seconds: Annotated[
         float, typer.Option(metavar="S", min=0, max=3600, help="For each engine at each size.")
     ] = 2.0,
+    tolerance: options.Tolerance = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Time a model, alone or in turns with other libraries.
@@ -41,15 +42,19 @@ def bench(
     from loopwright.tools.samples import blaming, samples_for
 
     check_peers(peers := [name.lower() for name in options.listed(against)])
-    dims, feeds = options.dims_from(dim), options.read_arrays(inputs) if inputs else None
+    dims, feeds = options.dims_from(dim), list(map(options.read_arrays, inputs or ()))
     if peers and options.is_executable(model):
         raise InputError(f"{peers[0]} cannot open {model}; give the ONNX file instead")
-    compiled = options.model_from(model, options.records_from(records), threads, dims=dims)
-    samples = samples_for(compiled.inputs, dims, feeds)
+    compiled = options.model_from(
+        model, options.records_from(records), threads, dims=dims, tolerance=tolerance
+    )
+    samples = [s for given in feeds or [None] for s in samples_for(compiled.inputs, dims, given)]
     if others := [port for port in compiled.outputs if port.dtype is None]:
         raise InputError(f"bench compares tensors, which the output {others[0]} is not")
     tuned = sum(kernel.source == "tuned" for kernel in compiled.kernels)
     remark(f"{tuned} of {len(compiled.kernels)} kernels are tuned; threads: {compiled.threads}")
+    if compiled.plan:
+        remark(f"Plan: {compiled.plan.summary()}")
     results = []
     with Match(model, {OURS: compiled}, peers, compiled.threads) as match:
         for sample in samples:

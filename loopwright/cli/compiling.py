@@ -54,6 +54,7 @@ def compile(
     ] = Emit.lwx,
     winograd: options.Winograd = True,
     carry: options.Carry = None,
+    tolerance: options.Tolerance = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Compile a model with the best recorded schedules."""
@@ -69,6 +70,7 @@ def compile(
         threads=threads,
         require="tuned" if require else None,
         winograd=winograd,
+        tolerance=tolerance,
         carry=options.carry_from(carry),
     )
     if emit is Emit.c:
@@ -86,10 +88,13 @@ def _report_compiled(model: Model, files: list[Path], seconds: float, as_json: b
         {"name": k.name, "workload_key": k.workload_key, "source": k.source} for k in model.kernels
     ]
     if as_json:
-        emit_json({"files": list(map(str, files)), "seconds": seconds, "kernels": kernels})
+        plan = {"plan": model.plan.to_json()} if model.plan else {}
+        emit_json({"files": list(map(str, files)), "seconds": seconds, "kernels": kernels} | plan)
         return
     sources = ", ".join(f"{n} {name}" for name, n in Counter(k["source"] for k in kernels).items())
     print(f"{count_of(len(kernels), 'kernel')}{sources and f' ({sources})'} in {duration(seconds)}")
+    if model.plan:
+        emit_text(f"Plan: {model.plan.summary()}")
     for file in files:
         emit_text(f"Wrote {file} ({file.stat().st_size:,} bytes)")
 

@@ -38,11 +38,12 @@ def explain(
         Path | None, typer.Option(metavar="FILE", help="Write all of it as one page, with plots.")
     ] = None,
     dim: options.DimSizes = None,
-    inputs: options.SampleFile = None,
+    inputs: options.SampleFiles = None,
     records: options.RecordsAt = None,
     target: options.TargetName = None,
     threads: options.Threads = None,
     carry: options.Carry = None,
+    tolerance: options.Tolerance = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show where the time goes, and each kernel's code."""
@@ -54,11 +55,21 @@ def explain(
     if isinstance(subject, Path):
         if html is not None:
             options.refuse_overwriting(html, subject)
-        feeds = options.read_arrays(inputs) if inputs else None
+        if inputs and inputs[1:]:
+            remark(f"explain looks at one run, which is that on {inputs[0]}")
+        feeds = options.read_arrays(inputs[0]) if inputs else None
         model = options.model_from(
-            subject, where, threads, dims=dims, target=target, carry=options.carry_from(carry)
+            subject,
+            where,
+            threads,
+            dims=dims,
+            target=target,
+            carry=options.carry_from(carry),
+            tolerance=tolerance,
         )
         found = explain_model(model, subject.name, dims=dims, inputs=feeds)
+    elif tolerance:
+        raise InputError("--tolerance is for models; a computation runs as it is written")
     elif inputs is None:
         found = explain_dag(subject, records=where, dims=dims, target=target, threads=threads)
         found = dataclasses.replace(found, title=" ".join([what, *(parameters or ())]))
@@ -124,3 +135,8 @@ def _print_summary(found: Explanation) -> None:
         )
     print()
     emit_table(*found.table())
+    if found.plan is not None:
+        from loopwright.tools.explain.plans import site_table
+
+        emit_text(f"\nPlan: {found.plan.summary()}\n")
+        emit_table(*site_table(found.plan))

@@ -12,6 +12,7 @@ import typer
 
 import loopwright as lw
 from loopwright.errors import InputError, suggest
+from loopwright.options import as_tolerance
 
 if TYPE_CHECKING:
     import numpy as np
@@ -50,8 +51,18 @@ DimSizes = Annotated[
         "--dim", metavar="NAME=SIZE,...", help="The sizes of a dimension that matter. Repeatable."
     ),
 ]
-SampleFile = Annotated[
-    Path | None, typer.Option("--inputs", metavar="FILE.npz", help="Sample inputs, by name.")
+SampleFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--inputs", metavar="FILE.npz", help="Sample inputs, by name. Repeatable."),
+]
+Tolerance = Annotated[
+    float | None,
+    typer.Option(
+        "--tolerance",
+        metavar="ERROR",
+        help="The relative error, such as 2e-3, that may be traded for speed. "
+        "`tune` makes a plan for it from two or more --inputs.",
+    ),
 ]
 TargetName = Annotated[
     str | None,
@@ -206,6 +217,11 @@ def model_from(path: Path, records: Records, threads: int | None, **settings: An
         raise InputError(f"{path} is compiled already, so --records and --target do not apply")
     else:
         model = lw.load(path, threads=threads, memory_limit=settings.get("memory_limit"))
+        asked = as_tolerance(settings.get("tolerance"))
+        if asked is not None and (plan := model.plan) and plan.tolerance > asked:
+            raise InputError(f"{path} was compiled with a larger tolerance, {plan.tolerance:g}")
+        if asked and not model.plan:
+            raise InputError(f"{path} was compiled without --tolerance; compile it again with that")
         if settings.get("carry") and "carry" not in model.program.attributes:
             raise InputError(f"{path} was compiled without --carry; compile it again with that")
     return model

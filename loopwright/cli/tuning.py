@@ -27,7 +27,7 @@ def tune(
         int | None, typer.Option(metavar="N", help="Stop after measuring this many candidates.")
     ] = None,
     dim: options.DimSizes = None,
-    inputs: options.SampleFile = None,
+    inputs: options.SampleFiles = None,
     records: options.RecordsAt = None,
     target: options.TargetName = None,
     threads: options.Threads = None,
@@ -35,6 +35,7 @@ def tune(
     winograd: options.Winograd = True,
     carry: options.Carry = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    tolerance: options.Tolerance = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Search for fast schedules, and record them.
@@ -51,13 +52,14 @@ def tune(
                 seconds=seconds,
                 trials=trials,
                 dims=options.dims_from(dim),
-                inputs=options.read_arrays(inputs) if inputs else None,
+                inputs=list(map(options.read_arrays, inputs)) if inputs else None,
                 records=where,
                 target=target,
                 threads=threads,
                 seed=seed,
                 winograd=winograd,
                 carry=options.carry_from(carry),
+                tolerance=tolerance,
                 progress=progress,
             )
     except KeyboardInterrupt:
@@ -73,7 +75,8 @@ def tune(
 
 def _report(result: TuneResult, as_json: bool) -> None:
     if as_json:
-        emit_json(_fields(result) | {"kernels": [_fields(kernel) for kernel in result.kernels]})
+        kernels, plan = list(map(_fields, result.kernels)), result.plan and result.plan.to_json()
+        emit_json(_fields(result) | {"kernels": kernels, "plan": plan})
         return
     emit_table(HEADERS, kernel_rows(result))
     print()
@@ -83,6 +86,8 @@ def _report(result: TuneResult, as_json: bool) -> None:
         emit_text(f"A trial failed: {failure}")
     for note in result.notes:
         emit_text(f"Note: {note}")
+    if result.plan:
+        emit_text(f"Plan: {result.plan.summary()}")
     for name, size in result.defaulted_dims.items():
         emit_text(f"Tuned for {name}={size}, the default; --dim {name}=... sets it.")
     print(str(result).partition("\n")[0])

@@ -12,7 +12,7 @@ from loopwright.scheduler.winograd_kernels import winograd_kernels
 from loopwright.target import host_target
 from tests.support.plans import in_forms, pass_for
 
-BOUNDS = {"float16": 5e-4, "int16": 6e-4, "int8": 3e-2}
+BOUNDS = {"float16": 5e-4, "int16": 6e-4, "int8": 3e-2, "int8_blocks": 1.5e-2, "int4_blocks": 0.15}
 RNG = np.random.default_rng(0)
 
 

@@ -13,13 +13,24 @@ import numpy as np
 
 from loopwright.graph import ir
 from loopwright.graph.ir import Node
+from loopwright.graph.ops import block_quantized as blocks
 from loopwright.graph.ops.elementwise import relu, where
+from loopwright.graph.ops.movement import pad
 from loopwright.graph.ops.narrow import ROW_LENGTH, scale_by_length, scale_by_peak
 from loopwright.graph.ops.quantization import by_block
 from loopwright.graph.passes.matching import reapply
 from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.builder import array_of, constant, shape_now
 from loopwright.graph.tracing.values import view
+
+#: About the relative error that each form gives the result of its own site.
+USUAL_ERRORS = {
+    "float16": 2e-4,
+    "int16": 2e-4,
+    "int8_blocks": 7e-3,
+    "int8": 1.5e-2,
+    "int4_blocks": 8e-2,
+}
 
 #: Makes the result of a node of the old graph from the operands in the new one.
 Form = Callable[[ir.Apply, Sequence[Node]], Node]
@@ -29,10 +40,11 @@ _FEWEST_TERMS = 16  # in a shorter sum, scaling costs more than it saves
 _MOST_INT8_TERMS = _INT32_MAX // (255 * 127)
 _MOST_INT16_TERMS = 1 << 24
 _FLOAT16_MAX = 65504
+_BLOCK = 32  # terms that share a scale
 
 
 def forms_of(node: Node) -> dict[str, Form]:
-    """The forms that a node can take, by name; none for most nodes."""
+    """The forms that a node can take, by name and from the finest; none for most nodes."""
     if not isinstance(node, ir.Apply) or not is_apply(node, "matmul", "conv", "attention"):
         return {}
     if node.dtype != "float32":
@@ -53,8 +65,13 @@ def forms_of(node: Node) -> dict[str, Form]:
     if is_dense and weight.dtype == "float32" and peak <= _FLOAT16_MAX:
         forms["float16"] = _float16_weights
     forms["int16"] = partial(_on_integers, bits=16)
+    in_blocks = is_dense and terms >= _BLOCK and peak <= _FLOAT16_MAX
+    if in_blocks:
+        forms["int8_blocks"] = partial(_in_blocks, bits=8)
     if terms <= _MOST_INT8_TERMS:
         forms["int8"] = partial(_on_integers, bits=8)
+    if in_blocks:
+        forms["int4_blocks"] = partial(_in_blocks, bits=4)
     return forms
 
 
@@ -116,6 +133,38 @@ def _divided(weight: np.ndarray, steps: np.ndarray, dtype: str) -> tuple[np.ndar
     steps = np.maximum(steps, np.finfo("float32").smallest_normal).astype("float32")
     quotients = np.divide(weight, steps, dtype="float32")
     return np.rint(quotients, out=quotients).astype(dtype), steps
+
+
+def _in_blocks(old: ir.Apply, args: Sequence[Node], bits: int) -> Node:
+    """A dense layer with a scale for each block of weights, and int8 activations likewise."""
+    x, weight = args[0], _weights(args)
+    rows = weight.T if _outputs_axis(old) else weight
+    columns, depth = rows.shape
+    values = np.zeros((columns, depth + -depth % _BLOCK), "float32")
+    values[:, :depth] = rows
+    codes, scales, zeros = _block_codes(values.reshape(columns, -1, _BLOCK), 2**bits - 1)
+    packed = blocks.pack_codes(codes.reshape(columns, -1), bits)
+    stored = blocks.block_weights(packed, scales, zeros, bits=bits, block=_BLOCK, depth=depth)
+    if missing := -depth % _BLOCK:
+        x = pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)])
+    rounded = blocks.quantize_groups(x, group=stored.coding.group)
+    result: Node = blocks.block_matmul_int8(
+        *rounded, stored.words, stored.scales, stored.zeros, coding=stored.coding, columns=columns
+    )
+    return result
+
+
+def _block_codes(values: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each block's codes from 0 to `top`, scale and zero point. It overwrites `values`."""
+    low, high = values.min(-1, initial=0), values.max(-1, initial=0)
+    # Rounded up to a float16, which is stored in half the bytes and still spans the block.
+    scales = np.nextafter(((high - low) / top).astype("float16"), np.float16(np.inf))
+    scales = scales.astype("float32")
+    zeros = np.rint(-low / scales)
+    values /= scales[..., None]
+    values += zeros[..., None]
+    codes = np.rint(values, out=values).clip(0, top, out=values).astype("uint8")
+    return codes, scales, zeros.astype("uint8")
 
 
 def _int16_attention(old: ir.Apply, args: Sequence[Node]) -> Node:

@@ -6,6 +6,7 @@ from html import escape
 from importlib.resources import files
 
 from loopwright.tools.explain.findings import findings
+from loopwright.tools.explain.plans import plan_section
 from loopwright.tools.explain.plots import roofline_plot, time_plot
 from loopwright.tools.explain.report import LEVELS, Explanation, KernelReport
 from loopwright.tools.units import duration, percent, sizes
@@ -29,6 +30,7 @@ def render_page(explanation: Explanation) -> str:
 <p class="findings">{_opening(explanation)}</p>
 <dl>{_facts(explanation)}</dl>
 {_plots(explanation)}
+{plan_section(explanation.plan) if explanation.plan else ""}
 <h2>Kernels</h2>
 <div class="card scroll">{_table(*explanation.table())}</div>
 {"".join(kernels)}

@@ -11,7 +11,7 @@ WIDTH, HEIGHT = 560, 340
 _BARS = 12
 
 
-def _svg(label: str, height: float, parts: list[str]) -> str:
+def svg(label: str, height: float, parts: list[str]) -> str:
     attributes = f'viewBox="0 0 {WIDTH} {height}" role="img" aria-label="{label}"'
     return f"<svg {attributes}>{''.join(parts)}</svg>"
 
@@ -21,11 +21,11 @@ def _link(place: int, kernel: KernelReport, tip: str, *parts: str) -> str:
     return f"{opening}{''.join(parts)}</a>"
 
 
-def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
+def svg_text(x: float, y: float, text: str, anchor: str = "start") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
 
 
-def _line(kind: str, *points: tuple[float, float]) -> str:
+def svg_line(kind: str, *points: tuple[float, float]) -> str:
     return f'<polyline class="{kind}" points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in points)}"/>'
 
 
@@ -42,16 +42,16 @@ def time_plot(explanation: Explanation) -> str:
         name = kernel.name if len(kernel.name) <= 27 else kernel.name[:26] + "…"
         share = f"{duration(kernel.seconds)}, {percent(explanation.share(kernel))}"
         shapes = (
-            _text(left - 8, y + 18, name, "end"),
+            svg_text(left - 8, y + 18, name, "end"),
             f'<rect {bar} width="{max(length, 1):.1f}" opacity="0.35"/>',
             f'<rect {bar} width="{solid:.1f}"/>',
-            _text(left + length + 6, y + 18, share),
+            svg_text(left + length + 6, y + 18, share),
         )
         parts.append(_link(place, kernel, kernel.name, *shapes))
-    return _svg("Time of each kernel", step * len(shown), parts)
+    return svg("Time of each kernel", step * len(shown), parts)
 
 
-def _log_axis(
+def log_axis(
     values: list[float], start: float, end: float
 ) -> tuple[Callable[[float], float], range]:
     """From a value to its position, and the powers of ten that the axis spans."""
@@ -79,30 +79,30 @@ def roofline_plot(explanation: Explanation) -> str:
     ]
     left, right, top, bottom = 52, WIDTH - 22, 12, HEIGHT - 40
     ridges = [peak / slope for slope in slopes.values()]
-    x, across = _log_axis([0.1, 100, *ridges, *(point[2] for point in points)], left, right)
-    y, up = _log_axis([peak / 20, peak, *(point[3] for point in points)], bottom, top)
-    parts = [_text((left + right) / 2, HEIGHT - 4, "operations per byte", "middle")]
-    parts.append(f'<g transform="rotate(-90)">{_text(-bottom / 2, 11, "GFLOP/s", "middle")}</g>')
+    x, across = log_axis([0.1, 100, *ridges, *(point[2] for point in points)], left, right)
+    y, up = log_axis([peak / 20, peak, *(point[3] for point in points)], bottom, top)
+    parts = [svg_text((left + right) / 2, HEIGHT - 4, "operations per byte", "middle")]
+    parts.append(f'<g transform="rotate(-90)">{svg_text(-bottom / 2, 11, "GFLOP/s", "middle")}</g>')
     for tick in (10.0**power for power in across):
-        parts += [_line("grid", (x(tick), top), (x(tick), bottom))]
-        parts += [_text(x(tick), bottom + 16, f"{tick:g}", "middle")]
+        parts += [svg_line("grid", (x(tick), top), (x(tick), bottom))]
+        parts += [svg_text(x(tick), bottom + 16, f"{tick:g}", "middle")]
     for tick in (10.0**power for power in up):
-        parts += [_line("grid", (left, y(tick)), (right, y(tick)))]
-        parts += [_text(left - 6, y(tick) + 4, f"{tick:g}", "end")]
+        parts += [svg_line("grid", (left, y(tick)), (right, y(tick)))]
+        parts += [svg_text(left - 6, y(tick) + 4, f"{tick:g}", "end")]
     for name, slope in slopes.items():
         first = max(10.0 ** across[0], 10.0 ** up[0] / slope)
         start = x(first), y(first * slope)
-        parts.append(_line(f"roof {name}", start, (x(peak / slope), y(peak)), (right, y(peak))))
+        parts.append(svg_line(f"roof {name}", start, (x(peak / slope), y(peak)), (right, y(peak))))
         parts.append(
-            _text(
+            svg_text(
                 start[0] + 14,
                 start[1] + 7 - 14 * (start[1] > bottom - 8),
                 f"{name} {slope:.0f} GB/s",
             )
         )
-    parts.append(_text(right - 4, y(peak) - 14, f"peak {peak:.0f} GFLOP/s", "end"))
+    parts.append(svg_text(right - 4, y(peak) - 14, f"peak {peak:.0f} GFLOP/s", "end"))
     for place, kernel, intensity, speed in points:
         radius = 3 + 9 * math.sqrt(explanation.share(kernel) or 0)
         dot = f'<circle cx="{x(intensity):.1f}" cy="{y(speed):.1f}" r="{radius:.1f}"/>'
         parts.append(_link(place, kernel, f"{kernel.name}: {speed:.1f} GFLOP/s", dot))
-    return _svg("Roofline", HEIGHT, parts)
+    return svg("Roofline", HEIGHT, parts)

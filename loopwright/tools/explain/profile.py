@@ -47,7 +47,9 @@ def explain_model(
             roofline = _roofline(model.target, model.threads)
         timings.sort(key=lambda timing: -timing.seconds)
         kernels = [_report(t.kernel, t.seconds, t.sizes, model) for t in timings]
-    return Explanation(title, model.target, model.threads, sample.sizes, seconds, kernels, roofline)
+    return Explanation(
+        title, model.target, model.threads, sample.sizes, seconds, kernels, roofline, model.plan
+    )
 
 
 def _profile(model: Model, feeds: Mapping[str, Any]) -> tuple[float, list[KernelTiming]]:

@@ -8,6 +8,7 @@ from loopwright import lowering
 from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.access import FLAGS
 from loopwright.loop_state import Schedule
+from loopwright.plan import Plan
 from loopwright.runtime.kernel import code_text
 from loopwright.scheduler.rules.derivation import explain_rules
 from loopwright.target import Target
@@ -87,6 +88,7 @@ class Explanation:
     seconds: float | None  # of one whole run
     kernels: list[KernelReport]  # the slowest first
     roofline: Roofline | None
+    plan: Plan | None = None
 
     @cached_property
     def cold_weights(self) -> bool:
@@ -113,6 +115,7 @@ class Explanation:
             "dims": self.dims,
             "seconds": self.seconds,
             "roofline": self.roofline and asdict(self.roofline),
+            "plan": self.plan and self.plan.to_json(),
             "kernels": [self._kernel_json(kernel, levels) for kernel in kernels],
         }
 

@@ -101,7 +101,7 @@ class Plan:
             )
         values = _checked(Plan, {name: value for name, value in data.items() if name != "plan"})
         sites = [_checked(Site, site) for site in values["sites"]]
-        values["sites"] = tuple(Site(**s | {"weights": tuple(s["weights"])}) for s in sites)
+        values["sites"] = tuple(Site(weights=tuple(s.pop("weights")), **s) for s in sites)
         values["points"] = tuple(Point(e + 0.0, s + 0.0, n) for e, s, n in values["points"])
         plan = Plan(**values)
         if plan.error > plan.tolerance:

@@ -71,8 +71,9 @@ def checked_metric(metric: Any) -> tuple[str, Metric]:
         raise InputError(f"metric takes a function of two lists of outputs, not {metric!r:.80}")
 
     def measure(got: list[Any], want: list[Any]) -> float:
-        value = metric(got, want)
-        if not isinstance(value, numbers.Real | np.bool_ | np.ndarray) or np.size(value) != 1:
+        value: Any = metric(got, want)
+        is_number = isinstance(value, numbers.Real | np.bool_ | np.ndarray)
+        if not is_number or np.asarray(value).size != 1:
             raise InputError(f"metric must return one number, not {value!r:.80}")
         error = float(np.asarray(value).item())
         return math.inf if math.isnan(error) else max(error, 0.0)

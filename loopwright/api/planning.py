@@ -46,14 +46,16 @@ _CHECKING_MARGIN = 0.85
 _BACK_OFF = 0.7  # of the expected error, after a check has failed
 _MOST_CHECKS = 4
 _LEAST_SPEEDUP = 1.01
+_SPEEDUP_TRIES = 3  # the sites' times promised a gain, so a busy moment must not decide against it
 
 _RANKING_SAMPLES = 3  # on which each single site is tried
 _RANKING_SHARE = 0.4  # of the time; sites not tried by then are taken to be average
 _MOST_DAMPING = 15  # of a site's error by the rest of a model; coarser forms are not compiled
 _HOPELESS = 4.0  # tolerances, for the error of a form at an average site
-_TIMING_ROUNDS = 2, 9  # at least, and at most
+_TIMING_ROUNDS = 2, 7  # at least, and at most
 _TIMING_SHARE = 0.05  # of the time
 _TURN_SECONDS = 0.02
+_TURN_RUNS = 2, 30  # at least, and at most
 
 
 def make_plan(
@@ -169,21 +171,20 @@ class _Variant:
         return self.model.run(feeds)
 
     def seconds(self, feeds: Sample) -> float:
-        """Of one run, with the caches as an earlier run leaves them."""
-        self.run(feeds)
+        """Of the fastest run in a turn, since other work on the machine only ever adds time."""
         times: list[float] = []
-        while sum(times) < _TURN_SECONDS:
+        for _ in _turn():
             start = time.perf_counter()
             self.model.run(feeds)
             times.append(time.perf_counter() - start)
-        return statistics.median(times)
+        return min(times)
 
     def seconds_by_name(self, feeds: Sample, idle: Collection[str]) -> dict[str, float]:
         """Calls of one kernel share its time equally. The calls named `idle` do not run."""
-        start = time.perf_counter()
-        self.run(feeds)
-        repeat = min(math.ceil(_TURN_SECONDS / (time.perf_counter() - start)), 50)
-        spent = {t.kernel.workload_key: t.seconds for t in self.model.profile(feeds, repeat)}
+        spent: dict[str, float] = {}
+        for timing in (t for _ in _turn() for t in self.model.profile(feeds, repeat=1)):
+            key = timing.kernel.workload_key or ""
+            spent[key] = min(spent.get(key, math.inf), timing.seconds)
         active = {call: count for call, count in self._calls.items() if call[0] not in idle}
         callers = Counter[str]()
         for (_, key), count in active.items():
@@ -194,8 +195,17 @@ class _Variant:
         return found
 
 
+def _turn() -> Iterator[int]:
+    """The runs of one model's turn. The first refills the caches."""
+    start, (least, most) = time.monotonic(), _TURN_RUNS
+    for number in range(most):
+        if number >= least and time.monotonic() - start > _TURN_SECONDS:
+            return
+        yield number
+
+
 def _sizes_in(sample: Sample, module: ir.Module) -> dict[str, int]:
-    names, sizes = named_dims(module), {}
+    names, sizes = named_dims(module), dict[str, int]()
     for port in module.inputs:
         shapes = getattr(port.type, "shape", ()), getattr(sample.get(port.name), "shape", ())
         sizes |= {str(e): size for e, size in zip(*shapes, strict=False) if str(e) in names}
@@ -367,8 +377,12 @@ class _Study:
 
     def _speedup(self, narrow: _Variant) -> float:
         """The geometric mean over the timed sizes, with the two models taking turns."""
-        ratios = [
-            [self._exact.seconds(sample) / narrow.seconds(sample) for sample in self._timed]
-            for _ in self._rounds()
-        ]
-        return statistics.geometric_mean(map(statistics.median, zip(*ratios, strict=True)))
+        exact, ours = [math.inf] * len(self._timed), [math.inf] * len(self._timed)
+        for _ in range(_SPEEDUP_TRIES):
+            for _ in self._rounds():
+                exact = list(map(min, exact, map(self._exact.seconds, self._timed)))
+                ours = list(map(min, ours, map(narrow.seconds, self._timed)))
+            speedup = statistics.geometric_mean(a / b for a, b in zip(exact, ours, strict=True))
+            if speedup >= _LEAST_SPEEDUP:
+                break
+        return speedup

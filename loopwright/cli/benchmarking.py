@@ -48,7 +48,8 @@ def bench(
     compiled = options.model_from(
         model, options.records_from(records), threads, dims=dims, tolerance=tolerance
     )
-    samples = [s for given in feeds or [None] for s in samples_for(compiled.inputs, dims, given)]
+    samples = [sample for given in feeds for sample in samples_for(compiled.inputs, dims, given)]
+    samples = samples or samples_for(compiled.inputs, dims, None)
     if others := [port for port in compiled.outputs if port.dtype is None]:
         raise InputError(f"bench compares tensors, which the output {others[0]} is not")
     tuned = sum(kernel.source == "tuned" for kernel in compiled.kernels)

@@ -180,8 +180,9 @@ def _int16_attention(old: ir.Apply, args: Sequence[Node]) -> Node:
             for s in (key_steps, value_steps)
         )
     attrs = {**old.attrs, "steps": ("multiply", "multiply", *old.attrs["steps"])}
-    result: Node = old.op.apply([query, key, value, [query_steps, key_steps, *operands]], attrs)
-    return result * value_steps
+    sums = old.op.apply([query, key, value, [query_steps, key_steps, *operands]], attrs)
+    result: Node = sums * value_steps
+    return result
 
 
 def _is_rectified(x: Node) -> bool:

@@ -1,7 +1,8 @@
 """Does the learning earn its place? The full search, search without the model, and random picks.
 
-    python benchmarks/learning.py                       # every workload, four seeds
+    python benchmarks/learning.py                       # every workload, five seeds
     python benchmarks/learning.py dense conv matmul --trials 200 --seeds 5
+    python benchmarks/learning.py --no-random           # only what the model adds
 
 Each run's best schedule after so many trials is timed again, with all the others interleaved, and
 given as its speed over the default schedule's. train_cost_model.py reports the model's rank
@@ -11,7 +12,7 @@ correlation on workloads that it was not trained on.
 import math
 import statistics
 
-from report import Report, choose, note, parser_for
+from report import Report, choose, note, parser_for, verdict
 
 import loopwright as lw
 from loopwright.records import open_records
@@ -75,6 +76,7 @@ def compare(report, name, args):
             bests_by_trials(dag, strategy, s, marks, args.threads) for s in range(args.seeds)
         ]
         for strategy in STRATEGIES
+        if strategy != "random" or not args.no_random
     }
     default = Space(dag, host_target(), args.threads, {}).realize({}).schedule
     found = [schedule for seeds in runs.values() for run in seeds for schedule in run]
@@ -108,15 +110,31 @@ def tabulate(report, names, workloads, trials):
 def summarize(report, workloads):
     """Each workload gives the logarithms of its speeds, by trials and strategy, for each seed."""
     report.table("The full search's lead: geometric mean over the workloads, and standard error")
-    for other in ("no_model", "random"):
+    marks = list(workloads[0])
+    for other in list(workloads[0][marks[0]])[1:]:
         cells = {"over": STRATEGIES[other]}
-        for mark in workloads[0]:
-            pairs = [(workload[mark]["full"], workload[mark][other]) for workload in workloads]
-            lead = statistics.mean(statistics.mean(a) - statistics.mean(b) for a, b in pairs)
-            variance = sum(statistics.variance(logs) / len(logs) for pair in pairs for logs in pair)
-            error = math.sqrt(variance) / len(pairs)
-            cells[f"{mark} trials"] = f"{math.expm1(lead):+.1%} ± {error:.1%}"
+        for mark in marks:
+            cells[f"{mark} trials"] = _percent(*lead_of(workloads, mark, other, mark))
         report.row(cells)
+    if len(marks) > 1:
+        half, whole = marks[-2:]
+        report.table(f"The model's bars: the full search after {half} trials")
+        for mark, errors in ((half, 2), (whole, 0)):
+            lead, error = lead_of(workloads, half, "no_model", mark)
+            cells = {"against": f"{mark} trials without the model", "lead": _percent(lead, error)}
+            report.row(cells | {"bar": f"{errors} standard errors {verdict(lead >= errors * error)}"})
+
+
+def lead_of(workloads, mark, other, other_mark):
+    """The logarithm of the full search's lead over another strategy, and its standard error."""
+    pairs = [(workload[mark]["full"], workload[other_mark][other]) for workload in workloads]
+    lead = statistics.mean(statistics.mean(a) - statistics.mean(b) for a, b in pairs)
+    variance = sum(statistics.variance(logs) / len(logs) for pair in pairs for logs in pair)
+    return lead, math.sqrt(variance) / len(pairs)
+
+
+def _percent(lead, error):
+    return f"{math.expm1(lead):+.1%} ± {error:.1%}"
 
 
 def main():
@@ -124,7 +142,8 @@ def main():
     add = parser.add_argument
     add("workloads", nargs="*", help=", ".join(WORKLOADS))
     add("--trials", type=int, default=40, help="in each run")
-    add("--seeds", type=int, default=4)
+    add("--seeds", type=int, default=5)
+    add("--no-random", action="store_true", help="leave random sampling out")
     add("--threads", type=int, default=min(2, default_threads()))
     args = parser.parse_args()
     report = Report(args)

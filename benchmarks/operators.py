@@ -27,7 +27,7 @@ import loopwright as lw
 from loopwright.tools.bench import Match, Outcome
 
 TOLERANCE = 1e-4
-BARS = {"tuned": (1.2, 0.9), "untuned": (0.9, 0.6)}  # geometric mean, and worst case
+BARS = {"tuned": (1.2, 1.05), "untuned": (1.05, 0.95)}  # geometric mean, and worst case
 
 
 def measure(name, folder, kinds, args) -> tuple[Outcome, int]:

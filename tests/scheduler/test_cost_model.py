@@ -4,6 +4,7 @@ import pytest
 import loopwright as lw
 from loopwright.scheduler.cost_model import features
 from loopwright.scheduler.cost_model import model as cost_model
+from loopwright.scheduler.rules.space import Space
 from tests.support.simulation import TARGET
 from tests.support.workloads import attention, convolution, dense, elementwise
 
@@ -33,9 +34,33 @@ def test_costs_are_learned_within_each_group():
     assert np.corrcoef(model.predict(list(rows[300:])), rows[300:, 5])[0, 1] < -0.9
 
 
+def test_the_order_within_a_group_is_learned_and_not_the_levels_of_the_groups():
+    """Between the groups the feature goes with speed, and within each against it."""
+    groups, within = np.arange(200) % 2, np.random.default_rng(0).random(200)
+    rows = np.stack([within + groups / 2], axis=1)
+    scores = cost_model.train(rows, groups - 0.3 * within, groups, 30).inplace_predict(rows)
+    for group in (0, 1):
+        assert np.corrcoef(scores[groups == group], within[groups == group])[0, 1] < -0.9
+
+
+def test_the_features_see_cold_weights_and_registers():
+    def described(**changes):
+        values = {f"contraction0.{name}": value for name, value in changes.items()}
+        schedule = Space(dense(96, 512, 480), TARGET, 2, {}).realize(values).schedule
+        return features.describe(schedule, {}, TARGET, 2)
+
+    tall, short = described(registers="6x2", prefetch="panel"), described(registers="4x3")
+    assert len(tall) <= features.WIDTH
+    assert (tall["stage0.register_pressure"], short["stage0.register_pressure"]) == (15 / 16, 1)
+    assert tall["stage0.log_weight_passes"] == pytest.approx(np.log2(1 + 96 / 6))
+    assert short["stage0.log_weight_passes"] == pytest.approx(np.log2(1 + 96 / 4))
+    assert tall["weights_prefetched"] > 0.99
+    assert described(prefetch="none")["weights_prefetched"] == 0
+
+
 def test_a_saved_model_is_used_only_with_the_features_that_it_knows(tmp_path, monkeypatch):
-    rows = np.random.default_rng(0).random((50, 2 * features.WIDTH), np.float32)
-    booster = cost_model.train(rows, rows[:, 0], 5)
+    rows = np.random.default_rng(0).random((50, features.MODEL_WIDTH), np.float32)
+    booster = cost_model.train(rows, rows[:, 0], np.zeros(50), 5)
     for name in ("current", "outdated"):
         cost_model.save_pretrained(booster, tmp_path / name)
     loaded = cost_model.load_pretrained(tmp_path / "current")

@@ -4,8 +4,10 @@ The numbers are ratios to the target's sizes and to the work done wherever they 
 what the cost model learns on one workload or machine carries over to another.
 """
 
+from __future__ import annotations
+
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
@@ -15,12 +17,13 @@ from loopwright.loop_state.resolved import Access, Coverage, ResolvedLoop, Resol
 from loopwright.target import Target
 
 #: Stored with a trained model. Raise it whenever a feature changes its meaning or its place.
-VERSION = 2
+VERSION = 3
 
-_DESCRIBED_STAGES = 2  # the costliest; the others count only in the totals
-_PER_STAGE = 36
-_TOTALS = 12
+_DESCRIBED_STAGES = 3  # the costliest; the others count only in the totals
+_PER_STAGE = 44
+_TOTALS = 24
 WIDTH = _TOTALS + _DESCRIBED_STAGES * _PER_STAGE
+MODEL_WIDTH = 2 * WIDTH + 1  # see `beside`
 
 Named = dict[str, float]
 
@@ -38,7 +41,10 @@ def as_row(named: Mapping[str, float]) -> np.ndarray:
 def describe(schedule: Schedule, sizes: Mapping[str, int], target: Target, threads: int) -> Named:
     """A CPU schedule's features by name, in the order of the row."""
     resolved = resolve(schedule, sizes)
-    stages = [_Stage(s, resolved, target, threads) for s in resolved.values() if not s.precomputed]
+    weights = {name for name, tensor in schedule._inputs.items() if tensor.constant}
+    weights |= {name for name, stage in resolved.items() if stage.precomputed}
+    running = [stage for stage in resolved.values() if not stage.precomputed]
+    stages = [_Stage(stage, resolved, weights, target, threads) for stage in running]
     stages.sort(key=lambda stage: -stage.cycles)
     cycles = sum(stage.cycles for stage in stages)
     work = sum(stage.work for stage in stages)
@@ -57,22 +63,58 @@ def describe(schedule: Schedule, sizes: Mapping[str, int], target: Target, threa
         "root_bytes_in_l2": sum(stage.buffer_bytes for stage in roots) / target.l2_bytes,
         "winograd_tile": next((step[2] for step in schedule.steps if step[0] == "winograd"), 0),
         "threads": threads,
+        **_over_all_stages(stages, target),
     }
     for rank, stage in enumerate(stages[:_DESCRIBED_STAGES]):
         row |= {f"stage{rank}.{name}": value for name, value in stage.describe(cycles).items()}
     return row
 
 
-def beside(row: np.ndarray, default: np.ndarray) -> np.ndarray:
-    """What the cost model sees. A change from the default carries over better than a level."""
-    return np.concatenate([row, row - default])
+def _over_all_stages(stages: Sequence[_Stage], target: Target) -> Named:
+    """Totals that a change to any stage moves, be it described or not."""
+    cycles = sum(stage.cycles for stage in stages)
+    weights = sum(stage.weight_bytes for stage in stages)
+    roots = [stage for stage in stages if stage.own.stage.attach_point is None]
+    passed = sum(
+        s.buffer_bytes for s in roots if any(s.own.stage.name in x.sources for x in stages)
+    )
+    packs = [stage for stage in stages if stage.own.stage.definition.role == "pack"]
+    return {
+        "cold_weight_cycles": target.machine.traffic_cycles(memory=weights) / cycles,
+        "log_weights_in_l2": _log(16 * weights / target.l2_bytes),
+        "weights_prefetched": sum(s.weight_bytes for s in stages if s.own.stage.prefetches)
+        / max(weights, 1),
+        "parallel_regions": sum(stage.tasks > 1 for stage in roots),
+        "bytes_between_threads": passed / cycles,
+        "pack_share": sum(stage.cycles for stage in packs) / cycles,
+        "undescribed_share": sum(stage.cycles for stage in stages[_DESCRIBED_STAGES:]) / cycles,
+        "log_code_size": _log(sum(stage.statements for stage in stages)),
+        "worst_register_pressure": max(stage.register_pressure for stage in stages),
+        **{
+            f"misses_l{n + 1}_per_cycle": sum(stage.traffic[n] for stage in stages) / cycles
+            for n in range(3)
+        },
+    }
+
+
+def beside(row: np.ndarray, default: np.ndarray, footprint: int) -> np.ndarray:
+    """What the cost model sees. A change from the default carries over better than a level.
+
+    `footprint`, the bytes of all the model's weights, says how cold the kernel finds its own.
+    """
+    return np.concatenate([row, row - default, [_log(footprint / 2**20)]], dtype=np.float32)
 
 
 class _Stage:
     """A stage's register tile, memory traffic and balance, and a rough count of its cycles."""
 
     def __init__(
-        self, own: ResolvedStage, others: Mapping[str, ResolvedStage], target: Target, threads: int
+        self,
+        own: ResolvedStage,
+        others: Mapping[str, ResolvedStage],
+        weights: Set[str],
+        target: Target,
+        threads: int,
     ) -> None:
         self.own, self._others, self._target = own, others, target
         loops, work = own.loops, own.work
@@ -90,21 +132,26 @@ class _Stage:
         self._vector = loops[-1] if loops and loops[-1].kind is LoopKind.VECTOR else None
         self.lanes = target.lanes(work.write.item_bytes) if self._vector else 1
         width = max(self._vector.extent, 1) if self._vector else 1
-        self._statements = max(math.prod(self._tile) // width, 1) * -(-width // self.lanes)
+        self.statements = max(math.prod(self._tile) // width, 1) * -(-width // self.lanes)
         self._loads = sum(map(self._loads_of, work.reads))
         iterations = max(math.prod([loop.extent for loop in loops]), 1)
         self._padding = iterations / max(math.prod(own.region), 1)
-        self._traffic = [self._bytes_past(size) for size in (target.l1_bytes, target.l2_bytes)]
-        self._tasks = self._parallel_extent()
-        self.speedup = self._tasks / math.ceil(self._tasks / threads)
+        caches = target.l1_bytes, target.l2_bytes, target.l3_bytes // threads
+        self.traffic = [self._bytes_past(size) for size in caches]
+        self.sources = {read.source for read in work.reads}
+        self._weights = [read for read in work.reads if read.source in weights]
+        self.weight_bytes = sum(read.footprint(work.extents) for read in self._weights)
+        self.register_pressure = self._registers() / target.vector_registers
+        self.tasks = self._parallel_extent()
+        self.speedup = self.tasks / math.ceil(self.tasks / threads)
         bodies = self._points / max(math.prod(self._tile), 1)
         machine = target.machine
         # A multiply and an add make one instruction, and a costly call about twelve.
-        instructions = self._statements * (max(work.operations, 2) / 2 + 12 * work.costly_calls)
+        instructions = self.statements * (max(work.operations, 2) / 2 + 12 * work.costly_calls)
         arithmetic = machine.arithmetic_cycles(instructions)
         latency = machine.latency if own.stage.definition.reduction else 1
         self._compute = bodies * max(arithmetic, self._loads * machine.load_cycles(), latency)
-        memory = machine.traffic_cycles(*self._traffic)
+        memory = machine.traffic_cycles(*self.traffic[:2])
         self.cycles = (self._compute + memory / 2 + 8 * own.runs) / self.speedup + 1
 
     def describe(self, all_cycles: float) -> Named:
@@ -132,9 +179,9 @@ class _Stage:
             "strided_accesses": sum(
                 abs(self._stride(a, self._vector)) > a.item_bytes for a in self._accesses
             ),
-            "log_statements": _log(self._statements),
+            "log_statements": _log(self.statements),
             "register_use": accumulators / target.vector_registers,
-            "loads_per_statement": self._loads / self._statements,
+            "loads_per_statement": self._loads / self.statements,
             "log_depth": _log(depth),
             "depth_blocks": math.prod([loop.extent for loop in loops[:reducing] if loop.reduces]),
             "unrolled_terms": math.prod(
@@ -148,10 +195,10 @@ class _Stage:
             },
             **{
                 f"log_misses_l{n}": _log(16 * traffic / self._points)
-                for n, traffic in enumerate(self._traffic, 1)
+                for n, traffic in enumerate(self.traffic, 1)
             },
             "compute_per_operation": self._compute * self.lanes / self.work,
-            "log_tasks": _log(self._tasks),
+            "log_tasks": _log(self.tasks),
             "speedup": self.speedup,
             "log_max_stride": _log(max(strides)),
             "log_min_stride": _log(min(strides)),
@@ -165,7 +212,42 @@ class _Stage:
             "log_prefetch_distance": _log(max([p.ahead for p in prefetches], default=0)),
             "log_buffer_in_l1": _log(self.buffer_bytes / target.l1_bytes * 16),
             "row_padding": own.stage.padding,
+            "register_pressure": self.register_pressure,
+            "tile_rows": math.prod(spatial) / (width if in_lanes else 1),
+            "log_weight_passes": _log(self._weight_passes(reducing)),
+            "log_weight_panel_in_l2": _log(16 * self._weight_panel(reducing) / target.l2_bytes),
+            "log_task_cycles": _log(self.cycles * self.speedup / self.tasks),
+            "log_reads_per_run": _log(own.runs * self._footprint(own.region) / self._all_bytes()),
+            "log_loop_overhead": _log(64 / max(self.statements * depth, 1)),
         }
+
+    def _registers(self) -> float:
+        """The sums, the operands that rows share, and those that an unrolled window reads again."""
+        flat = self.own.loops[self._body :]
+        if self._vector is None or self.own.stage.definition.reduction is None:
+            return 0
+        steps = math.prod([loop.extent for loop in flat[:-1] if loop.reduces])
+        sums = self.statements / max(steps, 1)
+        step = next((x.tile for x in flat if not x.reduces), self._vector.tile)
+        live = sums + 1
+        for read in self.own.work.reads:
+            if self._stride(read, self._vector):
+                vectors = read.footprint(step) / read.item_bytes / self.lanes
+                slides = read.footprint(self._tile) < steps * read.footprint(step)
+                live += vectors if slides or vectors < sums / 1.5 else 0
+        return live
+
+    def _weight_panel(self, reducing: int) -> int:
+        """The bytes of weights that one register tile reads."""
+        return sum(read.footprint(self._tile_at(reducing)) for read in self._weights)
+
+    def _weight_passes(self, reducing: int) -> float:
+        """How many register tiles read each weight."""
+        tiles = self.own.runs * math.prod([loop.extent for loop in self.own.loops[:reducing]])
+        return tiles * self._weight_panel(reducing) / max(self.weight_bytes, 1)
+
+    def _all_bytes(self) -> int:
+        return max(self._footprint(self.own.work.extents), 1)
 
     def _tile_at(self, place: int) -> Coverage:
         loops = self.own.loops

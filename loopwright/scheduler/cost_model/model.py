@@ -1,4 +1,4 @@
-"""The XGBoost model that predicts a schedule's speed as a share of the best schedule's."""
+"""The XGBoost model that ranks a kernel's schedules. Scores differ as relative speeds do."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopwright.scheduler.cost_model import features
+from loopwright.scheduler.cost_model.ranking import RankingLoss
 
 if TYPE_CHECKING:
     from xgboost import Booster
@@ -25,7 +26,6 @@ _ROWS_PER_FIT = 2000
 _MIN_ROWS = 8
 _ROUNDS = 30
 _PARAMETERS = {
-    "objective": "reg:squarederror",
     "tree_method": "hist",
     "max_bin": 32,
     "max_depth": 5,
@@ -72,7 +72,8 @@ class CostModel:
         groups = [list(group) for group in self._groups.values()]
         rows = np.stack([row for group in groups for row, _ in group[-share:]])
         speeds = np.concatenate([relative_speeds([c for _, c in g])[-share:] for g in groups])
-        self._trees = self._call(_fit_residual, rows, speeds, self._pretrained, self._seed)
+        labels = np.repeat(np.arange(len(groups)), [len(group[-share:]) for group in groups])
+        self._trees = self._call(_fit_residual, rows, speeds, labels, self._pretrained, self._seed)
 
 
 def _score(rows: np.ndarray, pretrained: bool, trees: bytes | None = None) -> np.ndarray:
@@ -83,8 +84,11 @@ def _score(rows: np.ndarray, pretrained: bool, trees: bytes | None = None) -> np
     return np.asarray(scores)
 
 
-def _fit_residual(rows: np.ndarray, speeds: np.ndarray, pretrained: bool, seed: int) -> bytes:
-    return bytes(train(rows, speeds, _ROUNDS, _score(rows, pretrained), seed=seed).save_raw())
+def _fit_residual(
+    rows: np.ndarray, speeds: np.ndarray, groups: np.ndarray, pretrained: bool, seed: int
+) -> bytes:
+    booster = train(rows, speeds, groups, _ROUNDS, _score(rows, pretrained), seed=seed)
+    return bytes(booster.save_raw())
 
 
 @lru_cache(maxsize=1)
@@ -102,13 +106,22 @@ def relative_speeds(costs: Sequence[float]) -> np.ndarray:
 
 
 def train(
-    rows: np.ndarray, speeds: np.ndarray, rounds: int, prior: np.ndarray | None = None, **more: Any
+    rows: np.ndarray,
+    speeds: np.ndarray,
+    groups: np.ndarray,
+    rounds: int,
+    prior: np.ndarray | None = None,
+    start: Booster | None = None,
+    **more: Any,
 ) -> Booster:
+    """Trees that rank each group's rows. They add to the scores `prior`, or extend `start`."""
     import xgboost
 
-    # Telling the fast schedules apart matters more than telling the slow ones.
-    data = xgboost.DMatrix(rows, speeds, weight=0.25 + speeds, base_margin=prior, nthread=1)
-    return xgboost.train(_PARAMETERS | more, data, rounds)
+    data = xgboost.DMatrix(rows, base_margin=prior, nthread=1)
+    loss = RankingLoss(speeds, groups, more.get("seed", 0))
+    return xgboost.train(
+        _PARAMETERS | more, data, rounds, obj=lambda scores, _: loss(scores), xgb_model=start
+    )
 
 
 def save_pretrained(booster: Booster, path: Path = PRETRAINED) -> None:
@@ -123,4 +136,4 @@ def load_pretrained(path: Path = PRETRAINED) -> Booster | None:
         return None
     booster = _booster(gzip.decompress(path.read_bytes()))
     current = booster.attr("features") == str(features.VERSION)
-    return booster if current and booster.num_features() == 2 * features.WIDTH else None
+    return booster if current and booster.num_features() == features.MODEL_WIDTH else None

@@ -31,6 +31,7 @@ Strategy: TypeAlias = Literal["full", "no_model", "random"]  # the last two are 
 
 _SEEDS = 7  # transferred and constructed schedules, for each size
 _TRANSFERRED = 3
+_TRUSTED = 2  # constructed seeds that are measured whatever the cost model thinks of them
 _POOL_PER_PICK = 8  # scoring them all takes about a fifth as long as measuring the pick
 _CLOSE_SKETCH = 1.3  # another sketch is still bred from if it is within this factor of the best
 _CROSSOVER_ODDS = 0.15
@@ -80,7 +81,7 @@ class SearchPolicy:
                 (self._from_peers, 8),
                 (self._combined, 4),
                 (self._survey, 2),
-                (self._hints, 2),
+                (self._hints, 2 if self._model is None else 8),
             )
             for source, share in sources:
                 room = len(self._picked) + max(count // share, 1)
@@ -129,6 +130,7 @@ class SearchPolicy:
             )
             transferred = [candidate.schedule for candidate in adapt(size.space, near)]
             made = [candidate.schedule for candidate in size.space.constructed()[1:]]
+            made[_TRUSTED:] = self._best_first(size, made[_TRUSTED:])
             lists.append([*transferred, *made][:_SEEDS])
         for row in itertools.zip_longest(*lists):
             yield from (schedule for schedule in row if schedule is not None)
@@ -169,14 +171,23 @@ class SearchPolicy:
         yield from _varied(scores)
 
     def _hints(self, size: SizeState) -> Iterator[Schedule]:
-        """The best schedule with each change that the rules suggest, once for each sketch."""
+        """The rules' suggestions in their own order, each offered once for each sketch."""
+        for key, schedule in self._suggested(size):
+            self._hinted.add(key)
+            yield schedule
+
+    def _suggested(self, size: SizeState) -> Iterator[tuple[object, Schedule]]:
+        """The best schedule with each suggested change that `_hints` has not offered."""
         if (best := self._best(size)) is None:
             return
         changes = departures(best.values, size.defaults)
         for name, option in best.hints():
             if (key := (size, sketch_of(best), name, option)) not in self._hinted:
-                self._hinted.add(key)
-                yield from _realized(size.space, [changes | {name: option}])
+                yield from ((key, x) for x in _realized(size.space, [changes | {name: option}]))
+
+    def _best_first(self, size: SizeState, pool: list[Schedule]) -> list[Schedule]:
+        """In the cost model's order, if there is a model."""
+        return pool if self._model is None else _varied(_scores(size, pool, self._model))
 
     def _best(self, size: SizeState) -> Candidate | None:
         best = size.best
@@ -194,11 +205,15 @@ class SearchPolicy:
         return list(dict.fromkeys([*schedules[:3], *list(heads.values())[:3], *schedules]))
 
     def _evolve(self, size: SizeState, count: int) -> list[Schedule]:
-        """Two generations, the second bred from those of the first that the model likes."""
+        """Two generations, the second bred from those of the first that the model likes.
+
+        The rules' suggestions are part of the first, so the model decides which are measured.
+        """
         ranked, model = self._parents(size), self._model
         if model is None:
             return self._breed(size, ranked, count)
         first = self._breed(size, ranked, count * _POOL_PER_PICK * 5 // 8)
+        first += filter(self._is_new, (schedule for _, schedule in self._suggested(size)))
         scores = _scores(size, first, model)
         liked = sorted(first, key=lambda schedule: -scores[schedule])
         second = self._breed(size, liked[:count], count * _POOL_PER_PICK * 3 // 8)

@@ -139,7 +139,9 @@ class SizeState:
         return max(ratio, 1.0) * self.best_cost if _CREDIBLE[0] <= ratio <= _CREDIBLE[1] else None
 
     def features(self, schedule: Schedule) -> np.ndarray:
-        return features.beside(self._extract(schedule), self._default_features)
+        return features.beside(
+            self._extract(schedule), self._default_features, self.problem.footprint
+        )
 
     @cached_property
     def _default_features(self) -> np.ndarray:

@@ -122,7 +122,9 @@ def summarize(report, workloads):
         for mark, errors in ((half, 2), (whole, 0)):
             lead, error = lead_of(workloads, half, "no_model", mark)
             cells = {"against": f"{mark} trials without the model", "lead": _percent(lead, error)}
-            report.row(cells | {"bar": f"{errors} standard errors {verdict(lead >= errors * error)}"})
+            report.row(
+                cells | {"bar": f"{errors} standard errors {verdict(lead >= errors * error)}"}
+            )
 
 
 def lead_of(workloads, mark, other, other_mark):

@@ -106,7 +106,8 @@ def _rfactor(context: RuleContext, name: str) -> None:
     terms = context.points(definition) // results
     few = results < 4 * context.lanes(definition)
     # A few register tiles cannot keep every thread busy either, but only a timing can tell.
-    deep = context.threads > 1 and terms >= max(_DEEP, results // context.threads)
+    alone = list(filter(context.access.is_contraction, context.schedule.stages)) == [name]
+    deep = alone and context.threads > 1 and terms >= max(_DEEP, results // context.threads)
     if not axes or not (few or deep) or terms < 64:
         return
     worthwhile = terms >= _LONG_REDUCTION and results < 2 * context.threads

@@ -6,7 +6,7 @@ import loopwright as lw
 from loopwright.scheduler.rules.space import Space
 from loopwright.target import resolve_target
 from loopwright.tools import workloads as w
-from tests.support.assembly import assembly_of, innermost_loops
+from tests.support.assembly import assembly_of, spills, tile_bodies
 
 
 def integer_dense(left, right):
@@ -68,7 +68,15 @@ CASES = [
 def test_a_default_s_multiply_adds_stay_in_registers(name, cpu):
     target = resolve_target(f"cpu:{cpu}")
     schedule = Space((QUICK | MORE)[name](), target, 2, {"m": 128}).realize({}).schedule
-    hot = [loop for loop in innermost_loops(assembly_of(schedule, target)) if loop.accumulates]
-    assert hot
-    for loop in hot:
-        assert not loop.spills, loop.text
+    bodies = tile_bodies(assembly_of(schedule, target))
+    assert bodies
+    assert not [line for body in bodies for line in spills(body)]
+
+
+@pytest.mark.parametrize("cpu", TARGETS)
+def test_a_tile_that_is_too_large_is_seen_to_spill(cpu):
+    target = resolve_target(f"cpu:{cpu}")
+    lanes = target.lanes(4)
+    schedule = lw.Schedule(w.matmul(9, 4 * lanes, 64)).reorder("c", "k", "i", "j")
+    schedule = schedule.unroll("c", "i").vectorize("c", "j")
+    assert any(map(spills, tile_bodies(assembly_of(schedule, target))))

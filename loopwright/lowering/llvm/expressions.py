@@ -15,7 +15,7 @@ from loopwright.compute_dag import Const, Expr, Load, Op, Sum, Var
 from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.expr.dtypes import FLOATS, INDEX, ITEM_BYTES, SIGNED, wrap
 from loopwright.compute_dag.expr.nodes import is_op
-from loopwright.loop_state.algorithms.dot_product import DOTS
+from loopwright.compute_dag.expr.numerics import DOTS
 from loopwright.lowering import abi
 from loopwright.lowering.ir import Buffer, Store
 from loopwright.lowering.llvm.arithmetic import (

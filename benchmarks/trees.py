@@ -18,7 +18,7 @@ from xgboost import XGBClassifier, XGBRegressor
 
 import loopwright as lw
 
-FEATURES, ROWS, ROUNDS, ROUND_SECONDS = 30, 10_000, 7, 0.05
+FEATURES, ROWS, ROUNDS, ROUND_SECONDS = 30, 10_000, 5, 0.05
 
 
 def ensembles(x, trees):

@@ -56,8 +56,8 @@ def assert_equal_values(got, want, tolerance=2e-5):
         for pair in zip(got, want, strict=True):
             assert_equal_values(*pair, tolerance)
     elif isinstance(want, dict):
-        assert got.keys() == want.keys()
-        assert_equal_values([got[key] for key in want], list(want.values()), tolerance)
+        assert list(got) == list(want)
+        assert_equal_values(list(got.values()), list(want.values()), tolerance)
     elif isinstance(want, np.ndarray):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
         if want.dtype.kind == "f":

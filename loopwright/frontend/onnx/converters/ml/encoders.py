@@ -110,7 +110,9 @@ def zip_map(node: OnnxNode) -> ir.Node:
     labels, scores = class_labels(node), rows_of(node[0])
     count = scores.shape[1]
     require(count == len(labels), "it has {} class labels, but {} scores", len(labels), count)
-    return Maps(labels).wrap(scores)
+    if labels != sorted(labels):  # onnxruntime's dicts are in the order of their keys
+        scores = ops.take(scores, constant(sorted(range(len(labels)), key=labels.__getitem__)), 1)
+    return Maps(sorted(labels)).wrap(scores)
 
 
 def _entries(node: OnnxNode) -> tuple[ir.Node, ir.Node]:

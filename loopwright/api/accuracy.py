@@ -31,23 +31,27 @@ def distance(got: Sequence[Any], want: Sequence[Any]) -> float:
 
 def _errors(got: Any, want: Any, of_unequal: Callable[[float], float]) -> Iterator[float]:
     """`of_unequal` gives the error of an output of no floats, from the share that differs."""
-    if isinstance(want, DataValue):
-        same = got.constructor == want.constructor
-        yield from _errors(got.fields, want.fields, of_unequal) if same else [math.inf]
-    elif isinstance(want, Mapping):
-        yield from _errors([*got.values()], [*want.values()], of_unequal)
-    elif isinstance(want, list | tuple):
-        if not isinstance(got, list | tuple) or len(got) != len(want):
+    pending = [(got, want)]  # no recursion, since a list of a data type may be very deep
+    while pending:
+        got, want = pending.pop()
+        if isinstance(want, DataValue):
+            if got.constructor == want.constructor:
+                pending.append((got.fields, want.fields))
+            else:
+                yield math.inf
+        elif isinstance(want, Mapping):
+            pending.append(([*got.values()], [*want.values()]))
+        elif isinstance(want, list | tuple):
+            if isinstance(got, list | tuple) and len(got) == len(want):
+                pending += zip(got, want, strict=True)
+            else:
+                yield math.inf
+        elif np.shape(got) != np.shape(want):
             yield math.inf
-            return
-        for pair in zip(got, want, strict=True):
-            yield from _errors(*pair, of_unequal)
-    elif np.shape(got) != np.shape(want):
-        yield math.inf
-    elif np.asarray(want).dtype.kind == "f":
-        yield _float_error(np.asarray(got, "float64"), np.asarray(want, "float64"))
-    elif np.size(want):
-        yield of_unequal(float(np.mean(np.asarray(got) != np.asarray(want))))
+        elif np.asarray(want).dtype.kind == "f":
+            yield _float_error(np.asarray(got, "float64"), np.asarray(want, "float64"))
+        elif np.size(want):
+            yield of_unequal(float(np.mean(np.asarray(got) != np.asarray(want))))
 
 
 def _float_error(got: np.ndarray, want: np.ndarray) -> float:

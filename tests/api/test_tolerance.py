@@ -116,6 +116,21 @@ def test_a_traced_module_finds_its_plan_when_it_is_traced_again(monkeypatch):
         lw.compile(traced(WEIGHTS["b"]), tolerance=2e-3, records=store)
 
 
+def test_a_model_that_carries_state_follows_its_plan(monkeypatch):
+    def step(x, h):
+        after = g.tanh(x @ WEIGHTS["a"] + h)
+        return after * 2, after
+
+    module = g.trace(step, *[g.TensorType(("rows", 32))] * 2, outputs=["y", "next"])
+    script_the_clock(monkeypatch)
+    store, carry = open_store(False), {"h": "next"}
+    store.add_plans([planning.make_plan(module, samples(2), Options(tolerance=2e-3, carry=carry))])
+    stream, h = lw.compile(module, tolerance=2e-3, carry=carry, records=store).stream(), 0
+    for feeds in samples(3, seed=2):
+        h = np.tanh(feeds["x"].astype("float64") @ WEIGHTS["a"] + h)
+        assert 1e-5 < accuracy.relative_error(stream.run(feeds), [2 * h]) < 2e-3
+
+
 def test_a_sample_that_did_not_choose_makes_the_planner_back_off(monkeypatch):
     weights = WEIGHTS["a"].copy()
     weights[0] = 0

@@ -11,12 +11,19 @@ import contextlib
 import os
 import runpy
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
+import loopwright as lw
+from loopwright.tools.bench.engine_process import EngineProcess
+from loopwright.tools.bench.rounds import interleave
+
 CASES = ("minilm16", "minilm128", "resnet18")
+COLUMNS = (
+    *("Model", "Ours, ms", "Inductor", "Eager", "Speed-up over Inductor"),
+    *("Our compile, s", "Inductor's", "Largest difference from eager"),
+)
 
 
 def feeds_of(case: str) -> dict[str, np.ndarray]:
@@ -37,50 +44,57 @@ def module_of(case: str):
     return exports["FirstOutput"](encoder).eval()
 
 
-def open_model(folder: str, threads: int, case: str, backend: str, seconds: float):
-    """Nothing is compiled before the first call. With `seconds`, our kernels are tuned first."""
+def shapes_of(feeds: dict[str, np.ndarray]) -> tuple:
+    return tuple(array.shape for array in feeds.values())
+
+
+def open_model(folder: str, threads: int, cases: list[str], backend: str, seconds: float):
+    """Each case is compiled, for its own shape, on its first call. Tuning comes before that."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["LOOPWRIGHT_CACHE"] = f"{folder}/cache"
     os.environ["TORCHINDUCTOR_FREEZING"] = str(int(backend == "inductor"))
-    import torch
+    import torch  # only now, since it reads those variables
 
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
-    module, options = module_of(case), None
-    if backend == "loopwright":
-        options = {"records": f"{folder}/records.db" if seconds else False}
-        if seconds:
-            import loopwright as lw
+    records, runs = f"{folder}/records.db" if seconds else False, {}
+    options = {"records": records} if backend == "loopwright" else None
+    for case in cases:
+        module, feeds = module_of(case), feeds_of(case)
+        if options and seconds:
+            program = torch.export.export(module, tuple(map(torch.from_numpy, feeds.values())))
+            lw.tune(program, seconds=seconds, threads=threads, records=records)
+        if backend != "eager":
+            module = torch.compile(module, backend=backend, options=options, dynamic=False)
+        runs[shapes_of(feeds)] = module
+    return lambda feeds: [runs[shapes_of(feeds)](*map(torch.from_numpy, feeds.values())).numpy()]
 
-            example = tuple(map(torch.from_numpy, feeds_of(case).values()))
-            lw.tune(
-                torch.export.export(module, example), seconds=seconds, threads=threads, **options
-            )
-    run = module if backend == "eager" else torch.compile(module, backend=backend, options=options)
-    return lambda feeds: [run(*map(torch.from_numpy, feeds.values())).numpy()]
 
-
-def compare(case: str, threads: int, seconds: float, rounds: int) -> str:
-    from loopwright.tools.bench.engine_process import EngineProcess
-    from loopwright.tools.bench.rounds import interleave
-
-    engines, first_call, outputs = {}, {}, {}
-    with contextlib.ExitStack() as stack:
-        for backend in ("eager", "inductor", "loopwright"):
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            settings = {"case": case, "backend": backend, "seconds": seconds}
-            engine = stack.enter_context(EngineProcess(__file__, folder, threads, **settings))
-            engine.feed([feeds_of(case)])
-            start = time.perf_counter()
-            (outputs[backend],) = engine.outputs()
-            engines[backend], first_call[backend] = engine, time.perf_counter() - start
-        timings = interleave(engines, rounds=rounds, seconds=0.15)
-    cells = [
-        *(f"{timings.seconds(name) * 1e3:.2f}" for name in ("loopwright", "inductor", "eager")),
+def row(engines: dict, place: int, rounds: int) -> list[str]:
+    first_call, outputs = {}, {}
+    for name, engine in engines.items():
+        (first_call[name],) = engine.once([place])
+        (outputs[name],) = engine.outputs(place)
+    timings = interleave(engines, place, rounds=rounds, seconds=0.15)
+    return [
+        *(f"{timings.seconds(name) * 1e3:.2f}" for name in engines),
         f"{timings.speedup('loopwright', 'inductor'):.2f}x",
         *(f"{first_call[name]:.1f}" for name in ("loopwright", "inductor")),
         f"{np.abs(outputs['loopwright'] - outputs['eager']).max():.1e}",
     ]
-    return f"| {case} | {' | '.join(cells)} |"
+
+
+def compare(cases: list[str], threads: int, seconds: float, rounds: int) -> None:
+    with contextlib.ExitStack() as stack:
+        engines = {}
+        for backend in ("loopwright", "inductor", "eager"):
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            settings = {"cases": cases, "backend": backend, "seconds": seconds}
+            engine = stack.enter_context(EngineProcess(__file__, folder, threads, **settings))
+            engine.feed(list(map(feeds_of, cases)))
+            engines[backend] = engine
+        print(f"| {' | '.join(COLUMNS)} |\n" + "|---" * len(COLUMNS) + "|")
+        for place, case in enumerate(cases):
+            print(f"| {case} | {' | '.join(row(engines, place, rounds))} |", flush=True)
 
 
 if __name__ == "__main__":
@@ -94,9 +108,4 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if not set(args.cases) <= set(CASES):
         parser.error(f"the cases are {', '.join(CASES)}")
-    print(
-        "| Model | Ours, ms | Inductor | Eager | Speed-up | Our compile, s | Inductor's "
-        "| Largest difference from eager |\n" + "|---" * 8 + "|"
-    )
-    for name in args.cases or CASES:
-        print(compare(name, args.threads, args.seconds, args.rounds), flush=True)
+    compare(args.cases or list(CASES), args.threads, args.seconds, args.rounds)

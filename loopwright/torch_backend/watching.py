@@ -20,8 +20,10 @@ import torch
 from torch import Tensor
 
 from loopwright.frontend.torch.tensors import borrow_array
+from loopwright.system.forking import Lock
 
 _is_untouched = torch._C._is_cow_tensor
+_protecting = Lock()
 
 
 class Watch:
@@ -36,11 +38,12 @@ class Watch:
     _epoch = 0
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        self.places = _protect(weights)
-        watched = [weights[place] for place in self.places]
-        self._addresses = list(map(Tensor.const_data_ptr, watched))
-        self._marks = list(map(_mark_of, watched))
-        self._seen = Watch._epoch
+        with _protecting:
+            self.places = _protect(weights)
+            watched = [weights[place] for place in self.places]
+            self._addresses = list(map(Tensor.const_data_ptr, watched))
+            self._marks = list(map(_mark_of, watched))
+            self._seen = Watch._epoch
 
     def is_quiet(self, weights: Sequence[Tensor]) -> bool:
         watched = [weights[place] for place in self.places]
@@ -67,42 +70,63 @@ def _mark_of(weight: Tensor) -> int | None:
 def _protect(weights: Sequence[Tensor]) -> list[int]:
     """Makes storages copy-on-write, and returns the places of the weights that now are."""
     touched = [w for w in weights if not _is_untouched(w) or _mark_of(w) is None]
+    lent = _lent_storages(touched)
     # PyTorch fixes the size of a storage that it lends to NumPy, or whose memory it does not own.
-    fixed = [weight for weight in touched if not weight.untyped_storage().resizable()]
-    lent = _lent_to_numpy(fixed)
-    checkpoints = _mapped_checkpoints() if fixed else []
+    any_fixed = not all(weight.untyped_storage().resizable() for weight in touched)
+    checkpoints = _mapped_checkpoints() if any_fixed else []
     for weight in touched:
         storage = weight.untyped_storage()
         if storage._cdata in lent or storage.is_shared():
             continue
         if not storage.resizable() and any(weight.const_data_ptr() in c for c in checkpoints):
             storage._swap_data_ptr_(storage.clone())
-        try:
-            torch._lazy_clone(weight.detach())
-        except RuntimeError:  # the memory is someone else's, as after `torch.from_numpy`
-            continue
+        # The mark comes first, so that another thread never sees a new state with the old mark.
+        storage._loopwright_epoch = Watch._epoch + 1
+        storage._loopwright_uses = _uses_of(storage)
         Watch._epoch += 1
-        storage._loopwright_epoch = Watch._epoch
+        with contextlib.suppress(RuntimeError):  # not PyTorch's memory, as after `from_numpy`
+            torch._lazy_clone(weight.detach())
     return [i for i, w in enumerate(weights) if _is_untouched(w) and _mark_of(w) is not None]
 
 
-def _lent_to_numpy(weights: Sequence[Tensor]) -> set[int]:
-    """The addresses of the storages that a NumPy array may still point into.
+def _uses_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors share a storage. Its own Python object counts as a use too."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
-    Such an array owns a tensor of its own, which the garbage collector cannot reach. Any tensor
-    that it can reach, in a `state_dict` for instance, writes through PyTorch.
+
+def _lent_storages(weights: Sequence[Tensor]) -> set[int]:
+    """The addresses of the storages that a NumPy array or a DLPack capsule may point into.
+
+    Either owns a tensor of its own, which no Python container holds. Other tensors that share the
+    storage, those of a `state_dict` for instance, write through PyTorch.
     """
-    storages = [weight.untyped_storage() for weight in weights]
-    # One use is the storage's Python object.
-    uses = {each._cdata: torch._C._storage_Use_Count(each._cdata) - 1 for each in storages}
-    known = list(weights)
-    if sum(uses.values()) > len(known):
-        plain = (Tensor, torch.nn.Parameter)
-        known += [item for item in gc.get_referents(*gc.get_objects()) if type(item) in plain]
-    known += [tensor._base for tensor in known if tensor._base is not None]
-    distinct = {tensor._cdata: tensor for tensor in known if torch._C._has_storage(tensor)}
-    seen = Counter(map(torch._C._storage_address, distinct.values()))
-    return {address for address, count in uses.items() if count > seen[address]}
+    suspects = set()
+    for storage in (weight.untyped_storage() for weight in weights):
+        # A search of the heap is slow, so it is not repeated for tensors that it has cleared.
+        cleared = getattr(storage, "_loopwright_uses", 1) if storage.resizable() else 1
+        if _uses_of(storage) > cleared:
+            suspects.add(storage._cdata)
+    if not suspects:
+        return suspects
+    objects = gc.get_objects()
+    sharing = [
+        item
+        for item in objects
+        if type(item) is Tensor
+        and torch._C._has_storage(item)
+        and torch._C._storage_address(item) in suspects
+    ]
+    held = {id(t._base) for t in (*sharing, *weights)} | set(map(id, weights))
+    loose = {id(t): t for t in sharing if not t.requires_grad and id(t) not in held}
+    unheld = loose.keys() - map(id, gc.get_referents(*objects)) if loose else ()
+    lent = {torch._C._storage_address(loose[key]) for key in unheld}
+    if gc.get_freeze_count():  # the search misses frozen objects, so every use needs explaining
+        found = {t._cdata: t for t in (*sharing, *weights)}
+        found |= {t._base._cdata: t for t in list(found.values()) if t._base is not None}
+        seen = Counter(map(torch._C._storage_address, found.values()))
+        storages = (weight.untyped_storage() for weight in weights)
+        lent |= {s._cdata for s in storages if not s.resizable() and _uses_of(s) > seen[s._cdata]}
+    return lent
 
 
 def _mapped_checkpoints() -> list[range]:

@@ -48,6 +48,7 @@ def test_names_dynamic_shapes_and_saving(tmp_path):
         run(model, rows=torch.randn(2, 17, 8), mask=torch.ones(2, 17, dtype=torch.bool))
 
 
+@pytest.mark.slow
 def test_a_derived_dimension_and_a_branch():
     module = Function(
         lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.view(-1, 2).amax(1),))
@@ -85,6 +86,7 @@ def test_a_buffer_that_is_updated_becomes_state():
         (lambda x: x * x.max().item(), "depends on a tensor's data"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_compiled_is_refused_with_the_reason(function, reason):
     with pytest.raises(lw.UnsupportedError, match=f"{reason}.*torch.compile"):
         lw.compile(export(Function(function), (torch.ones(3),)))

@@ -53,6 +53,7 @@ def test_a_gradient_that_flows_only_through_a_write():
     assert x.grad.tolist() == [5, 5, 5]
 
 
+@pytest.mark.slow
 def test_tangents_flow():
     compiled = compile_whole(lambda x: x.sin() * 2)
     compiled(X)
@@ -109,6 +110,7 @@ class Counting(nn.Module):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_training_mode_buffers_and_random_numbers():
     module = Counting()
     compiled = compile_whole(twin := copy.deepcopy(module))
@@ -137,6 +139,7 @@ def test_what_has_no_converter_runs_in_pytorch_with_one_warning(left_to_pytorch,
     ]
 
 
+@pytest.mark.slow
 def test_sizes_and_numbers_that_depend_on_data():
     def function(x):
         kept = (x * 2)[x > 0]
@@ -168,6 +171,7 @@ def test_errors_are_those_of_eager_mode():
         divide(torch.tensor([1, 2]), torch.tensor([1, 0]))
 
 
+@pytest.mark.slow
 def test_threads_share_a_compiled_module():
     module = nn.Linear(8, 8).requires_grad_(False)
     (compiled := compile_whole(module))(X)

@@ -100,6 +100,7 @@ def test_instances_of_a_class_keep_their_own_weights(models):
     check(compile_whole(modules[0]), modules[0])
 
 
+@pytest.mark.slow
 def test_a_new_instance_at_the_address_of_a_dead_one():
     for _ in range(5):
         check(compile_whole(module := network()), module)
@@ -134,16 +135,19 @@ def test_weights_that_keep_changing_are_frozen_again_only_when_they_rest(models)
     assert list(map(is_frozen, models)) == [True, True, False, True]
 
 
-@pytest.mark.parametrize("sharing", ["from_numpy", "numpy", "share_memory", "checkpoint"])
+@pytest.mark.parametrize("sharing", ["from_numpy", "numpy", "dlpack", "process", "checkpoint"])
+@pytest.mark.slow
 def test_weights_in_shared_memory_are_read_on_each_call(sharing, tmp_path, left_to_pytorch):
     module = network()
     if sharing == "checkpoint":
         save_file(module.state_dict(), tmp_path / "weights")
         module.load_state_dict(load_file(tmp_path / "weights"), assign=True)
-    if sharing == "share_memory":
+    if sharing == "process":
         module[0].weight.share_memory_()
     if sharing == "from_numpy":
         module[0].weight.data = torch.from_numpy(array := np.ones((8, 8), np.float32))
+    elif sharing == "dlpack":
+        array = np.from_dlpack(module[0].weight.detach())
     else:
         array = module[0].weight.detach().numpy()
     compiled = compile_whole(module)
@@ -155,6 +159,7 @@ def test_weights_in_shared_memory_are_read_on_each_call(sharing, tmp_path, left_
 
 
 @pytest.mark.parametrize("loader", ["safetensors", "torch", "mapped"])
+@pytest.mark.slow
 def test_weights_from_a_checkpoint_are_frozen(loader, tmp_path, models):
     module, path = network(), tmp_path / "weights"
     (save_file if loader == "safetensors" else torch.save)(module.state_dict(), path)
@@ -162,8 +167,9 @@ def test_weights_from_a_checkpoint_are_frozen(loader, tmp_path, models):
         load_file(path) if loader == "safetensors" else torch.load(path, mmap=loader == "mapped")
     )
     module.load_state_dict(state, assign=True)
-    compiled = compile_whole(module)
+    compiled, with_history = compile_whole(module), module(X.clone().requires_grad_())
     check(compiled, module)
+    with_history.sum().backward()
     state["0.weight"].fill_(0.25)
     assert module[0].weight[0, 0] == 0.25
     check(compiled, module)

@@ -33,6 +33,13 @@ def is_number(node: fx.Node) -> bool:
     return isinstance(traced(node), (*SYMBOLIC, int, float))
 
 
+def converter_of(node: fx.Node) -> Callable[..., Any]:
+    if (convert := CONVERTERS.get(str(node.target))) is None:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        raise UnsupportedError("it is random" if is_random else "there is no converter for it")
+    return convert
+
+
 class Importer:
     """Converts nodes, in order, inside the function that is being traced."""
 
@@ -114,9 +121,7 @@ class Importer:
             raise UnsupportedError(f"{_name_of(node.target)}: {error}") from None
 
     def _call(self, node: fx.Node) -> Any:
-        if (convert := CONVERTERS.get(str(node.target))) is None:
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            raise UnsupportedError("it is random" if is_random else "there is no converter for it")
+        convert = converter_of(node)
         arguments, result = _in_schema_order(node), traced(node)
         is_list = isinstance(result, tuple | list)
         results = tuple(result) if is_list else (result,)

@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from loopwright.errors import UnsupportedError
-from loopwright.frontend.torch.importer import Importer, is_number, traced
+from loopwright.frontend.torch.importer import Importer, converter_of, is_number, traced
 from loopwright.frontend.torch.sizes import expression_of, symbols_in
 from loopwright.graph import ir
 
@@ -81,6 +81,7 @@ class Partition:
         if key not in self._verdicts:
             self._verdicts[key] = None
             try:
+                converter_of(node)
                 import_region(self._around([node, *items]), lambda importer: ())
             except UnsupportedError as error:
                 named = str(error).startswith(str(node.target))
@@ -134,9 +135,6 @@ class Partition:
                 raise UnsupportedError("a size or a number depends on a tensor's data")
             inputs.append(self._sources[symbol])
         return Region(list(dict.fromkeys(inputs)), nodes, [])
-
-    def is_view(self, node: fx.Node) -> bool:
-        return node in self._views
 
 
 def import_region(

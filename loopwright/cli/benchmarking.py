@@ -50,8 +50,6 @@ def bench(
     )
     samples = [sample for given in feeds for sample in samples_for(compiled.inputs, dims, given)]
     samples = samples or samples_for(compiled.inputs, dims, None)
-    if others := [port for port in compiled.outputs if port.dtype is None]:
-        raise InputError(f"bench compares tensors, which the output {others[0]} is not")
     tuned = sum(kernel.source == "tuned" for kernel in compiled.kernels)
     remark(f"{tuned} of {len(compiled.kernels)} kernels are tuned; threads: {compiled.threads}")
     if compiled.plan:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -214,8 +215,7 @@ class Interface:
             return self._texts(value, unseen) if type_.dtype == STRING else value
         inner = type_.inner
         if inner.keys:
-            keys = inner.keys
-            return [dict(zip(keys, row, strict=False)) for row in np.asarray(value).tolist()]
+            return list(map(dict, map(zip, repeat(inner.keys), np.asarray(value).tolist())))
         if type_.kind == "optional":
             return self._decode(value[1], inner, unseen) if np.asarray(value[0]) else None
         if type_.kind == "map":

@@ -6,6 +6,7 @@ import pytest
 from loopwright import graph as g
 from loopwright.api.compiling import compile_module
 from loopwright.api.request import Request
+from loopwright.graph.ops.normalization import normalize
 from loopwright.graph.passes.sites import SWITCHES, find_sites, with_switches
 from loopwright.graph.pipeline import kernels_of, prepare
 from loopwright.scheduler.winograd_kernels import winograd_kernels
@@ -110,6 +111,20 @@ def test_attention_with_a_mask(group):
     (got,) = in_forms(module, "int16").run({"q": q, "k": k, "v": v, "mask": mask})
     powers = np.exp(q.astype("float64") @ k.repeat(group, 0).swapaxes(1, 2) / 21**0.5 + mask)
     assert 2e-6 < error(got, powers / powers.sum(-1, keepdims=True) @ v.repeat(group, 0)) < 6e-4
+
+
+@pytest.mark.parametrize("form", ["int16", "int8"])
+def test_scaling_fuses_into_the_norm_before_it(form):
+    weights, gain, x = normal(40, 40), normal(40), normal(2, 7, 40)
+
+    def block(x):
+        y = normalize(x) * gain
+        return y @ weights + y
+
+    model = in_forms(g.trace(block, g.TensorType(("batch", "length", 40))), form)
+    y = (x - x.mean(-1, "float64", keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * gain
+    assert len(model.kernels) == 2
+    assert error(model.run({"x": x})[0], y @ weights + y) < BOUNDS[form]
 
 
 def test_narrowing_a_reader_leaves_winograd_to_the_convolution_before_it():

@@ -19,6 +19,7 @@ from loopwright.compute_dag.expr.rewrite import substitute
 from loopwright.graph import ir
 from loopwright.graph.fusion.offsets import Place, varying_offsets
 from loopwright.graph.ir import Block, Node
+from loopwright.graph.tracing.base_operator import is_apply
 from loopwright.graph.tracing.operator import Pattern
 
 MAX_GROUP = 32  # operators; larger bodies spill registers and compile slowly
@@ -230,6 +231,7 @@ class FusionPlan:
             private = group.outside.total() == len(reads[group])
             if group.pattern > Pattern.INJECTIVE:
                 follows = unit.pattern <= Pattern.BROADCAST or unit.is_move
+                follows |= _scales_rows_of(unit, group)
                 fits = follows and all(reads[group]) and not chosen
                 fits &= group.pattern is not Pattern.OPAQUE
             elif pattern is Pattern.HEAVY:
@@ -252,6 +254,18 @@ def _units(block: Block) -> Iterator[Unit]:
                 yield Unit(node, apply, apply.computation.outputs[node.position])
             elif not apply.computation.several:
                 yield Unit(node, apply, apply.computation.outputs[0])
+
+
+def _scales_rows_of(unit: Unit, group: Group) -> bool:
+    """Whether a unit turns into integers the very rows that a group has just normalised."""
+    scaling, norm = unit.apply, max(group.members, key=lambda member: member.pattern).apply
+    if not is_apply(scaling, "scale_by_length", "scale_by_peak") or not is_apply(norm, "normalize"):
+        return False
+    x = scaling.args[0]
+    axes = {axis % norm.ndim for axis in norm.attrs["axes"]} | {scaling.attrs["axis"]}
+    in_order = all(member.pattern is not Pattern.INJECTIVE for member in group.members)
+    is_direct = any(member.node is x for member in group.members) and x.shape == norm.shape
+    return axes == {x.ndim - 1} and not scaling.attrs["shared"] and in_order and is_direct
 
 
 def _is_small(members: Sequence[Unit]) -> bool:

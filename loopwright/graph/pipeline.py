@@ -17,6 +17,7 @@ from loopwright.graph.ir.types import TupleType
 from loopwright.graph.passes.inlining import inline_functions
 from loopwright.graph.passes.rewriter import Rewriter
 from loopwright.graph.passes.rewrites import PERMITTED_NARROWING, REWRITES
+from loopwright.graph.passes.storage16 import store_in_16_bits
 from loopwright.graph.passes.verifier import verify
 from loopwright.graph.tracing import builder
 from loopwright.system import dump
@@ -43,6 +44,7 @@ def prepare(
     if opt_level >= 2:
         passes += REWRITES if exact else REWRITES + PERMITTED_NARROWING
     passes += [last] if last else []
+    passes += [store_in_16_bits] if opt_level >= 2 else []
     dump.write("graph", "as traced", module.__str__)
     verify(module, after="tracing")
     for step in (*passes, make_kernels):

@@ -233,8 +233,23 @@ class Schedule(GpuSteps):
         step: Step = ("dot_product", self._place(own.name), loop, width)
         names = (self._new_name(f"{own.name}.left"), self._new_name(f"{own.name}.right"))
         shapes = tuple(self._shape_of(load.source.name) for load in operands)
-        *added, total = dot_product.as_words(own.definition, axis, width, names, shapes)
+        known = self._precomputed().union(n for n, t in self._inputs.items() if t.constant)
+        constant = tuple(load.source.name in known for load in operands)
+        *added, total = dot_product.as_words(own.definition, axis, width, names, shapes, constant)
         return self._expanded(step, added, Stage.plain(total))
+
+    def make_unsigned(self, stage: StageName) -> Schedule:
+        """sum(a * b)  ->  sum((a + 128) * b) - 128 * sum(b), for int8 operands: x86 multiplies
+        unsigned by signed bytes. The contraction moves to NAME.shifted."""
+        own = self._untouched(stage, "make_unsigned")
+        operands = dot_product.narrow_operands(own.definition)
+        if operands is None or any(load.dtype != "int8" for load in operands):
+            raise ScheduleError(f"{own.name} is not an int32 sum of products of int8 values")
+        parts = ("unsigned", "totals", "shifted")
+        names = tuple(self._new_name(f"{own.name}.{part}") for part in parts)
+        shapes = tuple(self._shape_of(load.source.name) for load in operands)
+        *added, result = dot_product.with_unsigned_left(own.definition, names, shapes)
+        return self._expanded(("make_unsigned", self._place(own.name)), added, Stage.plain(result))
 
     def _relooped(self, step: Step, own: Stage, new: list[Loop]) -> Schedule:
         made = [r.fused if isinstance(r, Fuse) else r.inner for r in own.relations]

@@ -70,11 +70,11 @@ def test_four_bit_initializers(kind, gathered, blocked):
     assert_agrees(model, {"x": np.array([[34, 0, -3], [16, 15, 2]], "int32")})
 
 
-def test_weights_in_blocks_are_dequantised_once():
+def test_weights_in_blocks_are_decoded_by_their_product():
     body = "d = DequantizeLinear<block_size = 32, axis = 0>(w, s) y = MatMul(x, d)"
     model = extended(body, "float[2, 200] x", s=values((7, 100)))
     four_bit(model, "w", TensorProto.INT4, 200, 100)
-    assert [kernel.name for kernel in assert_agrees(model).kernels] == ["matmul"]
+    assert [kernel.name for kernel in assert_agrees(model).kernels][-1] == "block_matmul"
 
 
 @pytest.mark.slow

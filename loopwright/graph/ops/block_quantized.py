@@ -24,12 +24,15 @@ from loopwright.compute_dag import Expr, Tensor, cast, compute, reduce_axis, whe
 from loopwright.compute_dag import functions as fn
 from loopwright.compute_dag.expr import scalar
 from loopwright.graph.ir import Node
+from loopwright.graph.ops.gathering import _position
 from loopwright.graph.ops.movement import pad
 from loopwright.graph.ops.storage16 import in_16_bits, stored_float
-from loopwright.graph.tracing.builder import constant, shape_now
+from loopwright.graph.tracing.builder import constant, require, shape_now
 from loopwright.graph.tracing.operator import Pattern, operator
+from loopwright.graph.tracing.values import view
 
 PANEL = 32
+MAX_GROUP = 32
 _ONES = 0x01010101  # a 1 in each byte
 _STEPS = 254.99  # just under 255, so that rounding both ends of a range never needs a 257th level
 
@@ -50,11 +53,12 @@ class BlockWeights(NamedTuple):
     zeros: Node | None
     coding: Coding
     columns: int
+    depth: int
 
 
 def group_size(bits: int, block: int) -> int | None:
     """The largest group that divides a block and fills whole words, if there is one."""
-    return next((n for n in (32, 16, 8, 4) if block % n == 0 and n * bits % 32 == 0), None)
+    return next((n for n in (MAX_GROUP, 16, 8, 4) if block % n == 0 and n * bits % 32 == 0), None)
 
 
 def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
@@ -103,6 +107,7 @@ def block_weights(
         points,
         Coding(bits, group, block, zero, codebook),
         columns,
+        depth,
     )
 
 
@@ -119,8 +124,12 @@ def _in_panels(rows: np.ndarray) -> Node:
 
 def block_product(x: Node, weights: BlockWeights, *, int8: bool = False) -> Node:
     """`x @ weights.T` in float32. `int8` permits rounding `x` to 8 bits, a group at a time."""
-    words, scales, zeros, coding, columns = weights
-    if missing := -shape_now(x)[-1] % coding.group:
+    words, scales, zeros, coding, columns, depth = weights
+    message, shape = "the operand {} must have a depth of {}", shape_now(x)
+    require(bool(shape), message, shape, depth)
+    require(shape[-1] == depth, message, shape, depth)
+    x = view(x, (*shape[:-1], depth))
+    if missing := -depth % coding.group:
         x = pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)])
     on_integers = not coding.codebook and (zeros is None or zeros.dtype == "uint8")
     y: Node = block_matmul(
@@ -133,13 +142,18 @@ def _of_block(parameter: Tensor, coding: Coding, column: Expr, group: Expr) -> E
     return parameter[column // PANEL, group // (coding.block // coding.group), column % PANEL]
 
 
+def _code(words: Tensor, coding: Coding, column: Expr, *at: Expr) -> Expr:
+    """The code at a group, a byte of a word, that word, and a field of that byte."""
+    group, byte, word, field = at
+    shift = cast(byte * 8 + field * coding.bits, "int32")
+    return (words[column // PANEL, group, word, column % PANEL] >> shift) & (2**coding.bits - 1)
+
+
 def _weight(
     stored: tuple[Tensor, Tensor, Tensor | None], coding: Coding, column: Expr, *at: Expr
 ) -> Expr:
-    """The weight at a group, a byte of a word, that word, and a field of that byte."""
-    (words, scales, zeros), (group, byte, word, field) = stored, at
-    shift = cast(byte * 8 + field * coding.bits, "int32")
-    code = (words[column // PANEL, group, word, column % PANEL] >> shift) & (2**coding.bits - 1)
+    (words, scales, zeros), group = stored, at[0]
+    code = _code(words, coding, column, *at)
     if coding.codebook:
         steps = _look_up(coding.codebook, code)
     else:
@@ -181,23 +195,49 @@ def block_matmul(
     return compute((*x.shape[:-1], columns), total, "block_matmul")
 
 
+def take_weights(weights: BlockWeights, indices: Node) -> Node:
+    """The float32 weights of the columns at `indices`: the rows of an embedding table."""
+    rows: Node = block_rows(
+        indices, *weights[:3], coding=weights.coding, columns=weights.columns, depth=weights.depth
+    )
+    return rows
+
+
+def take_codes(weights: BlockWeights, indices: Node) -> Node:
+    """As `take_weights`, but the codes themselves, in int32."""
+    rows: Node = block_rows(
+        indices,
+        weights.words,
+        None,
+        None,
+        coding=weights.coding,
+        columns=weights.columns,
+        depth=weights.depth,
+    )
+    return rows
+
+
 @operator(Pattern.INJECTIVE, fold=False)
 def block_rows(
     indices: Tensor,
     words: Tensor,
-    scales: Tensor,
+    scales: Tensor | None,
     zeros: Tensor | None,
     *,
     coding: Coding,
+    columns: int,
     depth: int,
 ) -> Tensor:
-    """The float32 weights of the columns at `indices`: the rows of an embedding table."""
     quarter, fields = coding.group // 4, 8 // coding.bits
 
     def element(*at: Expr) -> Expr:
-        k = at[-1]
+        column, k = _position(indices[at[:-1]], columns), at[-1]
         place = k // coding.group, k // quarter % 4, k % quarter // fields, k % fields
-        return _weight((words, scales, zeros), coding, indices[at[:-1]], *place)
+        if scales is None:
+            value = _code(words, coding, column, *place)
+        else:
+            value = _weight((words, scales, zeros), coding, column, *place)
+        return scalar.checked(column, scalar.as_expr(columns), value)  # the padding is no row
 
     return compute((*indices.shape, depth), element, "block_rows")
 

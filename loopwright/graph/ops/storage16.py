@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from loopwright.compute_dag import Expr, cast
+from loopwright.compute_dag import Expr, Tensor, cast, compute, reduce_axis
+from loopwright.compute_dag import functions as fn
 from loopwright.compute_dag.expr.scalar import bitcast
+from loopwright.graph.tracing.operator import Pattern, operator
 
 _GLANCE = 64  # elements that are tried first, which is enough to rule out nearly any other array
 
@@ -30,3 +32,22 @@ def stored_float(element: Expr) -> Expr:
     if element.dtype == "uint16":
         return bitcast(cast(element, "uint32") << 16, "float32")
     return cast(element, "float32")
+
+
+@operator(Pattern.ELEMENTWISE)
+def widen_16(x: Tensor) -> Tensor:
+    return compute(x.shape, lambda *at: stored_float(x[at]), "widen")
+
+
+@operator(Pattern.HEAVY, fold=False)
+def matmul_16(a: Tensor, b: Tensor, *, transpose_b: bool = False) -> Tensor:
+    """`a @ b` in float32, for a matrix `b` that `in_16_bits` gave."""
+    depth, columns = b.shape[::-1] if transpose_b else b.shape
+
+    def total(*at: Expr) -> Expr:
+        k = reduce_axis(depth)
+        return fn.sum(
+            a[*at[:-1], k] * stored_float(b[at[-1], k] if transpose_b else b[k, at[-1]]), k
+        )
+
+    return compute((*a.shape[:-1], columns), total, "matmul")

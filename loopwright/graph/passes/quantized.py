@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from loopwright.compute_dag.expr import index
 from loopwright.graph import ir
 from loopwright.graph.ir import Node
@@ -11,7 +9,6 @@ from loopwright.graph.ops.numerics import is_one
 from loopwright.graph.ops.quantization import integer_conv, integer_matmul
 from loopwright.graph.passes.matching import Matcher, applied, reapply
 from loopwright.graph.tracing.base_operator import is_apply
-from loopwright.graph.tracing.builder import array_of, constant
 from loopwright.graph.tracing.values import view
 
 _MAX_DEPTH = 2**31 // 255**2  # terms of a sum that is sure to fit in int32
@@ -19,8 +16,6 @@ _MAX_DEPTH = 2**31 // 255**2  # terms of a sum that is sure to fit in int32
 
 class UseIntegerProducts(Matcher):
     def replace(self, old: ir.Apply) -> Node | None:
-        if is_apply(old, "dequantize"):
-            return self._folded(old)
         if not is_apply(old, "matmul", "conv") or old.dtype != "float32":
             return None
         if old.attrs.get("fill") or old.attrs.get("rectify") is not None:
@@ -55,26 +50,6 @@ class UseIntegerProducts(Matcher):
             sums = integer_matmul(a, b, a_zero, b_zero, transpose_b=old.attrs["transpose_b"])
         b_scale = view(b_scale, (b_scale.tensor_type.size, *[1] * trailing))
         return sums.astype(old.dtype) * (a_scale * b_scale)
-
-    def _folded(self, old: ir.Apply) -> Node | None:
-        """Dequantises a constant now, unless it is a table, whose rows are dequantised on use."""
-        x, scale, zero = (_spread_array(self.new(arg)) for arg in old.args)
-        if x is None or scale is None or zero is None:
-            return None
-        if all(isinstance(user, Node) and is_apply(user, "take") for user in self.users[old]):
-            return None
-        wide = np.promote_types(scale.dtype, "float32")
-        with np.errstate(all="ignore"):
-            steps = (x.astype("int32") - zero.astype("int32")).astype(wide)
-            return constant((steps * scale).astype(scale.dtype))
-
-
-def _spread_array(node: Node) -> np.ndarray | None:
-    """A constant's value, also where it is repeated over blocks, which is too large to fold."""
-    if (blocks := applied(node, "by_block")) is None or (each := array_of(blocks.args[0])) is None:
-        return array_of(node)
-    axis, block, length = (blocks.attrs[name] for name in ("axis", "block", "length"))
-    return each.take(np.arange(length) // block, axis) if isinstance(length, int) else None
 
 
 def _narrow_source(node: Node) -> ir.Apply | None:

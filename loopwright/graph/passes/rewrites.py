@@ -8,6 +8,7 @@ from loopwright.graph.ir import Module
 from loopwright.graph.ir.traversal import functions_of, nodes_in
 from loopwright.graph.passes.attention import FuseAttention
 from loopwright.graph.passes.cached_attention import AttendInPlace
+from loopwright.graph.passes.dequantized_weights import KeepWeightsNarrow
 from loopwright.graph.passes.fuse_relu_into_pad import FuseReluIntoPad
 from loopwright.graph.passes.idioms import RecognizeIdioms
 from loopwright.graph.passes.int8_activations import UseInt8Activations
@@ -37,6 +38,7 @@ def _where_found(
 # Patterns are matched first, while operators still stand where the exporter put them.
 REWRITES = (
     _where_found(UseIntegerProducts, "dequantize"),
+    _where_found(KeepWeightsNarrow, "dequantize"),
     _where_found(RecognizeIdioms, "divide", "multiply"),
     _where_found(FuseAttention, "softmax"),
     _where_found(AttendInPlace, "append_in_place"),

@@ -4,11 +4,13 @@ The result is an ordinary int32 contraction whose term is one of DOTS, so every 
 to it, and the back end maps it onto vpmaddwd, VNNI or sdot where the target has them.
 """
 
+from dataclasses import replace
 from functools import lru_cache
 
 from loopwright.compute_dag import Axis, Expr, Extent, Load, Op
 from loopwright.compute_dag.access import summed_factors
 from loopwright.compute_dag.expr import index, scalar
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.compute_dag.expr.numerics import DOTS
 from loopwright.compute_dag.expr.rewrite import substitute
@@ -34,8 +36,12 @@ def as_words(
     width: int,
     names: tuple[str, str],
     shapes: tuple[tuple[Extent, ...], ...],
+    constant: tuple[bool, ...],
 ) -> tuple[Definition, Definition, Definition]:
-    """The two stages that build words, and the contraction over them."""
+    """The two stages that build words, and the contraction over them.
+
+    A pair of bytes of a `constant` operand is stored as two bytes, and widened as it is read.
+    """
     operands = narrow_operands(definition)
     assert operands is not None
     axis = definition.all_axes[axis_name]
@@ -47,16 +53,20 @@ def as_words(
     if width not in (2, 4) or (width == 4 and "int16" in dtypes):
         raise ScheduleError(f"a word holds 2 values, or 4 of 8 bits; not {width} of {dtypes}")
     word = Axis(axis.name, index.ceildiv(axis.extent, width), reduces=True)
-    stages, reads = [], []
-    for load, name, shape in zip(operands, names, shapes, strict=True):
+    stages: list[Definition] = []
+    reads: list[Expr] = []
+    for load, name, shape, fixed in zip(operands, names, shapes, constant, strict=True):
         whole, indices = _without_windows(load, shape, axis)
         valid = safely(definition, whole, shape)
         used = [a for a in (*definition.all_axes.values(), *indices) if a in whole.vars]
         used.sort(key=lambda a: next(i for i, e in enumerate(whole.args) if a in e.vars))
         axes, _ = named_axes([(a.name, (word if a is axis else a).extent) for a in used])
-        term = _word(whole, dict(zip(used, axes, strict=True)), axis, width, valid)
+        halved = fixed and width == 2 and load.dtype != "int16"
+        dtype = "int16" if halved else "int32"
+        term = _word(whole, dict(zip(used, axes, strict=True)), axis, width, valid, dtype)
         stages.append(Definition(name, axes, without_unit_axes(term, axes), role="words"))
-        reads.append(stages[-1].at(*(word if a is axis else indices.get(a, a) for a in used)))
+        read = stages[-1].at(*(word if a is axis else indices.get(a, a) for a in used))
+        reads.append(Op(f"widen_{load.dtype}_pair", (read,), "int32") if halved else read)
     if width == 4 and dtypes == ("int8", "uint8"):
         reads, dtypes = reads[::-1], dtypes[::-1]
     op = "dot_i16" if width == 2 else next(op for op, pair in DOTS.items() if pair == dtypes)
@@ -67,6 +77,30 @@ def as_words(
         stages[1],
         Definition(definition.name, definition.axes, term, reduce_axes, "sum"),
     )
+
+
+@lru_cache(256)
+def with_unsigned_left(
+    definition: Definition, names: tuple[str, ...], shapes: tuple[tuple[Extent, ...], ...]
+) -> tuple[Definition, ...]:
+    """The left operand plus 128, the sums of the right one, their contraction, and the result."""
+    operands = narrow_operands(definition)
+    assert operands is not None
+    left, right = operands
+    if safely(definition, right, shapes[1]) is not scalar.TRUE:
+        raise ScheduleError(f"{definition.name} may read {right.source.name} out of its bounds")
+    axes, _ = named_axes([("i", extent) for extent in shapes[0]])
+    flipped = Load(left.source, axes).astype("uint8") ^ 128
+    unsigned = Definition(names[0], axes, without_unit_axes(flipped, axes))
+    kept = tuple(axis for axis in definition.axes if axis in right.vars)
+    totals = Definition(names[1], kept, right.astype("int32"), definition.reduce_axes, "sum")
+    term = unsigned.at(*left.args).astype("int32") * right.astype("int32")
+    shifted = replace(definition, name=names[2], term=term)
+    difference = shifted.at(*definition.axes) - totals.at(*kept) * 128
+    result = Definition(
+        definition.name, definition.axes, without_unit_axes(difference, definition.axes)
+    )
+    return unsigned, totals, shifted, result
 
 
 def _without_windows(
@@ -82,8 +116,10 @@ def _without_windows(
     return Load(load.source, tuple(args)), indices
 
 
-def _word(load: Load, values: dict[Axis, Axis], axis: Axis, width: int, valid: Expr) -> Expr:
-    bits = 32 // width
+def _word(
+    load: Load, values: dict[Axis, Axis], axis: Axis, width: int, valid: Expr, dtype: str
+) -> Expr:
+    bits = 8 * ITEM_BYTES[dtype] // width
     word = scalar.cast(0, "int32")
     for place in range(width):
         position = values[axis] * width + place
@@ -91,4 +127,4 @@ def _word(load: Load, values: dict[Axis, Axis], axis: Axis, width: int, valid: E
         field = scalar.where(valid & (position < axis.extent), element, 0).astype("int32")
         field = (field & ((1 << bits) - 1)) << (bits * place)
         word = word | field if place else field
-    return word
+    return word.astype(dtype)

@@ -20,7 +20,7 @@ MAX_STEPS = 10_000
 
 #: A step is its action, the position of its stage, and the arguments named here.
 Step: TypeAlias = (
-    tuple[Literal["inline", "cache_write", "double_buffer", "fuse_epilogue"], int]
+    tuple[Literal["inline", "cache_write", "make_unsigned", "double_buffer", "fuse_epilogue"], int]
     | tuple[Literal["parallel", "vectorize", "unroll", "rfactor", "cache_shared"], int, int]  # loop
     | tuple[Literal["split", "fuse", "reorder"], *tuple[int, ...]]  # a loop and factors, or loops
     | tuple[Literal["compute_at"], int, int, int]  # consumer, its loop
@@ -84,7 +84,7 @@ def _apply(schedule: Schedule, step: Any) -> Schedule:
     loops, axes = schedule.loops(stage), list(schedule._stage(stage).definition.all_axes)
     result: Schedule
     match action, arguments:
-        case "inline" | "cache_write" | "double_buffer" | "fuse_epilogue", []:
+        case "inline" | "cache_write" | "make_unsigned" | "double_buffer" | "fuse_epilogue", []:
             result = getattr(schedule, action)(stage)
         case "parallel" | "vectorize" | "unroll" | "rfactor" | "cache_shared", [loop]:
             result = getattr(schedule, action)(stage, _at(loops, loop))

@@ -197,6 +197,8 @@ class Arithmetic:
         if op == "bitcast":
             bits = self.retype("bitcast", self.to_memory(args[0], dtype), memory_type(node.dtype))
             return self.from_memory(bits, node.dtype)
+        if op in ("widen_int8_pair", "widen_uint8_pair"):
+            return self._widen_pair(args[0], signed=op == "widen_int8_pair")
         args = self.alike(*args)
         if op.startswith("dot_"):
             return self._dot(op, *args)
@@ -343,6 +345,13 @@ class Arithmetic:
             if 128 <= bits <= 8 * self.target.vector_bytes:
                 register = "w" if self.target.architecture == "aarch64" else "v"
                 self.text.do(f'call void asm sideeffect "", "{register}"({value}) nounwind')
+
+    def _widen_pair(self, pair: Value, signed: bool) -> Value:
+        """The two bytes of an int16, as the two halves of an int32."""
+        lanes = lanes_of(pair.type)
+        parts = self.text.convert("bitcast", pair, vector_of("i8", 2 * (lanes or 1)))
+        halves = self.retype("sext" if signed else "zext", parts, "i16")
+        return self.text.convert("bitcast", halves, vector_of("i32", lanes))
 
     def _dot(self, op: str, a: Value, b: Value, total: Value) -> Value:
         """`expand_math` leaves only the dot products that the target has an instruction for."""

@@ -151,6 +151,8 @@ class Expressions:
             other = args[1] if isinstance(args[0], int) else args[0]
             return other if folded[0] == (node.op == "and") else folded[0]
         typed = [self._typed(arg, e.dtype) for arg, e in zip(args, node.args, strict=True)]
+        if node.op.endswith("int8_pair") and self.lane is not None:
+            typed[0] = self.math.widen(typed[0], self.lanes)  # the load itself can broadcast
         if node.op == "dot_i8_i8" and (word := self._as_element(node.args[1])) is not None:
             typed[1] = word
         return self.math.apply(node, typed)

@@ -4,6 +4,7 @@ import math
 
 from loopwright.compute_dag.access import long_axes
 from loopwright.compute_dag.expr.dtypes import FLOATS, ITEM_BYTES
+from loopwright.errors import ScheduleError
 from loopwright.loop_state.algorithms.dot_product import narrow_operands
 from loopwright.loop_state.algorithms.winograd import Convolution, match_convolution, tiles_of
 from loopwright.loop_state.definition import Definition
@@ -26,7 +27,7 @@ def choose_algorithms(context: RuleContext) -> None:
         ):
             continue
         if narrow_operands(definition) is not None:
-            _dot_product(context, name)
+            _dot_product(context, _with_unsigned_operand(context, name))
         else:
             _rfactor(context, name)
 
@@ -37,6 +38,8 @@ def _winograd(context: RuleContext, name: str) -> bool:
     usable = definition.dtype in FLOATS or has_dot_product("dot_i16", context.target)
     if convolution is None or not options[1:] or not usable:
         return False
+    if definition.dtype not in FLOATS and convolution[1].source.name in context.constants():
+        return False  # transformed, weights of 8 bits would take four to eight times their bytes
     cycles = {tile: _winograd_cycles(context, name, convolution, tile) for tile in options}
     ranked = sorted(cycles, key=cycles.__getitem__)
     close = [tile for tile in ranked if cycles[tile] < 2 * cycles[ranked[0]]]
@@ -78,6 +81,30 @@ def _widths(context: RuleContext, definition: Definition) -> list[int]:
     if "int16" in kinds:
         del instructions[4]
     return [width for width, op in instructions.items() if has_dot_product(op, context.target)]
+
+
+def _with_unsigned_operand(context: RuleContext, name: str) -> str:
+    """Lets a product of int8 values by int8 weights use VNNI; the stage that then contracts."""
+    operands = narrow_operands(context.definition(name))
+    assert operands is not None
+    signed = all(load.dtype == "int8" for load in operands)
+    weighted = operands[1].source.name in context.constants() and name not in context.constants()
+    if not (signed and weighted and has_dot_product("dot_u8_i8", context.target)):
+        return name
+    if not context.access.is_contraction(name) or not context.access.matrix_axes(name):
+        return name
+    try:
+        schedule = context.schedule.make_unsigned(name)
+    except ScheduleError:
+        return name
+    context.fired("make unsigned", name, "the target multiplies unsigned by signed bytes")
+    schedule.firings, shifted = (
+        context.schedule.firings,
+        schedule.stages[schedule.stages.index(name) - 1],
+    )
+    context.rename(name, shifted)
+    context.schedule = schedule
+    return shifted
 
 
 def _dot_product(context: RuleContext, name: str) -> None:

@@ -25,10 +25,10 @@ from loopwright.graph.ops.axes import replaced
 from loopwright.graph.ops.block_quantized import (
     BlockWeights,
     block_product,
-    block_rows,
     block_weights,
     group_size,
     pack_codes,
+    take_weights,
 )
 from loopwright.graph.ops.quantization import by_block, dequantize
 from loopwright.graph.tracing.builder import constant, current, holds, require, shape_now
@@ -116,7 +116,7 @@ def _narrow_product(node: OnnxNode, bits: int, block: int, rows: int, depth: int
     codes = _stored(node, 1, rows, blocks * block * bits // 8)
     if not isinstance(codes, np.ndarray) or node.dtype(0) != "float32":
         return None
-    x, scales = _operand(node, depth), _stored(node, 2, rows, blocks)
+    x, scales = node[0], _stored(node, 2, rows, blocks)
     if node.optional(4) is not None:
         # Sorting the terms of the sum by their block makes the blocks contiguous again.
         groups = _groups(node, depth, blocks)
@@ -124,17 +124,15 @@ def _narrow_product(node: OnnxNode, bits: int, block: int, rows: int, depth: int
         if (groups[order] != np.arange(depth) // block).any():
             return None
         if (order != np.arange(depth)).any():
+            require(
+                node.shape(0)[node.axis(-1, x.ndim)] == depth,
+                "the operand must have a depth of {}",
+                depth,
+            )
             x, codes = ops.take(x, order, -1), pack_codes(unpacked(codes, bits)[:, order], bits)
     zeros = 2 ** (bits - 1) if node.optional(3) is None else _zero_points(node, rows, blocks, bits)
     weights = _in_panels(codes, scales, zeros, bits, block, depth)
     return block_product(x, weights, int8=node.attr("accuracy_level", 0) == 4)
-
-
-def _operand(node: OnnxNode, depth: int) -> ir.Node:
-    message, shape = "the operand {} must have a depth of {}", node.shape(0)
-    require(bool(shape), message, shape, depth)
-    require(shape[-1] == depth, message, shape, depth)
-    return view(node[0], (*shape[:-1], depth))
 
 
 def _in_panels(
@@ -215,7 +213,7 @@ def matmul_bnb4(node: OnnxNode) -> ir.Node:
         each = scales[np.arange(0, count, within_row) // block].reshape(shape[0], -1)
         codebook = tuple(map(float, _CODEBOOKS[kind]))
         weights = _in_panels(swapped, each, 0, 4, within_row, shape[1], codebook)
-        return block_product(_operand(node, shape[1]), weights)
+        return block_product(node[0], weights)
     codes = _unpacked(stored, 4)[:, ::-1]  # the high half comes first
     weights = _reshaped(_take(np.array(_CODEBOOKS[kind], "float32"), codes, 0), -1)[:count]
     if isinstance(scales, np.ndarray):
@@ -250,7 +248,7 @@ def gather_block_quantized(node: OnnxNode) -> ir.Node:
     if node.optional(3) is not None:
         _require_shape(node, 3, (*scales[:-1], index.ceildiv(scales[-1], 8 // bits)))
     if (rank, gathered, blocked) == (2, 0, 1) and (table := _table(node, bits, middle)):
-        y = block_rows(rows, *table[:3], coding=table.coding, depth=shape[1])
+        y = take_weights(table, rows)
     else:
         zero = (
             constant(middle, node.dtype(0)) if node.optional(3) is None else spread(node[3], bits)

@@ -12,6 +12,7 @@ from loopwright.lowering.math import has_dot_product
 from loopwright.scheduler.rules.context import RuleContext, ceil_div
 
 _LONG_REDUCTION = 1 << 16
+_FEW_WEIGHTS = 1 << 17
 _DEEP = 1024
 
 
@@ -38,12 +39,16 @@ def _winograd(context: RuleContext, name: str) -> bool:
     usable = definition.dtype in FLOATS or has_dot_product("dot_i16", context.target)
     if convolution is None or not options[1:] or not usable:
         return False
-    if definition.dtype not in FLOATS and convolution[1].source.name in context.constants():
-        return False  # transformed, weights of 8 bits would take four to eight times their bytes
+    # Transformed, stored weights of 8 bits take four to eight times their bytes.
+    filters = convolution[1].source.name
+    widens = definition.dtype not in FLOATS and filters in context.constants()
+    if widens and context.elements(filters) > _FEW_WEIGHTS:
+        return False
     cycles = {tile: _winograd_cycles(context, name, convolution, tile) for tile in options}
     ranked = sorted(cycles, key=cycles.__getitem__)
     close = [tile for tile in ranked if cycles[tile] < 2 * cycles[ranked[0]]]
-    if tile := context.about(name)("winograd", "sketch", options, ranked[0], promising=close):
+    default = 0 if widens else ranked[0]
+    if tile := context.about(name)("winograd", "sketch", options, default, promising=close):
         context.fired("winograd", name, "it is a 3x3 convolution that tolerates the rounding")
         context.schedule = context.schedule.winograd(name, tile)
     return bool(tile)

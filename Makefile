@@ -12,7 +12,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(
 # Tests start many processes, which is slow where Python is told not to cache bytecode.
 BYTECODE := $(BIN)/python -m compileall -q loopwright
 
-.PHONY: help demo test test-slow test-gpu test-wheel lint models peers peers-gpu
+.PHONY: help demo test test-slow test-gpu test-wheel lint models peers language-peers peers-gpu
 
 help:
 	@echo "make demo        tune MiniLM for a minute, and compare it with onnxruntime"
@@ -23,6 +23,7 @@ help:
 	@echo "make lint        ruff, mypy and import-linter"
 	@echo "make models      export and quantise the real models of test-slow and benchmarks/ (2 GB)"
 	@echo "make peers       those, SmolLM2, OpenVINO and TVM, for the scripts in benchmarks/"
+	@echo "make language-peers  SmolLM2, onnxruntime-genai and llama.cpp, for benchmarks/language_model.py"
 	@echo "make peers-gpu   add PyTorch for CUDA, for benchmarks/cuda.py and test-gpu"
 
 demo: $(VENV)/.demo
@@ -52,8 +53,10 @@ lint: $(VENV)/.dev
 models: $(MODELS)/.quantized
 
 # OpenVINO comes without its dependencies, which leaves out its telemetry.
-peers: $(VENV)/.dev models $(MODELS)/smollm2_int4.onnx build/tvm/.installed
+peers: $(VENV)/.dev models $(MODELS)/smollm2_int4.gguf build/tvm/.installed
 	$(INSTALL) --no-deps "openvino>=2026.5"
+
+language-peers: $(VENV)/.dev $(MODELS)/smollm2_int4.gguf build/language/.installed
 
 peers-gpu: $(VENV)/.dev
 	$(INSTALL) torch transformers
@@ -67,12 +70,12 @@ $(MODELS)/.quantized: benchmarks/quantize_models.py $(MODELS)/.exported | $(VENV
 	$(BIN)/python benchmarks/quantize_models.py --models $(MODELS)
 	@touch $@
 
-$(MODELS)/smollm2_int4.onnx: | build/export/.installed
-	build/export/bin/python $(PIP) onnxruntime-genai==0.18.0
+$(MODELS)/smollm2_int4.gguf: | build/export/.installed
+	build/export/bin/python $(PIP) onnxruntime-genai==0.18.0 gguf==0.19.0
 	$(EXPORT) smollm2 smollm2_int4
 
-# The exporter and TVM each have an environment of their own, so that their pins bind nothing else.
-build/export/.installed build/tvm/.installed: build/%/.installed: benchmarks/%-requirements.txt
+# The exporter and some peers have environments of their own, so that their pins bind nothing else.
+build/export/.installed build/tvm/.installed build/language/.installed: build/%/.installed: benchmarks/%-requirements.txt
 	$(PYTHON) -m venv build/$*
 	build/$*/bin/python $(PIP) --requirement $<
 	@touch $@

@@ -3,8 +3,8 @@
 pip install -r benchmarks/export-requirements.txt      # in an environment of its own
 python benchmarks/export_models.py --models models [--dynamo] [NAME ...]
 
-`make models` does both. SmolLM2 also needs onnxruntime-genai, whose builder writes it; `make peers`
-installs that and makes it.
+`make models` does both. SmolLM2 also needs onnxruntime-genai, whose builder writes it, and gguf;
+`make peers` installs those and makes it.
 """
 
 import argparse
@@ -145,18 +145,59 @@ MODELS = {
 BUILT = {"smollm2": "fp32", "smollm2_int4": "int4"}
 
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
 def build_smollm2(file: Path, precision: str) -> None:
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         command = [
             *(sys.executable, "-m", "onnxruntime_genai.models.builder"),
-            *("--model_name", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+            *("--model_name", SMOLLM2),
             *("--precision", precision, "--execution_provider", "cpu"),
             *("--output", folder, "--cache_dir", constants.HF_HUB_CACHE),
             *("--extra_options", "hf_token=false", f"filename={file.name}"),
         ]
         subprocess.run(command, check=True, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})
+        Path(folder, "genai_config.json").replace(file.with_suffix(".genai.json"))
+        if precision == "int4":
+            write_gguf(file.with_suffix(".gguf"))
         for name in (f"{file.name}.data", file.name):
             Path(folder, name).replace(file.with_name(name))
+
+
+def write_gguf(file: Path) -> None:
+    """SmolLM2 in llama.cpp's Q4_0. It has no vocabulary, so it serves only for timing."""
+    import gguf
+
+    config, writer = (
+        transformers.AutoConfig.from_pretrained(SMOLLM2),
+        gguf.GGUFWriter(file, "llama"),
+    )
+    settings = {
+        writer.add_vocab_size: config.vocab_size,
+        writer.add_block_count: config.num_hidden_layers,
+        writer.add_embedding_length: config.hidden_size,
+        writer.add_feed_forward_length: config.intermediate_size,
+        writer.add_head_count: config.num_attention_heads,
+        writer.add_head_count_kv: config.num_key_value_heads,
+        writer.add_context_length: config.max_position_embeddings,
+        writer.add_layer_norm_rms_eps: config.rms_norm_eps,
+        writer.add_tokenizer_model: "none",
+    }
+    for add, value in settings.items():
+        add(value)
+    renamer = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in load_file(hf_hub_download(SMOLLM2, "model.safetensors")).items():
+        kind = gguf.GGMLQuantizationType["Q4_0" if weight.ndim == 2 else "F32"]
+        stored = gguf.quantize(weight.float().numpy(), kind)
+        writer.add_tensor(renamer.get_name(name, try_suffixes=[".weight"]), stored, raw_dtype=kind)
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+    ):
+        write()
+    writer.close()
 
 
 def export(name: str, file: Path, dynamo: bool) -> None:

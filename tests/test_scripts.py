@@ -52,3 +52,11 @@ def test_a_quantised_models_difference_is_traced(tmp_path):
     (difference,), (ours, _) = json.loads(saved.read_text())["tables"].values()
     assert ours["first layer at fault"] == "none"
     assert abs(float(difference["float64"]) - int(difference["ours"])) <= 0.501
+
+
+def test_the_chat_example_remembers_the_conversation():
+    questions = "What is the capital of France?", "And of Italy?"
+    printed = run("examples/chat.py", "--temperature=0", "--tokens=16", *questions)
+    assert "Paris" in printed
+    assert "Rome" in printed
+    assert printed.count("tokens a second") == 2

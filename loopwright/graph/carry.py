@@ -24,6 +24,7 @@ from loopwright.graph.ir.traversal import nodes_in, users_of
 from loopwright.graph.ir.types import FunctionType, TensorType, TupleType, dims_of
 from loopwright.graph.ops.axes import replaced
 from loopwright.graph.ops.caches import append_in_place
+from loopwright.graph.ops.elementwise import cast
 from loopwright.graph.ops.slicing import leading_part
 from loopwright.graph.passes.inlining import inline_functions
 from loopwright.graph.passes.rewriter import Rewriter
@@ -48,6 +49,11 @@ class _Carried:
     count: Extent | None = None  # the positions that a call appends, if it is a cache
 
     @property
+    def update(self) -> Node:
+        """The node that makes the next value. A float16 model rounds it from float32."""
+        return _before_cast(self.result, "float32", "float16")
+
+    @property
     def axis(self) -> int:
         return self.axes.index(None)
 
@@ -55,6 +61,11 @@ class _Carried:
     def group(self) -> tuple[Extent, Extent | None]:
         """Caches with the same length and count share a capacity."""
         return self.parameter.shape[self.axis], self.count
+
+
+def _before_cast(node: Node, source: str, target: str) -> Node:
+    converts = is_apply(node, "cast") and (node.args[0].dtype, node.dtype) == (source, target)
+    return node.args[0] if converts else node
 
 
 def carry_state(module: ir.Module, carry: bool | Pairs, *, in_place: bool = True) -> ir.Module:
@@ -180,7 +191,7 @@ class _Analysis:
         before, after = parameter.shape[axis], result.shape[axis]
         if (source := self.source_of(before)) is not None:
             return source
-        appends = is_apply(result, "extend_cache") and axis == 2
+        appends = is_apply(_before_cast(result, "float32", "float16"), "extend_cache") and axis == 2
         if appends or self.probe(after) > self.probe(before) or "past" in str(before).lower():
             return None
         # The model ties this axis to no input. It is broadcast against one, or else is the batch.
@@ -190,23 +201,26 @@ class _Analysis:
 
     def find_caches(self, carried: Sequence[_Carried]) -> None:
         for item in carried:
-            if sum(other.result is item.result for other in carried) == 1:
+            if sum(other.update is item.update for other in carried) == 1:
                 item.count = self._appended(item)
 
     def _appended(self, item: _Carried) -> Extent | None:
         """How many positions a call appends, if the output is the input with those appended."""
-        node, past = item.result, item.parameter
+        node, past = item.update, item.parameter
         if item.axes.count(None) != 1 or not isinstance(node, ir.Apply):
             return None
         if is_apply(node, "extend_cache"):
             # It may write over the padding of the past, which nothing else may then read.
-            readers = [user for user in self.users[past] if not isinstance(user, ir.Measure)]
-            appends = item.axis == 2 and readers == [node]
+            uses = [*self.users[past], *self.users[node.args[0]]]
+            readers = {user for user in uses if not isinstance(user, ir.Measure)}
+            appends = item.axis == 2 and readers <= {node, node.args[0]}
         else:
             joins = is_apply(node, "concatenate") and len(node.args) == 2
             appends = joins and node.attrs["axis"] == item.axis
-        is_read = any(user is not self.body.result for user in self.users[node])
-        if not (appends and is_read and node.args[0] is past):
+        is_read = bool(
+            {*self.users[node], *self.users[item.result]} - {self.body.result, item.result}
+        )
+        if not (appends and is_read and _before_cast(node.args[0], "float16", "float32") is past):
             return None
         count = self.shape_env.simplify(node.args[1].shape[item.axis])
         has_own_length = isinstance(past.shape[item.axis], Dim)
@@ -220,7 +234,7 @@ class _Carrier(Rewriter):
         self.by_input: dict[Node, _Carried] = {
             item.parameter: item for item in carried if item.count is not None
         }
-        self.by_result = {item.result: item for item in self.by_input.values()}
+        self.by_result = {item.update: item for item in self.by_input.values()}
         self.lengths = {
             group: ir.Parameter(type=TensorType((group[0], 0), "uint8"), name=f"length {place}")
             for place, group in enumerate(dict.fromkeys(c.group for c in self.by_input.values()))
@@ -273,7 +287,7 @@ class _Carrier(Rewriter):
         return cache
 
     def _append(self, item: _Carried) -> Node:
-        node, axis = item.result, item.axis
+        node, axis = item.update, item.axis
         past, count, length = item.parameter.shape[axis], item.count, node.shape[axis]
         assert count is not None
         message = (
@@ -284,6 +298,10 @@ class _Carrier(Rewriter):
             builder.require(length == past + count, message, past, count, past + count)
         new, *starts = map(self.new, node.args[1:])
         cache = append_in_place(
-            self._checked(item), new, next(iter(starts), None), axis=axis, length=past + count
+            self._checked(item),
+            cast(new, item.parameter.dtype),
+            next(iter(starts), None),
+            axis=axis,
+            length=past + count,
         )
-        return leading_part(cache, axis, length)
+        return cast(leading_part(cache, axis, length), node.dtype)

@@ -58,7 +58,10 @@ class Stream:
         places = None if outputs is None else output_places(carry.outputs, outputs)
         with self._lock:
             state, lengths, arguments = self._next_call(feeds)
-            results = self._execute(arguments)
+            try:
+                results = self._execute(arguments)
+            except ShapeError as error:
+                raise ShapeError(f"{error} (the stream is still of length {self.length})") from None
             arrays, given = list(state.arrays), len(carry.outputs)
             for place, array in zip(self._replaced, results[given:], strict=True):
                 arrays[place] = array

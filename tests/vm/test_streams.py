@@ -1,9 +1,11 @@
 """A stream gives what onnxruntime gives when each call's state is fed to the next by hand."""
 
 import pickle
+import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 import loopwright as lw
@@ -14,8 +16,8 @@ from tests.support.decoders import (
     recurrent_model,
     tokens,
 )
-from tests.support.onnx.models import parse
-from tests.support.peer import assert_close
+from tests.support.onnx.models import extended, parse
+from tests.support.peer import assert_close, values
 
 
 def compiled(model, carry=True, **options):
@@ -62,12 +64,66 @@ def test_no_call_copies_a_cache(decoder):
         {"heads": 7, "shared": 1, "attributes": ", softcap = 2.0, local_window_size = 6"},
         pytest.param({"heads": 2, "shared": 2, "depth": 80}, marks=pytest.mark.slow),
         pytest.param({"heads": 8, "shared": 2, "depth": 128}, marks=pytest.mark.slow),
-        pytest.param({"attributes": ", smooth_softmax = 1"}, marks=pytest.mark.slow),
+        {"attributes": ", smooth_softmax = 1"},
     ],
 )
 def test_other_forms_of_grouped_attention(options):
     source = grouped_decoder(layers=1, **options)
-    follow(source, compiled(source).stream(), [9, 1, 3, 140, 1, 4])
+    model = compiled(source)
+    assert "cached_attention" in routines(model)
+    follow(source, model.stream(), [9, 1, 3, 140, 1, 4])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("call", "pasts"),
+    [
+        ('ms.MultiHeadAttention<num_heads = 3, unidirectional = 1>(x, x, x, "", "", "", {})', "kv"),
+        ('ms.Attention<num_heads = 3, unidirectional = 1>(x, w, b, "", {})', "s"),
+    ],
+)
+def test_other_operators_append_in_place(call, pasts):
+    names, outputs = ([f"{kind}_{part}" for part in pasts] for kind in ("past", "present"))
+    types = [f"float[{'2, ' * (pasts == 's')}batch, 3, past, 8] {name}" for name in names]
+    source = extended(
+        f"y, {', '.join(outputs)} = {call.format(', '.join(names))}",
+        ", ".join(["float[batch, new, 24] x", *types]),
+        " ".join(["y", *outputs]),
+        w=values((24, 72)) / 4,
+        b=values((72,)),
+    )
+    model, peer = compiled(source), ByHand(source, dict(zip(names, outputs, strict=True)))
+    assert len(model.program.outputs) == 1
+    stream = model.stream()
+    for count in (5, 1, 2):
+        feeds = {"x": values((2, count, 24), seed=count)}
+        assert_close(stream.run(feeds), peer.run(feeds))
+
+
+@pytest.mark.slow
+def test_a_cache_of_float16():
+    source = grouped_decoder(layers=1)
+    halved = onnx.ModelProto.FromString(source.SerializeToString())
+    for port in halved.graph.input:
+        if port.name != "attention_mask":
+            port.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    for tensor in halved.graph.initializer:
+        if (array := onnx.numpy_helper.to_array(tensor)).dtype == "float32":
+            tensor.CopyFrom(onnx.numpy_helper.from_array(array.astype("float16"), tensor.name))
+    model, peer = compiled(halved), ByHand(source)
+    assert "cached_attention" in routines(model)
+    stream = model.stream()
+    for count in (5, 1, 2):
+        feeds = tokens(1, stream.length, count)
+        (got,) = stream.run(feeds | {"x": feeds["x"].astype("float16")})
+        np.testing.assert_allclose(got, peer.run(feeds)[0], atol=2e-2)
+
+
+@pytest.mark.slow
+def test_attention_over_caches_with_narrow_vectors():
+    source = grouped_decoder(layers=1, depth=48)
+    target = "cpu:x86-64-v2" if platform.machine() == "x86_64" else "cpu:armv8-a"
+    follow(source, compiled(source, target=target).stream(), [9, 1, 70, 1])
 
 
 @pytest.mark.parametrize(
@@ -138,7 +194,7 @@ def test_a_call_that_fails_leaves_the_stream_as_it_was(decoder):
         (tokens(1, 0, 1), lw.ShapeError, "holds 5 positions and 1 are new"),
         (tokens(1, 6, 1), lw.ShapeError, "total"),
         (tokens(2, 5, 1), lw.ShapeError, "batch"),
-        (tokens(1, 5, 400), lw.ShapeError, "out of range|positions"),
+        (tokens(1, 5, 400), lw.ShapeError, "the model has 320 positions.*of length 5"),
         (tokens(1, 5, 9000), lw.ResourceError, "memory_limit"),
         ({"x": np.zeros((1, 1, 3), "float32")}, lw.InputError, "attention_mask"),
     ]:

@@ -9,7 +9,7 @@ the parts' results are merged afterwards (as in Flash-Decoding).
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any, NamedTuple
@@ -71,10 +71,12 @@ def cached_attention(
     steps: Sequence[str],
     nan_to_zero: bool,
     blank_rows: bool,
+    sink: bool,
 ) -> ir.Function:
     """`attention` over the first `keys` positions of caches of [batch, heads, capacity, depth].
 
     The result is [batch, rows, heads, depth]. `visible` is what `visible_keys` gives, or is empty.
+    With `sink`, the masks have a column for one more key, whose key and value are zeros.
     The heads and the depths are fixed, and the caller has checked that the shapes agree.
     """
     tensors = [query, key, value, *visible, *operands]
@@ -82,7 +84,12 @@ def cached_attention(
     batch, heads, rows, _ = query.shape
     result = ir.Buffer("result", query.dtype, (batch, rows, heads, value.shape[3]))
     masks = _Masks(
-        buffers[3 : 3 + len(visible)], buffers[3 + len(visible) :], steps, nan_to_zero, blank_rows
+        buffers[3 : 3 + len(visible)],
+        buffers[3 + len(visible) :],
+        steps,
+        nan_to_zero,
+        blank_rows,
+        sink,
     )
     writer = _Writer(buffers[0], buffers[1], buffers[2], result, masks, keys, scale)
     with writer.b.when(rows < _FEW_ROWS):
@@ -98,6 +105,7 @@ class _Masks(NamedTuple):
     steps: Sequence[str]
     nan_to_zero: bool
     blank_rows: bool
+    sink: bool
 
 
 class _Task(NamedTuple):
@@ -136,7 +144,7 @@ class _Writer:
             _fixed, (key.shape[1], key.shape[3], value.shape[3])
         )
         self.group = _fixed(query.shape[1]) // self.heads
-        self.square = (*query.shape[:3], keys)
+        self.square = (*query.shape[:3], keys + int(masks.sink))
 
     def by_rows(self) -> None:
         """A task has a few tokens, so that even a head with one query fills a register tile."""
@@ -147,8 +155,8 @@ class _Writer:
             partial = self._allocate(1, tokens)
             self._attend(task, *self._range(task), partial, index.ZERO, prefetch=False)
             with self._each_query(task) as (query, at):
-                total = b.let("total", partial.total[0, query])
-                self._finish(at, total, lambda d: partial.weighted[0, query, d])
+                peak, total = partial.peak[0, query], partial.total[0, query]
+                self._finish(at, peak, total, lambda d: partial.weighted[0, query, d])
 
     def by_parts(self) -> None:
         b, rows = self.b, fn.minimum(self.rows, _FEW_ROWS - 1)
@@ -241,7 +249,7 @@ class _Writer:
             for cache, ahead in ((self.key, _AHEAD), (self.value, 0)) if prefetch else ():
                 for offset in range(0, _fixed(cache.shape[3]) * ITEM_BYTES[cache.dtype], _LINE):
                     b.emit(ir.Prefetch(cache, (*row, index.ZERO), ahead + offset))
-            sums = self._zeroed(size, LANES)
+            sums = self._registers(size)
             for start in range(0, self.depth, LANES):
                 for q in range(size):
                     with b.lanes(self.depth - start) as lane:
@@ -250,34 +258,34 @@ class _Writer:
             for q in range(size):
                 b.store(scores[q, j], _across("add", sums, q))
 
+    def _score(self, product: Expr, at: Sequence[Expr], key: Extent) -> Expr:
+        place = (*at, index.as_index(key))
+        given = (broadcast_read(operand, place, self.square) for operand in self.masks.operands)
+        return apply_steps(self.masks.steps, product * self.scale, given)
+
     def _exponentiate(
         self, scores: ir.Buffer, query: Expr, at: Sequence[Expr], first: Expr, count: Expr
     ) -> tuple[Expr, Expr]:
         """Turns a row of products into weights, and returns the largest score and their sum."""
-        b, masks = self.b, self.masks
+        b = self.b
         with b.vectors(count) as j:
-            given = (broadcast_read(x, (*at, first + j), self.square) for x in masks.operands)
-            b.store(
-                scores[query, j], apply_steps(masks.steps, scores[query, j] * self.scale, given)
-            )
+            b.store(scores[query, j], self._score(scores[query, j], at, first + j))
         with b.lanes() as lane:
             b.store(scores[query, count + lane], -math.inf)
         vectors = (count + (LANES - 1)) // LANES
-        peaks = self._zeroed(1, LANES, -math.inf)
+        peaks = self._registers(1, -math.inf)
         with b.loop("vector", vectors) as vector, b.lanes() as lane:
             b.store(
                 peaks[0, lane], fn.maximum(peaks[0, lane], scores[query, vector * LANES + lane])
             )
         peak = b.let("peak", _across("max", peaks, 0))
-        shift, totals = b.let("shift", _finite(peak)), self._zeroed(1, LANES)
+        shift, totals = b.let("shift", _finite(peak)), self._registers(1)
         with b.loop("vector", vectors) as vector:
-            for adds in (False, True):
-                with b.lanes() as lane:
-                    score = scores[query, vector * LANES + lane]
-                    if adds:
-                        b.store(totals[0, lane], totals[0, lane] + score)
-                    else:
-                        b.store(score, fn.exp(score - shift))
+            with b.lanes() as lane:
+                score = scores[query, vector * LANES + lane]
+                b.store(score, fn.exp(score - shift))
+            with b.lanes() as lane:
+                b.store(totals[0, lane], totals[0, lane] + scores[query, vector * LANES + lane])
         return peak, _across("add", totals, 0)
 
     def _weigh(
@@ -297,7 +305,7 @@ class _Writer:
         for left in range(0, self.width, span):
             starts = range(left, min(left + span, self.width), LANES)
             pieces = [(q, start) for q in range(size) for start in starts]
-            sums = self._zeroed(len(pieces), LANES)
+            sums = self._registers(len(pieces))
             with b.loop("j", fn.minimum(count - begin, _BLOCK)) as j:
                 for place, (q, start) in enumerate(pieces):
                     with b.lanes(self.width - start) as lane:
@@ -325,22 +333,30 @@ class _Writer:
             b.store(total[()], total[()] + factor * partial.total[slot + part, query])
             with b.vectors(self.width) as d:
                 b.store(merged[d], merged[d] + factor * partial.weighted[slot + part, query, d])
-        self._finish(at, b.let("total", total[()]), lambda d: merged[d])
+        self._finish(at, peak[()], total[()], lambda d: merged[d])
 
-    def _finish(self, at: Sequence[Expr], total: Expr, weighted: Any) -> None:
+    def _finish(
+        self, at: Sequence[Expr], peak: Expr, total: Expr, weighted: Callable[[Expr], Expr]
+    ) -> None:
         """A row whose scores are all minus infinity has a total of 0, and is NaN unless blank."""
         b, masks = self.b, self.masks
-        blank = scalar.as_expr(self.keys == 0)
+        factor = scalar.cast(1, "float32")
+        if masks.sink:
+            score = b.let("sink", self._score(scalar.cast(0, "float32"), at, self.keys))
+            shift = b.let("shift", _finite(fn.maximum(peak, score)))
+            factor = b.let("factor", fn.exp(peak - shift))
+            total = b.let("total", total * factor + fn.exp(score - shift))
+        blank = scalar.as_expr(self.square[3] == 0)
         if masks.nan_to_zero:
             blank = blank | ~(total > 0)
         if masks.blank_rows:
             blank = blank | broadcast_read(masks.operands[-1], (*at, index.ZERO), self.square)
-        blank, share = b.let("blank", blank), b.let("share", 1 / total)
+        blank, share = b.let("blank", blank), b.let("share", factor / total)
         with b.vectors(self.width) as d:
             b.store(self.result[at[0], at[2], at[1], d], where(blank, 0, weighted(d) * share))
 
-    def _zeroed(self, rows: int, lanes: int, fill: float = 0) -> ir.Buffer:
-        registers = self.b.allocate("registers", rows, lanes, in_registers=True)
+    def _registers(self, rows: int, fill: float = 0) -> ir.Buffer:
+        registers = self.b.allocate("registers", rows, LANES, in_registers=True)
         for row in range(rows):
             with self.b.lanes() as lane:
                 self.b.store(registers[row, lane], fill)

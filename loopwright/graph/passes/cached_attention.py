@@ -24,6 +24,8 @@ class AttendInPlace(Matcher):
         if not is_apply(old, "attention") or old.ndim != 4 or old.dtype == "float64":
             return None
         query, key, value, *operands = map(self.new, old.args)
+        if sink := _has_row_of_zeros(key) and _has_row_of_zeros(value):
+            key, value = key.args[0], value.args[0]
         key_cache, value_cache = _cache_behind(key), _cache_behind(value)
         if key_cache is None or value_cache is None or not _fits(query, key, value, old):
             return None
@@ -40,8 +42,17 @@ class AttendInPlace(Matcher):
             steps=attrs["steps"],
             nan_to_zero=attrs["nan_to_zero"],
             blank_rows=attrs["blank_rows"],
+            sink=sink,
         )
         return transpose(result, (0, 2, 1, 3))
+
+
+def _has_row_of_zeros(x: Node) -> bool:
+    """Whether it is a tensor with one more position, which is how an attention sink is written."""
+    if (pad := applied(x, "pad")) is None or pad.attrs["mode"] != "constant":
+        return False
+    margins = pad.attrs["before"], pad.attrs["after"]
+    return margins == ((0, 0, 0, 0), (0, 0, 1, 0)) and number(pad.args[1]) == 0
 
 
 def _cache_behind(x: Node) -> Node | None:

@@ -70,6 +70,8 @@ def _angles(node: OnnxNode, place: int, positions: ir.Node) -> tuple[ir.Node, ir
     require(tables[0].shape[1] == tables[1].shape[1], "cos_cache and sin_cache differ in width")
     least = sizes_of(ops.min(positions))
     require(least >= 0, "a position cannot be {}", least)
+    last, known = sizes_of(ops.max(positions)), tables[0].shape[0]
+    require(last < known, "position {} is out of range: the model has {} positions", last, known)
     cos, sin = (ops.expand_dims(ops.take(table, positions, 0), 1) for table in tables)
     return cos, sin
 

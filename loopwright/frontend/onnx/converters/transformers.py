@@ -121,15 +121,18 @@ def self_attention(
         raise InputError(f"qkv_hidden_sizes must be three sizes, not {widths}")
     heads = positive(node, "num_heads")
     query, key, value = (by_head(part, heads) for part in ops.split(packed, widths or 3, -1))
+    is_cached = node.wants(1) or node.optional(past) is not None
+    present = ops.stack([key, value]) if is_cached else None
     if node.optional(past) is not None:
         old = ranked(node, past, 5)
         require(old.shape[0] == 2, "the past must be keys and values, not shape {}", old.shape)
-        key, value = ops.concatenate([old[0], key], 2), ops.concatenate([old[1], value], 2)
+        present = ops.concatenate([old, present], 3)
+        key, value = present[0], present[1]
     flags = None if node.optional(mask) is None else ranked(node, mask, 1, 2, 3)
     if flags is not None and flags.ndim == 2 and holds(flags.shape[1] == 1):
         flags = None  # one flag for all the keys does not change the softmax
     result = joined_heads(_scores(node, query, key, flags, bias).attend(value))
-    return [result, ops.stack([key, value]) if node.wants(1) else None]
+    return [result, present]
 
 
 @converter("MultiHeadAttention", domain=MICROSOFT)

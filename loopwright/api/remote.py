@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import logging
 import os
@@ -10,18 +11,24 @@ import tempfile
 import time
 import uuid
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+import numpy as np
+
+from loopwright.api.accuracy import checked_samples
 from loopwright.compute_dag import ComputeDAG
-from loopwright.errors import LoopwrightError, ResourceError, UnsupportedError
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
+from loopwright.errors import InputError, LoopwrightError, ResourceError, UnsupportedError
 from loopwright.options import DEFAULT_OPTIONS, Options
 from loopwright.records.client import ServiceClient
 from loopwright.records.remote import RemoteStore
+from loopwright.runtime.arrays import as_array
 from loopwright.scheduler.sizes import Dims, expand_dims
 from loopwright.scheduler.task import KernelResult, Progress, Stop, TuneResult
+from loopwright.vm.interface import STRING
 
 if TYPE_CHECKING:
     import onnx
@@ -42,6 +49,7 @@ def tune_remotely(
     seconds: float | None = None,
     trials: int | None = None,
     dims: Dims = None,
+    inputs: Any = None,
     initial: Iterable[Schedule] = (),
     target: str | None = None,
     threads: int | None = None,
@@ -49,18 +57,25 @@ def tune_remotely(
     options: Options = DEFAULT_OPTIONS,
     progress: Progress | None = None,
 ) -> TuneResult:
-    """Submit a job and follow it to its end. Ctrl-C cancels it; what it measured is kept."""
+    """Submit a job and follow it to its end. Ctrl-C cancels it; what it measured is kept.
+
+    With a tolerance, `inputs` become the model's samples on the service, and stay there.
+    """
+    samples = checked_samples(inputs) if options.tolerance else []
     with RemoteStore(url) as store:
         client = store.client
         subject, names = _send(client, what)
+        if "model" in subject:
+            subject["samples"] = _send_samples(client, subject["model"], samples, options)
         request = subject | {
             "seconds": seconds,
             "trials": trials,
-            "dims": _as_given(dims, names),
+            "dims": dims and _as_given(dims, names),
             "initial": [json.loads(schedule.to_json()) for schedule in initial],
             "target": target,
             "threads": threads,
             "seed": seed,
+            "tolerance": options.tolerance,
             **options.to_job(),
         }
         headers = {"Idempotency-Key": uuid.uuid4().hex}
@@ -76,6 +91,12 @@ def tune_remotely(
             raise
         if job["state"] == "failed":
             raise ResourceError(f"the job {job_id} at {client.url} failed: {job['error']}")
+        if job["plan"] is not None:
+            plans = store.plans(origin=f"job:{job_id}")
+            plan = next(each for each in plans if each.id == job["plan"])
+            if plan.is_exact:
+                log.warning("%s", plan.summary())
+            result = replace(result, plan=plan)
         return _with_schedules(result, what, job, store) if isinstance(what, ComputeDAG) else result
 
 
@@ -104,7 +125,38 @@ def _send(client: ServiceClient, what: object) -> tuple[dict[str, Any], list[str
     with _as_upload(what) as file:
         chunks = iter(lambda: file.read(1 << 20), b"")
         model, names = client.json("POST", "/v1/models", "id", "dims", content=chunks, params=name)
-    return {"model": model, "samples": []}, names
+    return {"model": model}, names
+
+
+def _send_samples(
+    client: ServiceClient, model: str, samples: Sequence[Json], options: Options
+) -> list[str]:
+    """Returns their ids."""
+    carried = [] if isinstance(options.carry, bool) else list(dict(options.carry))
+    path, ids = f"/v1/models/{model}/samples", []
+    ports = client.json("GET", f"/v1/models/{model}", "inputs")[0] if samples else []
+    dtypes = {port["name"]: port["dtype"] for port in ports}
+    for place, sample in enumerate(samples, start=1):
+        try:
+            content = _as_npz(sample, dtypes)
+            ids += client.json("POST", path, "id", content=content, params={"carried": carried})
+        except InputError as error:
+            raise type(error)(f"sample {place} does not fit the model: {error}") from None
+    return ids
+
+
+def _as_npz(sample: Json, dtypes: Mapping[str, str]) -> bytes:
+    """Unlike `numpy.savez`, it takes any name. Equal samples give equal bytes."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, value in sample.items():
+            if (dtype := dtypes.get(name)) in ITEM_BYTES:
+                array = as_array(value, dtype, f"input {name!r}")
+            else:  # the service says so if it does not fit
+                array = np.asarray(value, str if dtype == STRING else None)
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, array)
+    return file.getvalue()
 
 
 @contextlib.contextmanager
@@ -113,19 +165,20 @@ def _as_upload(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Iter
     from loopwright.frontend.onnx.source import external_tensors, folder_of, read_model
     from loopwright.frontend.onnx.tensors import external_file
 
-    model, folder = read_model(source), folder_of(source)
+    # A file goes as it is, since its plans are found by the hash of its bytes.
+    read: list[bytes] = []
+    model, folder = read_model(source, read.append), folder_of(source)
+    data = read[0] if read else model.SerializeToString()
     entries = [entry for tensor in external_tensors(model) for entry in tensor.external_data]
     external = sorted({entry.value for entry in entries if entry.key == "location"})
     try:
         with tempfile.TemporaryFile() as file:
             if folder is None or not external:
-                file.write(model.SerializeToString())
+                file.write(data)
             else:
                 # Some package managers date their files 1970, which a zip file cannot say.
                 with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
-                    archive.writestr(
-                        zipfile.ZipInfo(f"{Path(str(source)).stem}.onnx"), model.SerializeToString()
-                    )
+                    archive.writestr(zipfile.ZipInfo(f"{Path(str(source)).stem}.onnx"), data)
                     for name in external:
                         # A model must not be able to make its user upload their other files.
                         what = f"the model keeps data in the file {name!r}"

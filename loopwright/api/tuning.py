@@ -68,20 +68,20 @@ def tune(
         raise InputError(f"progress takes a function of the result so far, not {progress!r}")
     if metric is not None and not options.tolerance:
         raise InputError("metric measures the error that a tolerance limits; pass tolerance= too")
-    plan, planning = None, 0.0
-    if options.tolerance:
-        plan, inputs = _store_plan(what, inputs, options, records, machine, threads, metric, budget)
-        inputs, planning = inputs if dims is None else None, budget.elapsed
-        budget = Budget(seconds and max(budget.left, _LEAST_SEARCH * seconds), trials)
     if machine != host_target() and (url := service_url(records)):
         from loopwright.api.remote import tune_remotely
 
+        if metric is not None:
+            raise UnsupportedError("a service cannot run a metric; tune on a machine of the target")
+        if inputs is not None and not options.tolerance:  # then only their sizes need to travel
+            dims, inputs = work_of(what, dims, inputs, options).dims, None
         return tune_remotely(
             url,
             what,
             seconds=seconds,
             trials=trials,
-            dims=dims if inputs is None else work_of(what, dims, inputs, options).dims,
+            dims=dims,
+            inputs=inputs,
             initial=starts,
             target=machine.name,
             threads=threads,
@@ -89,6 +89,11 @@ def tune(
             options=options,
             progress=progress,
         )
+    plan, planning = None, 0.0
+    if options.tolerance:
+        plan, inputs = _store_plan(what, inputs, options, records, machine, threads, metric, budget)
+        inputs, planning = inputs if dims is None else None, budget.elapsed
+        budget = Budget(seconds and max(budget.left, _LEAST_SEARCH * seconds), trials)
     require_hardware(machine)
     if not backend_of(machine).is_host:  # there, carrying state changes no kernel
         options = replace(options, carry=False)

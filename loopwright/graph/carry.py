@@ -75,7 +75,7 @@ def carry_state(module: ir.Module, carry: bool | Pairs, *, in_place: bool = True
     if "interface" in module.attributes:
         raise UnsupportedError("carry= is only for models that take and give numbers in tensors")
     module = _WithResults(inline_functions(module)).run()
-    pairs = _usual_pairs(module) if carry is True else carry
+    pairs = _require_usual_pairs(module) if carry is True else carry
     analysis = _Analysis(module, pairs)
     carried = [analysis.carried(*pair) for pair in pairs]
     if in_place and not any(isinstance(n, ir.OnDevice | ir.DeviceCopy) for n in analysis.nodes):
@@ -96,13 +96,17 @@ def carry_state(module: ir.Module, carry: bool | Pairs, *, in_place: bool = True
     )
 
 
-def _usual_pairs(module: ir.Module) -> Pairs:
-    inputs, outputs = [node.name for node in module.inputs], list(module.output_names)
+def usual_pairs(inputs: Sequence[str], outputs: Sequence[str]) -> Pairs:
     pairs = []
     for name in inputs:
         guesses = [name.replace(old, new, 1) for old, new in _USUAL_NAMES if old in name]
         pairs += [(name, guess) for guess in guesses if guess in outputs][:1]
-    if not pairs:
+    return pairs
+
+
+def _require_usual_pairs(module: ir.Module) -> Pairs:
+    inputs, outputs = [node.name for node in module.inputs], list(module.output_names)
+    if not (pairs := usual_pairs(inputs, outputs)):
         source, output = next(reversed(inputs), "input"), next(reversed(outputs), "output")
         raise InputError(
             "carry=True found no input and output with the usual names, such as "

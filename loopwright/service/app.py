@@ -10,7 +10,7 @@ from loopwright.service import problems, schemas
 from loopwright.service.context import Service
 from loopwright.service.guard import Guard
 from loopwright.service.metrics import Metrics
-from loopwright.service.routes import jobs, models, records, samples, site, workloads
+from loopwright.service.routes import jobs, models, plans, records, samples, site, workloads
 from loopwright.service.settings import Tokens
 
 
@@ -26,7 +26,15 @@ def create_app(service: Service, tokens: Tokens) -> FastAPI:
     )
     app.state.service = service
     app.state.metrics = Metrics(service)
-    for module in (workloads, jobs, models, samples, records, site):  # the busiest is matched first
+    for module in (
+        workloads,
+        jobs,
+        models,
+        samples,
+        plans,
+        records,
+        site,
+    ):  # the busiest is matched first
         app.include_router(module.router)
     app.mount("/static", StaticFiles(directory=site.PACKAGE / "static"))
     problems.install_handlers(app)

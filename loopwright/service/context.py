@@ -23,10 +23,9 @@ from loopwright.service.fleet import Fleet
 from loopwright.service.jobs import Jobs
 from loopwright.service.models import Models
 from loopwright.service.samples import Samples
-from loopwright.service.sandbox import Sandbox
+from loopwright.service.sandbox import Sandbox, naming_limits
 from loopwright.service.scratch import scratch_folder, sweep
-from loopwright.service.settings import LimitError, Limits
-from loopwright.system.processes import ChildDiedError, ChildTimeoutError
+from loopwright.service.settings import Limits
 from loopwright.target import host_target
 
 HANDLERS = "loopwright.service.handlers"
@@ -50,16 +49,8 @@ class HandlerPool:
     async def run(self, function: str, doing: str, time_limit: str, /, **arguments: Any) -> Any:
         """`doing` says what, for messages; `time_limit` names one of the limits."""
         call = partial(self._call, function, arguments, getattr(self._limits, time_limit))
-        memory = self._limits.describe("memory_bytes")
-        try:
+        with naming_limits(self._limits, doing, time_limit):
             return await asyncio.get_running_loop().run_in_executor(self._threads, call)
-        except ChildTimeoutError:
-            limit = self._limits.describe(time_limit)
-            raise LimitError(f"{doing} took more seconds than {limit}") from None
-        except MemoryError:
-            raise LimitError(f"{doing} needs more bytes of memory than {memory}") from None
-        except ChildDiedError as error:  # native libraries abort when they get no memory
-            raise LimitError(f"the process {doing} {error}; its memory has {memory}") from None
 
     def _call(self, function: str, arguments: dict[str, Any], seconds: float) -> Any:
         sandbox = self._idle.pop()

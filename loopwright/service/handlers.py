@@ -15,26 +15,26 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from loopwright.api.tuning import on_target, work_of
+from loopwright.api.plans import require_cpu
+from loopwright.api.tuning import work_of
 from loopwright.compute_dag import ComputeDAG
-from loopwright.compute_dag.evaluate import size_of
 from loopwright.errors import InputError
+from loopwright.graph.carry import usual_pairs
 from loopwright.loop_state import Schedule
-from loopwright.options import SEARCH_OPTIONS
+from loopwright.options import SEARCH_OPTIONS, Options
 from loopwright.records.lines import MAX_LINE_BYTES
 from loopwright.records.sql import SqlStore
 from loopwright.scheduler.sizes import expand_dims
-from loopwright.scheduler.task import Task
 from loopwright.service import uploads
 from loopwright.service.database import storable
+from loopwright.service.job_kernels import JOB_OPTIONS, describe_work, identity, options_for
 from loopwright.service.sample_files import check_fit, read_sample
 from loopwright.service.settings import Limits
-from loopwright.target import resolve_target, threads_for
+from loopwright.target import Target, resolve_target, threads_for
 from loopwright.tools.workloads import named_workload
 
 Json = dict[str, Any]
 
-MAX_LAYERS = 256  # of one kernel, by name
 MAX_SAMPLE_SIZES = 4  # each size is timed in every trial
 
 
@@ -63,27 +63,31 @@ def _check_dag_sizes(file: BinaryIO, limits: Limits) -> None:
 
 def inspect_model(database: str, limits: Json, upload: str, name: str | None) -> Json:
     """The model's `summary`, and its `kernels`."""
+    from loopwright.api.planning import model_key
     from loopwright.frontend.onnx import signature
     from loopwright.frontend.onnx.source import read_model
 
     with uploads.unpacked(Path(upload), name or "the upload", Limits(**limits)) as path:
         work = work_of(path, None, None)
-        model = read_model(path)
+        key, model = model_key(path), read_model(path)
         inputs, outputs = ([port._asdict() for port in ports] for ports in signature(model))
     store_at(database).add_workloads(task.dag for task in work.tasks)
     file = None if path.name == uploads.PLAIN_NAME else path.name
     summary = {
         "name": name or file or storable(str(model.graph.name), 200) or "model",
         "file": file,
+        "plan_key": key,
         "inputs": inputs,
         "outputs": outputs,
         "dims": list(work.dims[0]),
         "workload_keys": [task.dag.workload_key for task in work.tasks],
     }
-    return {"summary": summary, "kernels": list(map(_identity, work.tasks))}
+    return {"summary": summary, "kernels": list(map(identity, work.tasks))}
 
 
-def inspect_sample(database: str, limits: Json, model: Json, upload: str) -> Json:
+def inspect_sample(
+    database: str, limits: Json, model: Json, upload: str, carried: list[str]
+) -> Json:
     from loopwright.api.specializing import OnnxSource
     from loopwright.frontend.onnx import import_model
 
@@ -92,7 +96,8 @@ def inspect_sample(database: str, limits: Json, model: Json, upload: str) -> Jso
     with uploads.stored_model(store_at(database), model, Path(upload).parent, bounds) as path:
         source = OnnxSource(path)
         defaults = [{"name": p.name, "dtype": p.dtype, "shape": p.shape} for p in source.defaults]
-        sizes = check_fit(arrays, model["inputs"], defaults)
+        optional = {*carried, *_usually_carried(model), *(port.name for port in source.defaults)}
+        sizes = check_fit(arrays, [*model["inputs"], *defaults], optional)
         form = source.form(arrays)
         if form.unequal:  # one name has two sizes, and only the graph can tell if that is allowed
             shapes = {name: array.shape for name, array in arrays.items()}
@@ -101,6 +106,13 @@ def inspect_sample(database: str, limits: Json, model: Json, upload: str) -> Jso
         "inputs": [{"name": n, "dtype": a.dtype.name, "shape": a.shape} for n, a in arrays.items()],
         "dims": {name: size for name, size in sizes.items() if name in model["dims"]},
     }
+
+
+def plan_key(database: str, limits: Json, model: Json, folder: str) -> str:
+    from loopwright.api.planning import model_key
+
+    with uploads.stored_model(store_at(database), model, Path(folder), Limits(**limits)) as path:
+        return model_key(path)
 
 
 def compile_model(database: str, limits: Json, model: Json, options: Json, folder: str) -> str:
@@ -119,35 +131,67 @@ def check_job(
     """Check a request to the end, so that no job fails later for what could be refused now."""
     bounds, store = Limits(**limits), store_at(database)
     target = resolve_target(request["target"])
+    options, preparation = options_for(request, target), None
+    kept = {name: request[name] for name in JOB_OPTIONS}
     if model is None:
         dag, title = _dag_of(request, bounds)
         work = work_of(dag, request["dims"], None)
-        tasks = [replace(task, name=title) for task in work.tasks]
+        work = work._replace(tasks=[replace(task, name=title) for task in work.tasks])
         for schedule in request["initial"]:
             Schedule.from_json(dag, schedule)
     else:
         if request["initial"]:
             raise InputError("'initial' goes with a DAG or a workload, not with a model")
-        dims, title = request["dims"] or _sizes_of(samples), model["name"]
+        title, dims = model["name"], request["dims"] or None
         expand_dims(dims, model["dims"])  # a misspelt name is refused without delay
+        if options.tolerance:
+            _require_plannable(model, samples, target)
+        if options.tolerance or (samples and not dims):
+            _require_whole(model, samples, options)
+            preparation = {"model": model["id"], "target": target.name, "options": kept}
+            preparation |= {"samples": [sample["id"] for sample in samples], "dims": dims}
+        # Until a worker has run the samples, the job shows the exact kernels at their shapes.
         with uploads.stored_model(store, model, Path(folder), bounds) as path:
-            work = work_of(path, dims, None)
-        tasks = work.tasks
-    tasks = on_target(tasks, target)
-    bounds.check("job_kernels", len(tasks), "the model has {} kernels")
-    kernels = [_kernel(task, bounds) for task in tasks]
-    store.add_workloads(task.dag for task in tasks)
+            work = work_of(path, dims or _sizes_of(samples), None, options)
+    described = describe_work(work, target, store, bounds)
     tuning = {name: request[name] for name in ("initial", "seed", *SEARCH_OPTIONS)}
-    return {
+    tuning |= {"format": 1, "tasks": described.pop("tasks")}
+    return described | {
         "title": title,
         "target": target.name,
         "threads": threads_for(target, request["threads"]),
-        "dims": work.dims,
-        "defaulted_dims": dict(work.defaulted_dims),
-        "options": {name: request[name] for name in SEARCH_OPTIONS},
-        "kernels": kernels,
-        "tuning": tuning | {"format": 1, "tasks": [task.to_json() for task in tasks]},
+        "options": kept,
+        "preparation": preparation,
+        "tuning": tuning,
     }
+
+
+def _require_plannable(model: Json, samples: list[Json], target: Target) -> None:
+    require_cpu(target)
+    if len(samples) < 2:
+        raise InputError(
+            "tuning with a tolerance needs at least two different samples of real inputs, one to "
+            f"choose with and one to check with, but the job has {len(samples)}; upload them with "
+            f"the form, or with POST /v1/models/{model['id']}/samples"
+        )
+
+
+def _require_whole(model: Json, samples: list[Json], options: Options) -> None:
+    """A sample may leave out only the inputs that this job carries."""
+    carried = _usually_carried(model) if options.carry is True else dict(options.carry or ())
+    needed = [port["name"] for port in model["inputs"] if port["name"] not in carried]
+    for sample in samples:
+        fed = {port["name"] for port in sample["inputs"]}
+        if missing := [name for name in needed if name not in fed]:
+            raise InputError(
+                f"the sample {sample['id'][:12]} lacks the input {missing[0]!r}, and the job does "
+                "not carry that; give 'carry', or choose other samples"
+            )
+
+
+def _usually_carried(model: Json) -> dict[str, str]:
+    inputs, outputs = ([port["name"] for port in model[side]] for side in ("inputs", "outputs"))
+    return dict(usual_pairs(inputs, outputs))
 
 
 def _sizes_of(samples: list[Json]) -> list[dict[str, int]] | None:
@@ -183,35 +227,6 @@ def _count_nodes(dag: Mapping[str, Any]) -> int:
             count += isinstance(item[0], str)
             pending += item
     return count
-
-
-def _kernel(task: Task, limits: Limits) -> Json:
-    timings = []
-    for sizes in task.points:
-        dims = task.named(sizes)
-        task.dag.bind_sizes({}, dims)
-        needed = sum(
-            np.dtype(tensor.dtype).itemsize * math.prod(size_of(n, dims) for n in tensor.shape)
-            for tensor in task.dag.tensors
-        )
-        limits.check("tensor_bytes", needed, f"the tensors of {task.name} take {{}} bytes")
-        scenarios = [(use.scenario, use.calls) for use in task.uses if use.sizes == sizes]
-        weight = max(calls for _, calls in scenarios)
-        timings.append(
-            {"dims": dims, "scenarios": scenarios, "weight": weight, "flops": task.flops(sizes)}
-        )
-    return _identity(task) | {"timings": timings}
-
-
-def _identity(task: Task) -> Json:
-    """What people know a kernel by: the model's own names for its layers and dimensions."""
-    names = {dim.name: name for dim, name in zip(task.dag.dims, task.dim_names, strict=False)}
-    labels = {
-        "layers": [storable(layer, 200) for layer in task.layers[:MAX_LAYERS]],
-        "dim_names": {dim: storable(name, 200) for dim, name in names.items()},
-        "shapes": [list(map(str, tensor.shape)) for tensor in task.dag.inputs if tensor.shape],
-    }
-    return {"workload_key": task.dag.workload_key, "name": task.name, "labels": labels}
 
 
 def describe_workload(database: str, limits: Json, key: str) -> Json | None:

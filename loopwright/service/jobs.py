@@ -76,17 +76,14 @@ class Jobs:
     ) -> None:
         connection.execute(update(jobs).where(jobs.c.id == job).values(created=now(connection)))
         connection.execute(insert(specs).values(job=job, spec=spec["tuning"]))
-        fresh = {"job": job, "trials": 0, "rounds": 0, "deaths": 0, "settled": False}
-        for place, kernel in enumerate(spec["kernels"]):
-            row = fresh | kernel | {"place": place, "name": storable(kernel["name"], 200)}
-            if labels := kernel.get("labels"):
-                row["labels"] = labels | {"layers": labels["layers"][:MAX_LAYERS]}
-            connection.execute(insert(kernels).values(row))
-        for number in range(min(len(spec["kernels"]), MAX_LANES)):
+        insert_kernels(connection, job, spec["kernels"])
+        # Preparing may give a job other kernels than it has now.
+        lane_count = min(max(len(spec["kernels"]), bool(spec["preparation"])), MAX_LANES)
+        for number in range(lane_count):
             lane = f"{job}-{number}"
             connection.execute(insert(lanes).values(id=lane, job=job, closed=False, **NO_ROUND))
             self._database.queue.enqueue(connection, lane, spec["target"], priority)
-        if not spec["kernels"]:
+        if not lane_count:
             end_job(connection, job, "succeeded")
 
     def sequel(
@@ -110,14 +107,11 @@ class Jobs:
         copied = [{name: getattr(kernel, name) for name in kept} for kernel in own]
         return request, row._asdict() | {"tuning": tuning, "kernels": copied}
 
-    def profile(self, model: str) -> schemas.Profile | None:
-        """From the model's latest job that has measured something."""
+    def profile(self, model: str, preferred: str | None) -> schemas.Profile | None:
+        """From the `preferred` job or else the latest, of those that have measured something."""
         theirs = (jobs.c.model == model) & jobs.c.started.is_not(None)
-        latest = (
-            select(jobs)
-            .where(theirs, jobs.c.seconds > 0, jobs.c.state != "failed")
-            .order_by(jobs.c.number.desc())
-        )
+        latest = select(jobs).where(theirs, jobs.c.seconds > 0, jobs.c.state != "failed")
+        latest = latest.order_by((jobs.c.id == (preferred or "")).desc(), jobs.c.number.desc())
         with self._engine.connect() as connection:
             if (row := connection.execute(latest.limit(1)).first()) is None:
                 return None
@@ -183,6 +177,7 @@ class Jobs:
                 **summarize_kernels(row.dims, own),
                 **(row.options or {}),
                 "defaulted_dims": row.defaulted_dims or {},
+                "preparing": row.preparation is not None,
                 "kernels": own,
                 "workload_keys": [kernel["workload_key"] for kernel in own],
                 "curve": [point._asdict() for point in _thin(points_of[row.id])],
@@ -199,6 +194,15 @@ NO_ROUND: dict[str, Any] = {
     "trials_granted": 0,
     "trials_used": 0,
 }
+
+
+def insert_kernels(connection: Connection, job: str, listed: Sequence[Mapping[str, Any]]) -> None:
+    fresh = {"job": job, "trials": 0, "rounds": 0, "deaths": 0, "settled": False}
+    for place, kernel in enumerate(listed):
+        row = {**fresh, **kernel, "place": place, "name": storable(kernel["name"], 200)}
+        if labels := kernel.get("labels"):
+            row["labels"] = labels | {"layers": labels["layers"][:MAX_LAYERS]}
+        connection.execute(insert(kernels).values(row))
 
 
 def lock_job(connection: Connection, job: str) -> Row | None:
@@ -235,6 +239,8 @@ def _job_row(request: schemas.JobRequest, spec: Mapping[str, Any]) -> dict[str, 
         "dims": spec["dims"],
         "defaulted_dims": spec["defaulted_dims"],
         "options": spec["options"],
+        "preparation": spec["preparation"],
+        "plan": spec.get("plan"),
         "seconds_limit": seconds,
         "trials_limit": request.trials,
         "state": "queued",

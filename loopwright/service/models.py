@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, delete, exc, insert, select, update
+from sqlalchemy import Connection, Engine, delete, exc, insert, select, update
 
 from loopwright.records.database import writing
 from loopwright.service import schemas
@@ -48,17 +48,15 @@ class Models:
                 connection.execute(insert(model_kernels), list(rows.values()))
             reindex(connection, rows)
 
-    def rename(self, model: str, name: str) -> None:
+    def amend(self, model: str, **summary: str) -> None:
         with writing(self._engine, alone=True) as connection:
             if (row := _row(connection, model)) is not None:
-                renamed = update(models).values(summary=row.summary | {"name": name})
-                connection.execute(renamed.where(models.c.id == model))
+                amended = update(models).values(summary=row.summary | summary)
+                connection.execute(amended.where(models.c.id == model))
                 reindex(connection, _keys(connection, model))
 
     def get(self, model: str) -> schemas.Model | None:
-        with self._engine.connect() as connection:
-            row = _row(connection, model)
-        return None if row is None else _describe(row)
+        return read_model(self._engine, model)
 
     def page(self, after: str | None, limit: int) -> schemas.ModelPage:
         query = select(models).where(models.c.id > (after or "")).order_by(models.c.id)
@@ -77,6 +75,12 @@ class Models:
                 connection.execute(delete(table).where(table.c.model == model))
             reindex(connection, keys)
             return bool(found)
+
+
+def read_model(engine: Engine, model: str) -> schemas.Model | None:
+    with engine.connect() as connection:
+        row = _row(connection, model)
+    return None if row is None else _describe(row)
 
 
 def _row(connection: Connection, model: str) -> Row | None:

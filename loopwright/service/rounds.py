@@ -11,17 +11,18 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from sqlalchemy import Connection, exists, func, insert, select, update
+from sqlalchemy import Connection, delete, exists, func, insert, select, update
 
 from loopwright.service.database import Database, Row, now, storable
-from loopwright.service.jobs import ACTIVE, NO_ROUND, end_job, lock_job
+from loopwright.service.jobs import ACTIVE, NO_ROUND, end_job, insert_kernels, lock_job
 from loopwright.service.settings import Limits
-from loopwright.service.tables import jobs, kernels, lanes, points, workers
+from loopwright.service.tables import jobs, kernels, lanes, points, specs, workers
 
 SHORTEST_SHARE = 3.0  # seconds: a shorter round goes mostly on confirming its winners
 ROUND_SECONDS = (10.0, 30.0)  # a sixth of the budget, within these bounds
 FEWEST_TRIALS = 4  # rounds grow past those bounds to hold this many of a slow kernel
 OVERTIME_SECONDS = 60.0
+LEAST_SEARCH = 0.25  # of the budget, however long preparing has taken
 NEGLIGIBLE = 0.1  # of the budget, or of ten seconds if that is less: not worth another round
 
 
@@ -39,6 +40,7 @@ class Round:
     seconds: float
     trials: int | None
     trials_before: Mapping[int, int]  # of each kernel in the round, by its place
+    preparation: Mapping[str, Any] | None = None  # if set, the round does that and tunes nothing
 
 
 class Rounds:
@@ -66,6 +68,8 @@ class Rounds:
         busy = [row for row in others if row.round]
         unsettled = [kernel for kernel in _kernels(connection, job.id) if not kernel.settled]
         budget = job.seconds_limit or float(self._limits.job_seconds)
+        if job.preparation is not None:
+            return Idle.WAIT if busy else _lease_preparation(connection, job, lane, threads, budget)
         seconds, trials = _left(job, budget, busy, len(unsettled))
         if trials < 1 or not seconds:
             return Idle.LEAVE
@@ -128,6 +132,30 @@ class Rounds:
             if is_last:
                 _release(connection, lane.id)
 
+    def adopt(self, leased: Round, prepared: Mapping[str, Any]) -> None:
+        """End the round that prepared its job, with what `preparing.prepare_job` returned."""
+        with self._engine.begin() as connection:
+            job = lock_job(connection, leased.job)
+            if job is None or job.state not in ACTIVE:
+                return
+            if _lane(connection, leased.lane).round != leased.id:
+                return
+            _release(connection, leased.lane)
+            connection.execute(delete(kernels).where(kernels.c.job == job.id))
+            insert_kernels(connection, job.id, prepared["kernels"])
+            its_spec = specs.c.job == job.id
+            spec = connection.execute(select(specs.c.spec).where(its_spec)).scalar_one()
+            spec["tasks"] = prepared["tasks"]
+            connection.execute(update(specs).where(its_spec).values(spec=spec))
+            values = {
+                name: prepared[name] for name in ("dims", "defaulted_dims", "plan", "seconds")
+            }
+            if limit := job.seconds_limit:
+                values["seconds_limit"] = max(limit, prepared["seconds"] + LEAST_SEARCH * limit)
+            _set_job(connection, job.id, preparation=None, **values)
+            leftover = [] if prepared["kernels"] else end_job(connection, job.id, "succeeded")
+        self._queue.drop(leftover)
+
     def give_back(self, leased: Round) -> None:
         """End a round that was cut short through no fault of its job."""
         with self._engine.begin() as connection:
@@ -143,8 +171,9 @@ class Rounds:
                 return
             if _lane(connection, leased.lane).round != leased.id:
                 return
-            given_up = {"settled": True, "error": storable(reason)}
-            connection.execute(update(kernels).where(_held_by(leased.lane)).values(given_up))
+            if leased.preparation is None:  # or else no kernel is to blame
+                given_up = {"settled": True, "error": storable(reason)}
+                connection.execute(update(kernels).where(_held_by(leased.lane)).values(given_up))
             _release(connection, leased.lane)
             leftover = end_job(connection, job.id, "failed", reason) if whole_job else []
         self._queue.drop(leftover)
@@ -167,6 +196,16 @@ class Rounds:
             leftover = end_job(connection, job.id, "failed", why)
         self._queue.drop(leftover)
         return False
+
+
+def _lease_preparation(
+    connection: Connection, job: Row, lane: str, threads: int, seconds: float
+) -> Round:
+    """It holds every kernel, so that its deaths are counted like those of any round."""
+    leased = Round(uuid.uuid4().hex, job.id, lane, threads, seconds, None, {}, job.preparation)
+    connection.execute(update(lanes).where(lanes.c.id == lane).values(round=leased.id))
+    connection.execute(update(kernels).where(kernels.c.job == job.id).values(lane=lane))
+    return leased
 
 
 def job_of(lane: str) -> str:

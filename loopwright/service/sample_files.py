@@ -1,15 +1,16 @@
 """Reading an uploaded .npz file, and checking that it fits a model. No model is run here."""
 
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.errors import InputError, ShapeError, suggest
-from loopwright.runtime.arrays import as_array
 from loopwright.service.settings import LimitError, Limits
+from loopwright.vm.interface import STRING, ValueType, normalized
 
 Json = Mapping[str, Any]
 Arrays = dict[str, np.ndarray]
@@ -41,19 +42,21 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
         return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def check_fit(arrays: Arrays, required: Sequence[Json], optional: Sequence[Json]) -> dict[str, int]:
+def check_fit(arrays: Arrays, inputs: Sequence[Json], optional: Container[str]) -> dict[str, int]:
     """Compare with the inputs as the model declares them. Returns the sizes of its dimensions."""
-    ports = {port["name"]: port for port in (*required, *optional)}
+    ports = {port["name"]: port for port in inputs}
     if unknown := [name for name in arrays if name not in ports]:
         name = unknown[0][:80]
         raise InputError(f"the model has no input {name!r}; {suggest(name, ports)}")
-    if missing := [port["name"] for port in required if port["name"] not in arrays]:
+    if missing := [name for name in ports if name not in arrays and name not in optional]:
         raise InputError(f"the sample lacks the input {', '.join(map(repr, missing))}")
     sizes: dict[str, int] = {}
     for name, port in ports.items():
         if name not in arrays:
             continue
-        as_array(arrays[name], port["dtype"], f"input {name!r}")
+        if port["dtype"] not in (*ITEM_BYTES, STRING):
+            raise InputError(f"input {name!r} is {port['dtype']}, which an .npz file cannot hold")
+        normalized(arrays[name], ValueType("tensor", port["dtype"]), f"input {name!r}")
         declared, shape = port["shape"], arrays[name].shape
         if declared is None:
             continue

@@ -4,14 +4,15 @@ import contextlib
 import resource
 import sys
 import time
+from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 from loopwright.errors import InternalError, ResourceError
 from loopwright.service.scratch import sweep
-from loopwright.service.settings import GIB, TOKEN_VARIABLES, LimitError
-from loopwright.system.processes import CallError, ChildProcess
+from loopwright.service.settings import GIB, TOKEN_VARIABLES, LimitError, Limits
+from loopwright.system.processes import CallError, ChildDiedError, ChildProcess, ChildTimeoutError
 
 
 class Sandbox(ChildProcess):
@@ -40,6 +41,20 @@ class Sandbox(ChildProcess):
                 print(*error.frames, error, sep="", file=sys.stderr)
                 message = str(error)
             raise kind(message) from None
+
+
+@contextlib.contextmanager
+def naming_limits(limits: Limits, doing: str, time_limit: str) -> Iterator[None]:
+    """Raise a sandbox's overrun or death as a LimitError. `time_limit` names one of the limits."""
+    memory = limits.describe("memory_bytes")
+    try:
+        yield
+    except ChildTimeoutError:
+        raise LimitError(f"{doing} took more seconds than {limits.describe(time_limit)}") from None
+    except MemoryError:
+        raise LimitError(f"{doing} needs more bytes of memory than {memory}") from None
+    except ChildDiedError as error:  # native libraries abort when they get no memory
+        raise LimitError(f"the process {doing} {error}; its memory has {memory}") from None
 
 
 def system_failure(reason: object) -> ResourceError:

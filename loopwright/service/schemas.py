@@ -16,6 +16,10 @@ Size = Annotated[int, Field(ge=0, le=2**62)]
 Dims = dict[str, Size | list[Size]] | list[dict[str, Size]]
 Threads = Annotated[int, Field(ge=1, le=MAX_THREADS)]
 TargetName = Annotated[str, Field(pattern=LABEL, examples=["cpu"])]
+Tolerance = Annotated[float, Field(ge=0)]
+Carry = bool | dict[Annotated[str, Field(pattern=LABEL)], Annotated[str, Field(pattern=LABEL)]]
+
+_CARRY = "True for the usual names, or each carried input's name with its output's."
 
 
 class _Request(BaseModel):
@@ -49,13 +53,18 @@ class JobRequest(Budget):
     seed: int = Field(0, ge=0, lt=2**32)
     initial: list[Any] = Field([], max_length=64, description="Schedules to start from.")
     winograd: bool = Field(True, description="Whether Winograd's convolution may be tried.")
+    tolerance: Tolerance | None = Field(
+        None, description="The relative error that a plan may have. It needs two samples."
+    )
+    carry: Carry | None = Field(False, description=_CARRY)
 
     @model_validator(mode="after")
     def _has_one_subject(self) -> Self:
         if sum(given is not None for given in (self.workload, self.dag, self.model)) != 1:
             raise ValueError("give exactly one of 'workload', 'dag' and 'model'")
-        if self.model is None and self.samples is not None:
-            raise ValueError("'samples' goes with a model")
+        for name in ("samples", "tolerance", "carry"):
+            if self.model is None and getattr(self, name):
+                raise ValueError(f"{name!r} goes with a model, not with a DAG or a workload")
         return self
 
 
@@ -70,6 +79,8 @@ class CompileRequest(_Request):
     opt_level: int = Field(2, ge=0, le=2)
     winograd: bool = True
     memory_limit: Size | None = None
+    tolerance: Tolerance | None = Field(None, description="Follow the fastest plan within it.")
+    carry: Carry | None = Field(False, description=_CARRY)
 
 
 class PruneRequest(_Request):
@@ -134,13 +145,16 @@ class Measurements(BaseModel):
     dims: list[dict[str, int]]
     defaulted_dims: dict[str, int | list[int]] = Field(description="The sizes that were assumed.")
     winograd: bool = True
+    tolerance: float | None = None
+    carry: bool | dict[str, str] | None = False
+    plan: str | None = Field(description="The id of the plan that was made for the tolerance.")
     runs: list[Run] = Field(description="One for each of `dims`.")
     kernels_total: int
     kernels_measured: int = Field(description="Those that have a time at each of their sizes.")
 
 
 class Profile(Measurements):
-    """A model at the settings of its latest job. First times are from before its first job."""
+    """A model at the settings of one of its jobs. First times are from before its first job."""
 
     job: str
     kernels: list[Kernel]
@@ -158,6 +172,9 @@ class Job(Measurements):
     trials_limit: int | None
     seconds_limit: float | None
     error: str | None
+    preparing: bool = Field(
+        description="It has yet to run its samples, which may change its kernels and sizes."
+    )
     waiting: str | None = Field(description="Why nothing is happening, while that is so.")
     created: float
     started: float | None
@@ -209,6 +226,7 @@ class Model(BaseModel):
     outputs: list[Port]
     dims: list[str]
     workload_keys: list[str]
+    plan_key: str | None = Field(None, exclude=True)
 
 
 class ModelPage(BaseModel):
@@ -226,6 +244,44 @@ class Sample(BaseModel):
 
 class SamplePage(BaseModel):
     items: list[Sample]
+
+
+class Site(BaseModel):
+    """A dense layer, a convolution or an attention, and the form that a plan gives it."""
+
+    name: str
+    kind: str
+    weights: list[int]
+    form: str
+    error: float | None = Field(description="Of the whole model, with only this site in its form.")
+    speedup: float | None = Field(description="Of this site alone.")
+
+
+class Mixture(BaseModel):
+    """A mixture of forms that the planner ran. Its speed-up is estimated from its sites'."""
+
+    name: str
+    error: float
+    speedup: float
+
+
+class Plan(BaseModel):
+    id: str
+    target: str
+    threads: int
+    tolerance: float
+    metric: str
+    error: float = Field(description="The worst over the samples.")
+    speedup: float = Field(description="Over the exact model, both with default schedules.")
+    samples: int
+    created: float
+    sites: list[Site]
+    points: list[Mixture]
+
+
+class PlanPage(BaseModel):
+    items: list[Plan]
+    chosen: str | None = Field(description="The plan that a compile with `tolerance` follows.")
 
 
 class RecordSummary(BaseModel):

@@ -32,6 +32,7 @@ class Limits:
     queued_jobs: int = 1_000
     parse_seconds: int = 120
     compile_seconds: int = 900  # also bounds an import of records, and a round's overrun
+    sample_seconds: int = 1_800  # running a model on a job's samples, and planning with them
     memory_bytes: int = 8 * GIB  # of a process that parses, compiles or runs a model
     attempts: int = 5  # deaths in a row on one kernel, after which its job fails
     silence_seconds: int = 10  # without a heartbeat, after which a worker counts as dead

@@ -48,6 +48,8 @@ jobs = Table(
     Column("finished", Double),
     Column("defaulted_dims", JSON),
     Column("options", JSON),  # those that a compile must repeat to get what was tuned
+    Column("preparation", JSON),  # what preparing.py is still to do, before anything is tuned
+    Column("plan", String(32)),  # the one that was made for its tolerance
     Index("service_jobs_by_state", "state", "number"),
 )
 

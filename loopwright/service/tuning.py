@@ -87,7 +87,8 @@ class _Session:
                     "trials": points[0].trials - self.trials[place],
                     "timings": timings,
                     "settled": points[0].exhausted,
-                    "error": next((k.error for k in points if k.error), None),
+                    # Any later lines are a traceback, with the paths of the worker's files.
+                    "error": next((k.error.partition("\n")[0] for k in points if k.error), None),
                 }
             )
         return {"seconds": result.seconds, "trials": result.trials, "kernels": reports}

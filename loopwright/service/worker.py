@@ -13,6 +13,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from functools import partial
 from os import PathLike
 from typing import Any, TypeVar
@@ -24,10 +25,11 @@ from loopwright.errors import InternalError, LoopwrightError
 from loopwright.records.database import reporting
 from loopwright.service.database import OUTAGES, Database, log
 from loopwright.service.fleet import Fleet
+from loopwright.service.models import Models
 from loopwright.service.queue import WORKFLOW
 from loopwright.service.rounds import Idle, Round, Rounds
-from loopwright.service.sandbox import Sandbox
-from loopwright.service.settings import Limits
+from loopwright.service.sandbox import Sandbox, naming_limits
+from loopwright.service.settings import LimitError, Limits
 from loopwright.system.process_main import STOP
 from loopwright.system.processes import ChildDiedError, ChildTimeoutError
 from loopwright.target import Target, host_target, resolve_target, resolve_threads, threads_for
@@ -35,6 +37,7 @@ from loopwright.target import Target, host_target, resolve_target, resolve_threa
 T = TypeVar("T")
 
 TUNING = "loopwright.service.tuning"
+PREPARING = "loopwright.service.preparing"
 RETRY_SECONDS = 0.5
 
 
@@ -118,7 +121,7 @@ class Worker:
         while not self.stopping.is_set():
             leased = self._persist(partial(self._rounds.begin, lane, self.id, self._threads))
             if isinstance(leased, Round):
-                self._tune(leased)
+                (self._tune if leased.preparation is None else self._prepare)(leased)
                 return True
             if leased is Idle.LEAVE:
                 with contextlib.suppress(ChildDiedError, ChildTimeoutError):
@@ -126,6 +129,52 @@ class Worker:
                 return False
             self.stopping.wait(RETRY_SECONDS)
         raise _Leaving
+
+    def _prepare(self, leased: Round) -> None:
+        """In a process of its own, which has a limit on memory and keeps no sample afterwards."""
+        limits, doing = self._limits, "running the model on its samples"
+        arguments = {
+            "database": self._database.url,
+            "limits": asdict(limits),
+            "job": leased.job,
+            "threads": leased.threads,
+            "seconds": min(leased.seconds, limits.sample_seconds / 2),  # planning may overrun
+            "preparation": leased.preparation,
+        }
+        fail = partial(self._rounds.fail, leased, whole_job=True)
+        outcome: Callable[[], object]
+        try:
+            with (
+                contextlib.closing(Sandbox(PREPARING, limits.memory_bytes)) as sandbox,
+                naming_limits(limits, doing, "sample_seconds"),
+            ):
+                prepared = sandbox.run(
+                    "prepare_job",
+                    arguments,
+                    seconds=limits.sample_seconds,
+                    should_stop=partial(self._should_stop, leased),
+                )
+            outcome = partial(self._adopt, leased, prepared)
+        except LimitError as error:
+            was_stopped = self._should_stop(leased)
+            outcome = (
+                partial(self._rounds.give_back, leased)
+                if was_stopped
+                else partial(fail, str(error))
+            )
+        except OUTAGES as error:
+            self.stopping.wait(RETRY_SECONDS)
+            outcome = partial(self._rounds.abandon, leased.lane, self.id, str(error))
+        except LoopwrightError as error:
+            outcome = partial(fail, f"{doing} failed: {error}")
+        except InternalError as error:
+            outcome = partial(fail, f"a bug in Loopwright: {error}")
+        self._persist(outcome)
+
+    def _adopt(self, leased: Round, prepared: dict[str, Any]) -> None:
+        assert leased.preparation is not None
+        Models(self._database).note_kernels(leased.preparation["model"], prepared["kernels"])
+        self._rounds.adopt(leased, prepared)
 
     def _tune(self, leased: Round) -> None:
         arguments = {

@@ -47,6 +47,7 @@ def test_it_opens_whole_and_its_work_goes_on(released, tmp_path):
         assert {each["workload_key"] for each in found} == set(model["workload_keys"])
         profile = server.get(f"/v1/models/{model['id']}/profile")
         assert [run["speedup"] > 0 for run in profile["runs"]] == [True, True]
+        assert server.get(f"/v1/models/{model['id']}/plans")["items"] == []
         assert server.http.post(f"/v1/jobs/{finished['id']}/continue").status_code == 202
         request = {"model": model["id"], "trials": 3, "target": "cpu:haswell"}
         again = server.http.post("/v1/jobs", json=request, headers={"Idempotency-Key": "once"})

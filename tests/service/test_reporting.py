@@ -34,6 +34,7 @@ def test_a_job_says_how_far_it_came_and_can_be_continued(server):
         assert run["dims"] == whole["dims"][place]
         assert (run["best_seconds"], run["speedup"]) == pytest.approx((best, 9e-3 / best))
     assert server.get(f"/v1/models/{model}/profile")["runs"] == whole["runs"]
+    assert server.get(f"/v1/models/{model}/profile", job=short["id"])["job"] == short["id"]
     listed = server.get("/v1/jobs", model=model)["items"]
     assert [job["id"] for job in listed] == [whole["id"], short["id"]]
 

@@ -26,14 +26,14 @@ class Table:
         facts = {"machine": "m", "pid": 1, "target": TARGET, "threads": 1, "version": "0"}
         self.fleet.beat({"id": worker, **facts})
 
-    def submit(self, flops, **budget):
+    def submit(self, flops, preparation=None, **budget):
         timing = {"dims": {}, "scenarios": [[0, 1]], "weight": 1}
         kernels = [
             {"workload_key": f"k{i}", "name": "k\0\ud800", "timings": [timing | {"flops": n}]}
             for i, n in enumerate(flops)
         ]
         spec = {"title": "t", "target": TARGET, "dims": [{}], "kernels": kernels, "tuning": {}}
-        spec |= {"threads": None, "defaulted_dims": {}, "options": {}}
+        spec |= {"threads": None, "defaulted_dims": {}, "options": {}, "preparation": preparation}
         self.job = self.jobs.submit(JobRequest(dag={}, **budget), spec, None)
 
     def begin(self, lane, worker):
@@ -122,3 +122,21 @@ def test_repeated_and_stale_reports_count_once(table):
     assert not table.rounds.abandon(table.begin(0, "c").lane, "c", "it died too")
     assert table.view.state == "failed"
     assert table.view.error.endswith("it died too")
+
+
+def test_one_lane_prepares_a_job_while_the_others_wait(table):
+    table.submit([1, 1], seconds=8, preparation={"samples": ["s"]})
+    first = table.begin(0, "a")
+    assert (first.preparation, table.begin(1, "b")) == ({"samples": ["s"]}, Idle.WAIT)
+    table.rounds.abandon(first.lane, "a", "it died")
+    second = table.begin(1, "b")
+    timings = [{"dims": {}, "scenarios": [[0, 1]], "weight": 1, "flops": 1}]
+    prepared = {"dims": [{}], "defaulted_dims": {}, "plan": "p", "seconds": 20.0, "tasks": []}
+    prepared["kernels"] = [{"workload_key": "narrow", "name": "n", "timings": timings}]
+    table.rounds.adopt(first, prepared)  # too late
+    assert table.view.preparing
+    table.rounds.adopt(second, prepared)
+    job = table.view
+    assert (job.preparing, job.plan, job.workload_keys) == (False, "p", ["narrow"])
+    tuning = table.begin(1, "b")
+    assert (tuning.preparation, tuning.seconds) == (None, 2)

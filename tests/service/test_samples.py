@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 
+from tests.support.decoders import grouped_decoder, tokens
 from tests.support.peer import model_of
 from tests.support.service.harness import Server
 from tests.support.service.samples import npz, perceptron, refusal, rows, zipped
@@ -106,3 +107,28 @@ def test_one_name_may_have_two_sizes_only_where_the_graph_allows(server):
     adding = server.upload(model_of("y = Add(a, b)", inputs))["id"]
     detail = refusal(server.http.post(f"/v1/models/{adding}/samples", content=sample), 422)
     assert "Add" in detail
+
+
+def test_a_tolerance_is_refused_where_it_cannot_work(server, model):
+    def refused(**request):
+        return refusal(server.http.post("/v1/jobs", json=request), 422)
+
+    server.add_sample(model, npz(x=rows(1)))
+    assert "at least two" in refused(model=model, tolerance=0.01)
+    assert "tolerance: input should be greater" in refused(model=model, tolerance=-1)
+    assert "tolerance: input should be a valid number" in refused(model=model, tolerance="a")
+    assert "for CPUs" in refused(model=model, tolerance=0.01, target="cuda:sm_90")
+    assert "goes with a model" in refused(workload={"op": "softmax"}, tolerance=0.01)
+    assert "usual names" in refused(model=model, carry=True)
+    response = server.http.post(f"/v1/models/{model}/compile", json={"tolerance": 0.01})
+    assert "no plan" in refusal(response, 422)
+    assert server.get(f"/v1/models/{model}/plans", tolerance=0.01) == {"items": [], "chosen": None}
+
+
+def test_a_sample_may_leave_out_what_its_job_carries(server):
+    model = server.upload(grouped_decoder(layers=1))["id"]
+    server.add_sample(model, npz(**tokens(batch=1, held=0, count=3)))
+    detail = refusal(server.http.post("/v1/jobs", json={"model": model}), 422)
+    assert "lacks the input 'past_key_values.0.key'" in detail
+    job = server.job(server.submit(model=model, carry=True))
+    assert (job["carry"], job["preparing"], job["dims"][0]["new"]) == (True, True, 3)

@@ -35,7 +35,7 @@ async def upload_model(
             )
             await run_in_threadpool(service.models.add, digest, upload, **found)
         elif name is not None:
-            await run_in_threadpool(service.models.rename, digest, name)
+            await run_in_threadpool(service.models.amend, digest, name=name)
     model = await run_in_threadpool(find_model, service, digest)
     response.headers["Location"] = f"/v1/models/{model.id}"
     return model
@@ -54,11 +54,17 @@ def get_model(request: Request, id: Id) -> schemas.Model:
 
 
 @router.get("/v1/models/{id}/profile")
-def get_profile(request: Request, id: Id) -> schemas.Profile:
+def get_profile(
+    request: Request,
+    id: Id,
+    job: Annotated[
+        str | None, Query(pattern=schemas.NAME, description="By default, the latest.")
+    ] = None,
+) -> schemas.Profile:
     """Where a model's time goes, and how much faster all of its jobs have made it."""
     service = service_of(request)
     model = find_model(service, id)
-    if (profile := service.jobs.profile(id)) is None:
+    if (profile := service.jobs.profile(id, job)) is None:
         raise HTTPException(404, f"no job has measured {model.name} yet")
     return profile
 

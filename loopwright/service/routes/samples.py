@@ -1,6 +1,8 @@
 """A model's sample inputs. They are users' data, so even reading needs the read-write token."""
 
-from fastapi import HTTPException, Request, Response
+from typing import Annotated
+
+from fastapi import HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
@@ -12,11 +14,18 @@ from loopwright.service.scratch import scratch_folder
 
 router = new_router("Samples")
 
+_CARRIED = "An input that the sample may leave out, as it may those that `carry: true` finds."
+
 
 @router.post(
     "/v1/models/{id}/samples", status_code=201, openapi_extra={"requestBody": binary(BYTES)}
 )
-async def upload_sample(request: Request, response: Response, id: Id) -> schemas.Sample:
+async def upload_sample(
+    request: Request,
+    response: Response,
+    id: Id,
+    carried: Annotated[list[str] | None, Query(description=_CARRIED)] = None,
+) -> schemas.Sample:
     """The body is an `.npz` file with the inputs of one run, by name."""
     service = service_of(request)
     model = await run_in_threadpool(find_model, service, id)
@@ -25,6 +34,7 @@ async def upload_sample(request: Request, response: Response, id: Id) -> schemas
             *("inspect_sample", "reading the sample", "parse_seconds"),
             model=model.model_dump(),
             upload=str(upload),
+            carried=carried or [],
         )
         digest = await run_in_threadpool(uploads.hash_of, upload)
         sample = await run_in_threadpool(service.samples.add, id, digest, upload, summary)

@@ -24,6 +24,11 @@ function staircase(points, x, y, floor) {
   ];
 }
 
+const gridLines = (values, y, left, width, label) => values.map((value) => [
+  svg("line", { class: "grid", x1: left, x2: width - 24, y1: y(value), y2: y(value) }),
+  svg("text", { x: left - 10, y: y(value) + 4, "text-anchor": "end" }, label(value)),
+]);
+
 export function sparkline(points, right) {
   const frame = { class: "sparkline", viewBox: "0 0 120 32", "aria-hidden": "true" };
   if (!points.length) return svg("svg", frame);
@@ -43,10 +48,23 @@ export function chart(points, { right, bottom, label, formatX, formatY }) {
   const x = scale(0, end, left, width - 24);
   const y = scale(ys[0], ys.at(-1), floor, 12);
   return svg("svg", { class: "chart", viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": label },
-    ys.map((value) => [
-      svg("line", { class: "grid", x1: left, x2: width - 24, y1: y(value), y2: y(value) }),
-      svg("text", { x: left - 10, y: y(value) + 4, "text-anchor": "end" }, formatY(value)),
-    ]),
+    gridLines(ys, y, left, width, formatY),
     xs.map((value) => svg("text", { x: x(value), y: floor + 22, "text-anchor": "middle" }, formatX(value))),
     staircase(points, x, y, floor));
+}
+
+// Speed-up against error, which is on a logarithmic axis. A point's `kind` is its class.
+export function scatter(points, format) {
+  const [width, height, left, floor] = isNarrow() ? [330, 220, 50, 176] : [820, 260, 56, 216];
+  const [powers, speedups] = [points.map((point) => Math.log10(point.error)), points.map((point) => point.speedup)];
+  const [first, last] = [Math.floor(Math.min(...powers)), Math.floor(Math.max(...powers)) + 1];
+  const xs = ticks(first, last, Math.min(last - first, 5));
+  const ys = ticks(Math.min(1, ...speedups), Math.max(1.1, ...speedups), 4);
+  const [x, y] = [scale(xs[0], xs.at(-1), left, width - 24), scale(ys[0], ys.at(-1), floor, 12)];
+  return svg("svg", { class: "chart", viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Speed-up against error" },
+    gridLines(ys, y, left, width, format.times),
+    xs.map((power) => svg("text", { x: x(power), y: floor + 20, "text-anchor": "middle" }, `1e${power}`)),
+    svg("text", { x: (left + width) / 2, y: floor + 38, "text-anchor": "middle" }, "error"),
+    points.map((point, i) => svg("circle", { class: point.kind, cx: x(powers[i]), cy: y(point.speedup), r: point.kind === "tried" ? 3.5 : 6 },
+      svg("title", {}, `${point.name || "a mixture"}: ${format.times(point.speedup)} at ${format.error(point.error)}`))));
 }

@@ -25,6 +25,15 @@ function parseDims(text) {
   return Object.fromEntries(pairs);
 }
 
+function parseCarry(text) {
+  if (!text) return true;
+  return Object.fromEntries(text.replaceAll(/\s*=\s*/g, "=").split(/[\s,]+/).map((item) => {
+    const match = item.match(/^([^=]+)=([^=]+)$/);
+    if (!match) throw new Error(`Write carried state as input=output, not “${item}”.`);
+    return match.slice(1);
+  }));
+}
+
 async function upload(path, file) {
   try {
     return await post(path, file);
@@ -43,9 +52,12 @@ async function requestOf(form, model) {
   if (fields.target.value.trim()) request.target = fields.target.value.trim();
   if (fields.dims.value.trim()) request.dims = parseDims(fields.dims.value.trim());
   if (fields.subject.value === "model") {
+    if (fields.tolerance.value) request.tolerance = Number(fields.tolerance.value);
+    if (fields.carry.checked) request.carry = parseCarry(fields.pairs.value.trim());
+    const carried = new URLSearchParams(Object.keys(request.carry ?? {}).map((name) => ["carried", name]));
     const file = fields.file?.files[0];
     request.model = model ?? (await upload(`models?name=${encodeURIComponent(file.name)}`, file)).id;
-    for (const sample of fields.samples.files) await upload(`models/${request.model}/samples`, sample);
+    for (const sample of fields.samples.files) await upload(`models/${request.model}/samples?${carried}`, sample);
   } else {
     request.workload = { op: fields.subject.value };
     for (const input of form.querySelectorAll("[data-parameter]")) {
@@ -58,7 +70,7 @@ async function requestOf(form, model) {
 // With the id of a `model`, the form tunes that one.
 export function jobForm(model) {
   const form = template("job-form");
-  const { subject } = form.elements;
+  const { subject, carry, pairs } = form.elements;
   const operators = JSON.parse(form.dataset.operators);
   const [error, button] = [form.querySelector(".error"), form.querySelector("button")];
   const showParameters = () => {
@@ -68,6 +80,7 @@ export function jobForm(model) {
   if (model) [subject.value, subject.parentElement.hidden] = ["model", true];
   subject.addEventListener("change", showParameters);
   showParameters();
+  carry.addEventListener("change", () => { pairs.parentElement.hidden = !carry.checked; });
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     [error.hidden, button.disabled] = [true, true];

@@ -44,3 +44,5 @@ export const sizes = (dims, names) =>
 
 export const moment = (seconds) =>
   new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+
+export const error = (value) => (value ? (+value.toPrecision(3)).toExponential() : "0");

@@ -1,10 +1,11 @@
 import { action } from "./actions.js";
-import { events, get, post } from "./api.js";
+import { events, get, post, unless } from "./api.js";
 import { chart, sparkline } from "./charts.js";
 import { badge, card, empty, h, link, meter, show, table, tiles, titled } from "./dom.js";
 import { jobForm } from "./form.js";
 import * as format from "./format.js";
-import { assumedBanner, coverage, goOn, isPartial, kernelCards, partialBanner, runCard, speedupRange } from "./measurements.js";
+import { assumedBanner, coverage, goOn, isPartial, kernelCards, partialBanner, runCard, settingsOf, speedupRange } from "./measurements.js";
+import { describePlan } from "./plans.js";
 
 export const isActive = (job) => job.state === "queued" || job.state === "running";
 const curveOf = (job) => job.curve.map((point) => [point.seconds, point.speedup]);
@@ -40,20 +41,23 @@ export function jobList(page) {
   });
 }
 
-function banners(job) {
+function banners(job, plan) {
   const hasEnded = !isActive(job) && job.state !== "failed";
   return h("div", { class: "stack" },
     job.waiting && h("p", { class: "banner" }, job.waiting),
     job.error && h("p", { class: "banner failed" }, job.error),
     hasEnded && isPartial(job) && partialBanner(job, job.id),
-    assumedBanner(job),
+    job.preparing && job.state === "running" && !job.waiting
+      && h("p", { class: "banner" }, `A worker is running the model on its samples${job.tolerance ? ", to choose a form for each layer" : ""}.`),
+    plan && h("p", { class: "banner plan" }, `This job tunes ${describePlan(plan)}.`),
+    !job.preparing && assumedBanner(job),
     hasEnded && h("div", { class: "actions" },
-      job.model && h("a", { class: "button primary", href: `#/models/${job.model}` }, "Get the executable"),
+      job.model && h("a", { class: "button primary", href: `#/models/${job.model}?job=${job.id}` }, "Get the executable"),
       !isPartial(job) && goOn(job.id)));
 }
 
-function describeJob(job) {
-  const facts = [job.target, job.threads && format.count(job.threads, "thread"), format.moment(job.created), job.id];
+function describeJob(job, plan) {
+  const facts = [...settingsOf(job), format.moment(job.created), job.id];
   const axes = {
     right: job.seconds_limit ?? 0,
     bottom: 1,
@@ -67,7 +71,7 @@ function describeJob(job) {
     h("div", { class: "heading" },
       titled(h("h1", {}, job.model ? link(`models/${job.model}`, job.title) : job.title), facts.filter(Boolean).join(" · ")),
       stateOf(job), cancelButton(job)),
-    banners(job),
+    banners(job, plan),
     tiles([
       ["Speed-up", ...speedup],
       ["Measured", coverage(job)],
@@ -81,12 +85,13 @@ function describeJob(job) {
 }
 
 export function jobPage(page) {
-  let job;
+  let job, plans;
   page.poll(1, async () => {
-    if (job && !isActive(job)) return;
+    if (job && !isActive(job) && (plans || !job.plan)) return;
     for await (job of events(`jobs/${page.id}/events`, page.signal)) {
       page.reachable();
-      show(page.root, describeJob(job));
+      if (job.plan) plans ??= (await unless(404, get(`models/${job.model}/plans`, page.signal)))?.items ?? [];
+      show(page.root, describeJob(job, plans?.find(({ id }) => id === job.plan)));
     }
   });
 }

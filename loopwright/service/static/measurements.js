@@ -7,6 +7,13 @@ import * as format from "./format.js";
 export const isPartial = (job) => job.kernels_measured < job.kernels_total;
 export const coverage = (job) => `${job.kernels_measured} of ${format.count(job.kernels_total, "kernel")}`;
 
+export const settingsOf = (job) => [
+  job.target,
+  job.threads && format.count(job.threads, "thread"),
+  job.tolerance !== null && `tolerance ${format.error(job.tolerance)}`,
+  job.carry && "carried state",
+].filter(Boolean);
+
 export const goOn = (job) =>
   action("Go on tuning", job, () => startJob(`jobs/${job}/continue`, {}));
 

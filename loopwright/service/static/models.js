@@ -1,11 +1,12 @@
 import { action } from "./actions.js";
 import { get, remove, unless } from "./api.js";
 import { card, empty, h, link, muted, show, table, tiles, titled } from "./dom.js";
-import { executableCard } from "./executable.js";
+import { executableCard, optionsOf } from "./executable.js";
 import { jobForm } from "./form.js";
 import * as format from "./format.js";
 import { isActive, jobTable } from "./jobs.js";
-import { assumedBanner, coverage, isPartial, kernelCards, partialBanner, runCard, speedupRange } from "./measurements.js";
+import { assumedBanner, coverage, isPartial, kernelCards, partialBanner, runCard, settingsOf, speedupRange } from "./measurements.js";
+import { planCard } from "./plans.js";
 
 const typeOf = (port) => `${port.name}: ${port.dtype ?? "?"}${port.shape ? format.shape(port.shape) : ""}`;
 
@@ -59,8 +60,8 @@ function summary(profile, jobs) {
     isPartial(profile) && !jobs.some(isActive) && partialBanner(profile, profile.job),
     assumedBanner(profile),
     tiles([
-      ["Speed-up", speedupRange(profile), "since its first job"],
-      ["Measured", coverage(profile), `${profile.target} · ${format.count(profile.threads, "thread")}`],
+      ["Speed-up", speedupRange(profile), profile.tolerance ? "from tuning, on top of its plan's" : "since its first job"],
+      ["Measured", coverage(profile), settingsOf(profile).join(" · ")],
     ]),
   ];
 }
@@ -70,22 +71,37 @@ export function modelPage(page) {
   const [top, left] = [h("div", { class: "stack" }), h("div", { class: "stack" })];
   const below = h("div", { class: "stack" });
   const columns = h("div", { class: "columns" }, left, form);
+  const job = page.query.get("job");
   let mayListSamples = true;
+  let picked; // a tolerance, or null for none; until the reader picks, it is that of the job
+  const choose = (tolerance) => {
+    picked = tolerance;
+    left.querySelector(".action").replaceWith(h("div")); // it would download the former choice
+    page.refresh().catch(() => {}); // the next poll reports a failure
+  };
   page.poll(2, async () => {
     const at = (path) => get(`models/${page.id}${path}`, page.signal);
     const [model, profile, samples, jobs] = await Promise.all([
       at(""),
-      unless(404, at("/profile")),
+      unless(404, at(`/profile${job ? `?job=${encodeURIComponent(job)}` : ""}`)),
       mayListSamples ? unless(403, at("/samples")) : null,
       get(`jobs?limit=25&model=${page.id}`, page.signal),
     ]);
     mayListSamples = Boolean(samples);
+    const asked = picked;
+    const options = optionsOf(profile, asked === undefined ? profile?.tolerance ?? null : asked);
+    const { tolerance, target, threads } = options;
+    const given = Object.entries({ tolerance, target, threads }).filter(([, value]) => value !== undefined);
+    const plans = await at(`/plans?${new URLSearchParams(given)}`);
+    if (asked !== picked) return;
+    const chosen = plans.items.find(({ id }) => id === plans.chosen);
     const facts = `${format.bytes(model.bytes)} · ${format.moment(model.created)} · ${model.id.slice(0, 12)}`;
     show(top,
       h("div", { class: "heading" }, titled(h("h1", {}, model.name), facts), deleteButton(model)),
       h("div", { class: "stack" }, summary(profile, jobs.items)));
     show(left,
-      executableCard(model, profile),
+      executableCard(model, options, plans.items, chosen, choose),
+      planCard(plans.items, chosen),
       profile && runCard(profile),
       card("Jobs", jobs.items.length ? jobTable(jobs.items) : muted("None yet.")));
     show(below, sampleCard(page, samples), profile && kernelCards(profile, model.id), portCard(model));

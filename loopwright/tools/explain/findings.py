@@ -75,6 +75,8 @@ def _advice(explanation: Explanation, slowest: KernelReport) -> str:
     resource, reached = explanation.bound(slowest)
     if reached is None or reached < NEAR_LIMIT:
         return "Try `loopwright tune` for longer, at these very sizes; it goes on from the records."
-    if resource == "memory":
-        return "Tuning has little left to gain. Try narrower types, or a larger batch."
-    return "Tuning has little left to gain. Try narrower arithmetic, or more threads."
+    other = "a larger batch" if resource == "memory" else "more threads"
+    return (
+        f"A better schedule has little left to gain. Try {other}, or narrower types, which "
+        "`loopwright tune --tolerance` chooses for a model."
+    )

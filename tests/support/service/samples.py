@@ -65,6 +65,11 @@ def refusal(response, status):
     return response.json()["detail"]
 
 
+def wide_perceptron():
+    """Its layers are large enough for narrow forms to be faster."""
+    return perceptron((256, 512, 512, 16))
+
+
 def npz(compress=False, **arrays):
     data = io.BytesIO()
     (np.savez_compressed if compress else np.savez)(data, **arrays)

@@ -12,6 +12,8 @@ def upgrade() -> None:
     op.execute('ALTER TABLE service_specs RENAME COLUMN "plan" TO spec')
     op.add_column("service_jobs", sa.Column("defaulted_dims", sa.JSON))
     op.add_column("service_jobs", sa.Column("options", sa.JSON))
+    op.add_column("service_jobs", sa.Column("preparation", sa.JSON))
+    op.add_column("service_jobs", sa.Column("plan", sa.String(32)))
     op.create_index("ix_service_jobs_model", "service_jobs", ["model"])
     op.add_column("service_kernels", sa.Column("labels", sa.JSON))
     op.create_table(

@@ -35,7 +35,9 @@ def find_sites(module: ir.Module) -> dict[ir.Apply, Site]:
         for node in nodes_in(function.body):
             if isinstance(node, ir.Apply) and forms_of(node):
                 kind = _KINDS[node.op.name]
-                name = node.name[-_LONGEST_NAME:].replace("#", "") or kind
+                name = node.name[-_LONGEST_NAME:].replace("#", "")
+                # Carrying state replaces attentions, which must not renumber the other sites.
+                name = f"{name}#{kind}" if name and kind == "attention" else name or kind
                 seen[name] += 1
                 name += f"#{seen[name]}" if seen[name] > 1 else ""
                 weights = builder.array_of(node.args[1]) if kind != "attention" else None

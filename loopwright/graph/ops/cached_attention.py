@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any, NamedTuple
 
-from loopwright.compute_dag import Expr, Extent, Op, Tensor, cast, compute, reduce_axis, where
+from loopwright.compute_dag import Expr, Extent, Load, Op, Tensor, cast, compute, reduce_axis, where
 from loopwright.compute_dag import functions as fn
 from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
@@ -253,8 +253,8 @@ class _Writer:
             for start in range(0, self.depth, LANES):
                 for q in range(size):
                     with b.lanes(self.depth - start) as lane:
-                        element = cast(self.key[*row, start + lane], "float32")
-                        b.store(sums[q, lane], sums[q, lane] + queries[q, start + lane] * element)
+                        element = self.key[*row, start + lane]
+                        self._add_product(sums[q, lane], queries[q, start + lane], element)
             for q in range(size):
                 b.store(scores[q, j], _across("add", sums, q))
 
@@ -310,8 +310,7 @@ class _Writer:
                 for place, (q, start) in enumerate(pieces):
                     with b.lanes(self.width - start) as lane:
                         element = self.value[task.batch, task.head, first + begin + j, start + lane]
-                        term = weights[q, begin + j] * cast(element, "float32")
-                        b.store(sums[place, lane], sums[place, lane] + term)
+                        self._add_product(sums[place, lane], weights[q, begin + j], element)
             for place, (q, start) in enumerate(pieces):
                 with b.lanes(self.width - start) as lane:
                     target = weighted[slot, base + q, start + lane]
@@ -354,6 +353,9 @@ class _Writer:
         blank, share = b.let("blank", blank), b.let("share", factor / total)
         with b.vectors(self.width) as d:
             b.store(self.result[at[0], at[2], at[1], d], where(blank, 0, weighted(d) * share))
+
+    def _add_product(self, total: Load, factor: Expr, element: Expr) -> None:
+        self.b.store(total, Op("fma", (factor, cast(element, "float32"), total), "float32"))
 
     def _registers(self, rows: int, fill: float = 0) -> ir.Buffer:
         registers = self.b.allocate("registers", rows, LANES, in_registers=True)

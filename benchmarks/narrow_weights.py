@@ -71,11 +71,16 @@ def write_model(folder: Path, weights: int) -> Path:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--millions", type=int, default=1000, help="of weights")
+    parser.add_argument("--embedded", action="store_true", help="keep the weights in the .onnx")
     args = parser.parse_args()
     report = Report(args)
     with tempfile.TemporaryDirectory(prefix="loopwright-benchmark-") as name:
         folder = Path(name)
         model, saved = write_model(folder, args.millions * 10**6), folder / "model.lwx"
+        if args.embedded:
+            embed = "import onnx, sys; onnx.save(onnx.load(sys.argv[1]), sys.argv[1])"
+            subprocess.run([sys.executable, "-c", embed, model], check=True)
+            (folder / "model.data").unlink()
         size = sum(file.stat().st_size for file in folder.iterdir())
         command = [sys.executable, "-c", COMPILE, model, saved, str(WIDTH)]
         cold = os.environ | {"LOOPWRIGHT_CACHE": str(folder / "cache")}

@@ -155,3 +155,14 @@ def test_int8_convolutions_keep_8_bits(target, tmp_path):
     np.testing.assert_array_equal(compiled.run(feeds)[0][0], wanted)
     compiled.save(tmp_path / "model.lwx")
     assert (tmp_path / "model.lwx").stat().st_size <= 1.2 * model.ByteSize()
+
+
+@slow
+def test_tuning_measures_every_kernel_and_keeps_the_result(tmp_path):
+    call = f"y = ms.MatMulNBits<K = {K}, N = 96, block_size = 32, accuracy_level = 4>(x, w, s)"
+    scales = (values((96, K // 32)).view("u4") & 0xFFFF0000).view("f4")
+    model = extended(call, f"float[9, {K}] x", w=values((96, K // 32, 16), "uint8"), s=scales)
+    records, feeds = tmp_path / "records.db", feeds_for(model)
+    lw.tune(model, trials=16, records=records, threads=1)
+    tuned = lw.compile(model, records=records, threads=1, require="tuned")
+    assert_close(tuned.run(feeds), lw.compile(model, records=False).run(feeds))

@@ -40,6 +40,8 @@ class Model:
     main: builder.Scope
     shaped: frozenset[str]  # the inputs whose shapes the caller fixed
     converted: int = 0
+    #: The initializer that each constant was read from.
+    read: dict[ir.Node, Binding] = field(default_factory=dict)
     lists: Lists = field(default_factory=Lists)
     strings: Vocabulary = field(default_factory=Vocabulary)
 
@@ -71,7 +73,15 @@ class Namespace:
         array.flags.writeable = False  # so that it is not copied
         home = next(names for names in self.names.maps if name in names)
         home[name] = value = builder.constant(array)
+        if array.size > builder.SMALL:
+            self.model.read[value] = found
         return value
+
+    def release(self, name: str) -> None:
+        """Lets go of an initializer that has been copied. A later use reads it again."""
+        if isinstance(value := self.names[name], ir.Node) and value in self.model.read:
+            homes = (names for names in self.names.maps if name in names)
+            next(homes)[name] = self.model.read.pop(value)
 
     def run_graph(self, graph: onnx.GraphProto, inputs: Mapping[str, ir.Node]) -> list[ir.Node]:
         local: dict[str, Binding] = {tensor.name: tensor for tensor in graph.initializer}

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from loopwright.compute_dag import ComputeDAG, Dim, Expr, Tensor
+from loopwright.compute_dag import ComputeDAG, Dim, Expr, Load, Tensor
 from loopwright.compute_dag.evaluate import size_of
 from loopwright.compute_dag.expr.dtypes import FLOATS, INTEGER_RANGE, ITEM_BYTES
 from loopwright.compute_dag.expr.nodes import is_op
@@ -35,16 +35,21 @@ def random_inputs(
     rng = np.random.default_rng(1)
     limits = _index_limits(dag, sizes)
     terms = max(math.prod(size_of(a.extent, sizes) for a in t.reduce_axes) for t in dag.computed)
+    bfloat16, words = _packed_inputs(dag)
     arrays = []
     for tensor in dag.inputs:
         array = buffers.empty(shape_at(tensor, sizes), tensor.dtype)
         count = min(array.size, _PERIOD)
         if tensor in limits:
             block: np.ndarray = rng.integers(1 if zero_indices else limits[tensor], size=count)
-        elif tensor.dtype in FLOATS:
+        elif tensor in words:
+            block = rng.integers(-(2**31), 2**31, count)
+        elif tensor.dtype in FLOATS or tensor in bfloat16:
             # Weights are scaled as trained ones are, or a sum would saturate what follows it.
             scale = 2 / math.sqrt(max(terms, 4)) if tensor.constant and tensor.ndim > 1 else 1
             block = rng.uniform(0.25 if positive else -1, 1, count) * scale
+            if tensor in bfloat16:
+                block = block.astype(np.float32).view(np.uint32) >> 16
         else:
             low, high = INTEGER_RANGE.get(tensor.dtype, (0, 1))
             block = rng.integers(max(low, 1 if positive else -128), min(high, 255) + 1, count)
@@ -53,6 +58,20 @@ def random_inputs(
         fill_periodically(array.reshape(-1), block.astype(tensor.dtype))
         arrays.append(array)
     return arrays
+
+
+def _packed_inputs(dag: ComputeDAG) -> tuple[set[Tensor], set[Tensor]]:
+    """The inputs that hold the bits of bfloat16, which small integers would make subnormal, and
+    those whose words are taken apart, of which small integers would leave most fields zero."""
+    bfloat16: set[Tensor] = set()
+    words: set[Tensor] = set()
+    for node in (node for body in dag.bodies.values() for node in body.walk()):
+        if is_op(node, "bitcast") and node.dtype == "float32":
+            bfloat16.update(x.source for x in node.loads() if x.dtype == "uint16")
+        elif is_op(node, "shr", "dot_u8_i8"):
+            loads = (x for x in node.args[:2] if isinstance(x, Load) and x.dtype == "int32")
+            words.update(x.source for x in loads)
+    return bfloat16, words
 
 
 def nearly_flat(array: np.ndarray) -> np.ndarray:

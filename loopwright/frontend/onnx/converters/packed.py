@@ -131,11 +131,12 @@ def _narrow_product(node: OnnxNode, bits: int, block: int, rows: int, depth: int
             )
             x, codes = ops.take(x, order, -1), pack_codes(unpacked(codes, bits)[:, order], bits)
     zeros = 2 ** (bits - 1) if node.optional(3) is None else _zero_points(node, rows, blocks, bits)
-    weights = _in_panels(codes, scales, zeros, bits, block, depth)
+    weights = _in_panels(node, codes, scales, zeros, bits, block, depth)
     return block_product(x, weights, int8=node.attr("accuracy_level", 0) == 4)
 
 
 def _in_panels(
+    node: OnnxNode,
     codes: np.ndarray,
     scales: np.ndarray,
     zeros: np.ndarray | int,
@@ -155,6 +156,8 @@ def _in_panels(
             codes, scales, zeros, bits=bits, block=block, depth=depth, codebook=codebook
         )
     assert isinstance(weights, BlockWeights)
+    for name in filter(None, node.proto.input):
+        node.namespace.release(name)
     return weights
 
 
@@ -212,7 +215,7 @@ def matmul_bnb4(node: OnnxNode) -> ir.Node:
         swapped = ((stored >> 4) | (stored << 4)).reshape(shape[0], -1)
         each = scales[np.arange(0, count, within_row) // block].reshape(shape[0], -1)
         codebook = tuple(map(float, _CODEBOOKS[kind]))
-        weights = _in_panels(swapped, each, 0, 4, within_row, shape[1], codebook)
+        weights = _in_panels(node, swapped, each, 0, 4, within_row, shape[1], codebook)
         return block_product(node[0], weights)
     codes = _unpacked(stored, 4)[:, ::-1]  # the high half comes first
     weights = _reshaped(_take(np.array(_CODEBOOKS[kind], "float32"), codes, 0), -1)[:count]
@@ -267,18 +270,14 @@ def _table(node: OnnxNode, bits: int, middle: int) -> BlockWeights | None:
     if not codes.size or scales.dtype != "float32":
         return None
     depth = codes.shape[1] * (8 // bits)
-    zeros = (
-        middle
-        if points is None
-        else unpacked(points, bits)[:, : scales.shape[1]]
-        if bits < 8
-        else points
-    )
+    zeros: np.ndarray | int = middle if points is None else points
+    if points is not None and bits < 8:
+        zeros = unpacked(points, bits)[:, : scales.shape[1]]
     if is_four_bit(node.namespace.names[node.proto.input[0]]):
         shift = 8 if codes.dtype == "int8" else 0  # codes have no sign
         bits, codes = 4, pack_codes((codes + shift).view("uint8"), 4)
         zeros = shift if points is None else (points + shift).view("uint8")
-    return _in_panels(codes, scales, zeros, bits, _block(node), depth)
+    return _in_panels(node, codes, scales, zeros, bits, _block(node), depth)
 
 
 def _table_format(node: OnnxNode, gathered: int, blocked: int) -> tuple[int, int]:

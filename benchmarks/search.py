@@ -97,7 +97,10 @@ def main() -> None:
                 median = statistics.median(times)
                 cells = {"database": kind, "search for": title, "found": len(page["items"])}
                 cells["median"] = f"{milliseconds(median)} {verdict(median < BAR_SECONDS)}"
-                report.row(cells | {"slowest": milliseconds(max(times))})
+                # The first answer also decodes the DAGs on its page, which later ones remember.
+                report.row(
+                    cells | {"first": f"{milliseconds(times[0])} {verdict(times[0] < BAR_SECONDS)}"}
+                )
 
 
 if __name__ == "__main__":

@@ -14,10 +14,12 @@ from sqlalchemy import ColumnElement, Connection, Engine, bindparam, func, selec
 
 from loopwright.errors import InputError
 from loopwright.records.database import writing
+from loopwright.records.record import decode_dag
 from loopwright.records.schema import bests, dags, records, workloads
 from loopwright.records.sql import BATCH
 from loopwright.service import schemas
 from loopwright.service.database import storable
+from loopwright.service.explaining import outline
 from loopwright.service.tables import catalog, kernels, model_kernels, models
 
 Json = Mapping[str, Any]
@@ -67,10 +69,15 @@ class Catalog:
             return list(connection.scalars(query))
 
     def describe(self, keys: Sequence[str]) -> dict[str, dict[str, Any]]:
-        """The name of each workload, and the models that use it."""
+        """The outline and name of each workload that exists, and the models that use it."""
         with self._engine.connect() as connection:
             names, users = _users(connection, keys)
-        return {key: {"name": min(names[key], default=None), "models": users[key]} for key in keys}
+            texts = _dag_texts(connection, keys)
+        return {
+            key: outline(decode_dag(text))
+            | {"workload_key": key, "name": min(names[key], default=None), "models": users[key]}
+            for key, text in texts.items()
+        }
 
 
 def _order(sort: schemas.Sort, *, searching: bool) -> list[ColumnElement[Any]]:
@@ -80,7 +87,7 @@ def _order(sort: schemas.Sort, *, searching: bool) -> list[ColumnElement[Any]]:
         case "name":
             return [catalog.c.sort_name, key]
         case "added":
-            return [catalog.c.number + 0 if searching else catalog.c.number]
+            return [catalog.c.number]
         case "time":
             largest = (
                 select(records.c.latency_seconds)
@@ -98,19 +105,24 @@ def reindex(connection: Connection, keys: Iterable[str]) -> None:
     """Write the rows of these workloads anew. The caller must be the only writer."""
     for batch in _batches(keys):
         names, users = _users(connection, batch)
-        stored = select(workloads.c.workload_key, dags.c.json).join_from(
-            workloads, dags, workloads.c.dag_id == dags.c.id
-        )
-        found = connection.execute(stored.where(workloads.c.workload_key.in_(batch))).all()
+        found = _dag_texts(connection, batch)
         listed = select(catalog.c.workload_key).where(catalog.c.workload_key.in_(batch))
         known = set(connection.scalars(listed))
-        rows = {key: _row(key, json.loads(text), names[key], users[key]) for key, text in found}
+        rows = {
+            key: _row(key, json.loads(text), names[key], users[key]) for key, text in found.items()
+        }
         if new := [rows[key] | {"workload_key": key} for key in rows if key not in known]:
             connection.execute(catalog.insert(), new)
         if old := [rows[key] | {"key": key} for key in rows if key in known]:
             connection.execute(
                 catalog.update().where(catalog.c.workload_key == bindparam("key")), old
             )
+
+
+def _dag_texts(connection: Connection, keys: Sequence[str]) -> dict[str, str]:
+    stored = select(workloads.c.workload_key, dags.c.json).where(workloads.c.workload_key.in_(keys))
+    joined = stored.join_from(workloads, dags, workloads.c.dag_id == dags.c.id)
+    return {row.workload_key: row.json for row in connection.execute(joined)}
 
 
 def _users(

@@ -55,7 +55,6 @@ def sizes_for(dag: ComputeDAG, dims: Mapping[str, int]) -> tuple[int, ...]:
 
 def outline(dag: ComputeDAG) -> Json:
     return {
-        "workload_key": dag.workload_key,
         "inputs": list(map(repr, dag.inputs)),
         "outputs": list(map(repr, dag.outputs)),
         "dims": [dim.name for dim in dag.dims],

@@ -12,7 +12,7 @@ from loopwright.errors import InputError
 from loopwright.records import Record
 from loopwright.service import schemas
 from loopwright.service.context import Service, service_of
-from loopwright.service.explaining import as_best, outline, sizes_for, summarize
+from loopwright.service.explaining import as_best, sizes_for, summarize
 from loopwright.service.routes import (
     Cursor,
     Id,
@@ -121,16 +121,12 @@ def _parse_dims(text: str) -> dict[str, int]:
 
 
 def _outlines(service: Service, keys: list[str]) -> list[dict[str, Any]]:
-    users = service.catalog.describe(keys)
+    described = service.catalog.describe(keys)
     peaks = service.fleet.core_peaks()
     bests: dict[str, list[dict[str, Any]]] = {key: [] for key in keys}
     for record in service.store.bests(keys):
         bests[record.workload_key].append(_with_peak(record, peaks.get(record.target)))
-    return [
-        outline(dag) | users[key] | {"workload_key": key, "bests": bests[key]}
-        for key in keys
-        if (dag := service.store.workload(key)) is not None
-    ]
+    return [described[key] | {"bests": bests[key]} for key in keys if key in described]
 
 
 def _with_peak(record: Record, core_flops: float | None) -> dict[str, Any]:

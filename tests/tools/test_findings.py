@@ -51,3 +51,14 @@ def test_code_that_was_not_timed_is_not_judged():
 def test_the_page_opens_with_them_as_text():
     page = render_page(explained("tuned", 0.05, Work(flops=10**9), name="<b>"))
     assert page.index("kernels is &lt;b&gt;") < page.index("<dl>")
+
+
+@pytest.mark.slow
+def test_the_page_fits_a_phone():
+    from tests.support.service.browser import chromium, too_wide
+
+    name = "matmul_subtract_cast_multiply_add"
+    with chromium() as browser:
+        page = browser.new_page(viewport={"width": 390, "height": 800})
+        page.set_content(render_page(explained("borrowed", 0.05, Work(flops=10**9), name)))
+        assert too_wide(page) == []

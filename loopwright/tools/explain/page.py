@@ -32,7 +32,7 @@ def render_page(explanation: Explanation) -> str:
 {_plots(explanation)}
 {plan_section(explanation.plan) if explanation.plan else ""}
 <h2>Kernels</h2>
-<div class="card scroll">{_table(*explanation.table())}</div>
+<div class="card scroll kernels">{_table(*explanation.table())}</div>
 {"".join(kernels)}
 </main>
 </html>

@@ -87,7 +87,7 @@ def make_plan(
     # What a norm rules out, the user's metric may well allow.
     norm = tolerance if metric is None else math.inf
     study = _Study(module, request, samples, measure, budget or Budget(None, None), norm)
-    sites, error, speedup = study.choose(tolerance)
+    sites, error, speedup = study.choose(tolerance * _trust_in(len(samples)))
     return Plan(
         model=key,
         target=machine.name,
@@ -100,6 +100,11 @@ def make_plan(
         samples=len(samples),
         points=tuple(point for point in study.points.values() if math.isfinite(point.error)),
     )
+
+
+def _trust_in(samples: int) -> float:
+    """The fewer the samples, the further the worst input may be from the worst of them."""
+    return 0.8 if samples < 4 else 0.9 if samples < 8 else 1.0
 
 
 def model_key(model: Any) -> str:

@@ -45,6 +45,10 @@ def test_the_records_benchmark_gets_right_answers():
     assert run("benchmarks/records.py", "--databases=sqlite", *sizes).endswith("| 0 |\n")
 
 
+def test_an_executable_is_about_as_large_as_its_4_bit_weights():
+    assert run("benchmarks/narrow_weights.py", "--millions", "1").endswith("| 1.2x met |\n")
+
+
 def test_a_quantised_models_difference_is_traced(tmp_path):
     run("benchmarks/quantize_models.py", "minilm_int8", "--models", tmp_path)
     flags = ["--models", tmp_path, "--json", saved := tmp_path / "results.json"]

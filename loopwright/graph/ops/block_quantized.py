@@ -139,14 +139,16 @@ def block_product(x: Node, weights: BlockWeights, *, int8: bool = False) -> Node
 
 
 def _of_block(parameter: Tensor, coding: Coding, column: Expr, group: Expr) -> Expr:
-    return parameter[column // PANEL, group // (coding.block // coding.group), column % PANEL]
+    block = group // (coding.block // coding.group)
+    return parameter[column // PANEL, block, column % PANEL]
 
 
 def _code(words: Tensor, coding: Coding, column: Expr, *at: Expr) -> Expr:
     """The code at a group, a byte of a word, that word, and a field of that byte."""
     group, byte, word, field = at
     shift = cast(byte * 8 + field * coding.bits, "int32")
-    return (words[column // PANEL, group, word, column % PANEL] >> shift) & (2**coding.bits - 1)
+    packed: Expr = words[column // PANEL, group, word, column % PANEL]
+    return (packed >> shift) & ((1 << coding.bits) - 1)
 
 
 def _weight(

@@ -148,7 +148,7 @@ def _in_panels(
     """Equal weights get one copy, as a tied embedding and output layer do."""
     digest = hashlib.sha256()
     for part in (codes, scales, zeros):
-        digest.update(np.ascontiguousarray(part))
+        digest.update(np.ascontiguousarray(part).data)
     key = ("panels", digest.digest(), codes.shape, bits, block, depth, codebook)
     memo = current().memo
     if (weights := memo.get(key)) is None:

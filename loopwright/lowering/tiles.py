@@ -245,7 +245,7 @@ class _RegisterTileBuilder:
             lane = real[self.vector]
             self.lanes = lanes_for(term.dtype, lane, target)
             self.indices += (lane,)
-            shape.append(self._whole_vectors(int(lane.extent.hi)))
+            shape.append(self._whole_vectors(max(int(lane.extent.hi), 1)))
             plain = self.vector in self.spatial and nest.loops[self.vector].guard is scalar.TRUE
             self.overruns = plain and _can_overrun(term, lane, padded)
         dtype = "float32" if term.dtype == "float16" else term.dtype

@@ -3,6 +3,7 @@
 This runs in a worker's child process, under limits on time and memory.
 """
 
+import re
 from typing import Any
 
 from loopwright.api.accuracy import typical_sizes
@@ -48,7 +49,15 @@ def prepare_job(
                 raise LimitError(
                     f"running the model on its samples failed: {error}; its memory has {memory}"
                 ) from None
+            except InputError as error:
+                raise type(error)(_without_numbers(str(error))) from None
     if plan is not None:
         store.add_plans([plan], f"job:{job}")
     described = describe_work(work, target, store, bounds)
     return described | {"plan": plan and plan.id, "seconds": budget.elapsed}
+
+
+def _without_numbers(message: str) -> str:
+    """An index or a size in an error may be a value of a sample, and any token can read a job's
+    error. Names are in quotes, and keep their digits."""
+    return re.sub(r"('[^']*')|(?<!\w)-?\d+(?!\w)", lambda found: found[1] or "#", message)

@@ -5,6 +5,7 @@ import pytest
 
 import loopwright as lw
 from loopwright.compute_dag.evaluate import evaluate
+from loopwright.compute_dag.expr.scalar import bitcast
 from loopwright.scheduler.measure.inputs import random_inputs
 from loopwright.scheduler.measure.reference import Reference
 from tests.support.random_dags import Case
@@ -130,3 +131,11 @@ def test_random_dags_pass_in_float32_and_fail_when_shifted(seed):
     reference, outputs = Reference(case.dag, inputs, sizes), evaluate(case.dag, inputs)
     assert reference.mismatch(outputs) is None
     assert reference.mismatch([2 * output + 1 for output in outputs]) is not None
+
+
+def test_the_bits_of_a_nan_may_be_any():
+    dag = elementwise((2,), lambda x: bitcast(x, "int32"))
+    x = np.float32([np.nan, 1])
+    reference, bits = Reference(dag, [x], {}), x.view("int32")
+    assert reference.mismatch([bits + np.int32([1, 0])]) is None
+    assert reference.mismatch([bits + np.int32([0, 1])]) is not None

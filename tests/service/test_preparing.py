@@ -42,13 +42,14 @@ def test_bad_samples_fail_their_jobs_and_the_worker_goes_on(server):
     looking_up = model_of("y = Gather(w, i)", "int64[n] i", w=values((4, 4)))
     counting = model_of("z = NonZero(x)  f = Cast<to=1>(z)  y = Sin(f)", "float[n] x")
     large = job_for(server, filling, size=np.array([2**30]))
-    stray = job_for(server, looking_up, i=np.array([9]))
+    stray = job_for(server, looking_up, i=np.array([90210]))
     gone = job_for(server, model_of("y = Sin(x)", "float[n] x"), x=values((3,)))
     server.http.delete(f"/v1/models/{server.job(gone)['model']}/samples")
     good = job_for(server, counting, x=np.array([0, 1, 1, 0, 1], "float32"))
     with Worker(server.records, SCRIPTED, LOOPWRIGHT_MAX_MEMORY_BYTES=str(3 << 30)):
         for job, cause in [(large, "memory"), (stray, "index"), (gone, "deleted")]:
             assert cause in server.finished(job)["error"]
+        assert "90210" not in server.finished(stray)["error"]  # any token can read it
         job = server.finished(good)
     assert job["state"] == "succeeded"
     assert [3] in [[*t["dims"].values()] for kernel in job["kernels"] for t in kernel["timings"]]

@@ -66,6 +66,8 @@ def apply(node: Expr, args: Sequence[Bounded]) -> Bounded:
     error = _spread(compute, value, args, op)
     if node.dtype in FLOATS and op and op not in _EXACT and op != "bitcast":
         error = _plus(error, _rounding(value, node.dtype, op))
+    elif op == "bitcast" and node.args[0].dtype in FLOATS:  # a NaN's bits are not specified
+        error = _plus(error, np.where(np.isnan(args[0].value), np.inf, 0))
     elif op == "cast" and node.args[0].dtype in FLOATS and node.dtype in INTEGER_RANGE:
         low, high = INTEGER_RANGE[node.dtype]  # outside it, NumPy's result depends on the CPU
         error = _plus(error, np.where((args[0].value >= low) & (args[0].value <= high), 0, np.inf))

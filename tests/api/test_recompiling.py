@@ -42,7 +42,7 @@ def compiles(monkeypatch, tmp_path):
     """Each module that is compiled, with a cache of the test's own."""
     monkeypatch.setenv("LOOPWRIGHT_CACHE", str(tmp_path / "cache"))
     seen, prepare = [], compiling.prepare
-    monkeypatch.setattr(compiling, "prepare", lambda *a: seen.append(a[0]) or prepare(*a))
+    monkeypatch.setattr(compiling, "prepare", lambda *a, **k: seen.append(a[0]) or prepare(*a, **k))
     return seen
 
 

@@ -51,7 +51,7 @@ class EngineProcess:
         """Hand over sets of inputs, which later requests name by their place."""
         file = Path(self._folder.name, "inputs.npz")
         arrays: dict[str, Any] = {
-            f"{i}.{j}": array
+            f"{i}.{j}": np.asarray(array)
             for i, case in enumerate(cases)
             for j, array in enumerate(case.values())
         }

@@ -47,6 +47,10 @@ class Catalog:
         for keys in batches:
             with writing(self._engine, alone=True) as connection:
                 reindex(connection, keys)
+        if len(batches) > 1:  # without statistics, the planner scans whole tables for one page
+            with writing(self._engine) as connection:
+                for table in (catalog, workloads, dags, model_kernels, models):
+                    connection.exec_driver_sql(f"ANALYZE {table.name}")
 
     def search(self, text: str, sort: schemas.Sort, after: str | None, limit: int) -> list[str]:
         """The keys of the workloads that match every word of `text`, from the key `after` on."""

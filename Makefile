@@ -22,7 +22,7 @@ help:
 	@echo "make test-wheel  run the main job outside the checkout, from a wheel and from a git URL"
 	@echo "make lint        ruff, mypy and import-linter"
 	@echo "make models      export and quantise the real models of test-slow and benchmarks/ (2 GB)"
-	@echo "make peers       those, SmolLM2, OpenVINO and TVM, for the scripts in benchmarks/"
+	@echo "make peers       those, ViT, Whisper, SmolLM2, OpenVINO and TVM, for the scripts in benchmarks/"
 	@echo "make language-peers  SmolLM2, onnxruntime-genai and llama.cpp, for benchmarks/language_model.py"
 	@echo "make peers-gpu   add PyTorch for CUDA, for benchmarks/cuda.py and test-gpu"
 
@@ -53,7 +53,7 @@ lint: $(VENV)/.dev
 models: $(MODELS)/.quantized
 
 # OpenVINO comes without its dependencies, which leaves out its telemetry.
-peers: $(VENV)/.dev models $(MODELS)/smollm2_int4.gguf build/tvm/.installed
+peers: $(VENV)/.dev models $(MODELS)/vit.onnx $(MODELS)/smollm2_int4.gguf build/tvm/.installed
 	$(INSTALL) --no-deps "openvino>=2026.5"
 
 language-peers: $(VENV)/.dev $(MODELS)/smollm2_int4.gguf build/language/.installed
@@ -69,6 +69,9 @@ $(MODELS)/.exported: benchmarks/export_models.py benchmarks/export-requirements.
 $(MODELS)/.quantized: benchmarks/quantize_models.py $(MODELS)/.exported | $(VENV)/.dev
 	$(BIN)/python benchmarks/quantize_models.py --models $(MODELS)
 	@touch $@
+
+$(MODELS)/vit.onnx: | build/export/.installed
+	$(EXPORT) whisper_encoder vit
 
 $(MODELS)/smollm2_int4.gguf: | build/export/.installed
 	build/export/bin/python $(PIP) onnxruntime-genai==0.18.0 gguf==0.19.0

@@ -119,6 +119,18 @@ def distilbert():
     return FirstOutput(network), inputs, {"last_hidden_state": PER_TOKEN}
 
 
+def vit():
+    network = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    return classifier(FirstOutput(network))
+
+
+def whisper_encoder():
+    """It always reads 30 seconds of speech, which are 1,500 tokens."""
+    network = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    inputs = {"input_features": (torch.rand(2, 80, 3000), PER_IMAGE)}
+    return FirstOutput(network), inputs, {"last_hidden_state": PER_IMAGE}
+
+
 def distilgpt2_kv():
     inputs = {
         "input_ids": (torch.full((2, 4), 464), PER_TOKEN),
@@ -139,6 +151,8 @@ MODELS = {
     "mobilenetv2": mobilenetv2,
     "distilbert": distilbert,
     "distilgpt2_kv": distilgpt2_kv,
+    "vit": vit,
+    "whisper_encoder": whisper_encoder,
 }
 
 # The precision that onnxruntime-genai's builder is asked for.

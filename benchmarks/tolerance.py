@@ -42,6 +42,13 @@ def picture(rng, exact) -> Feeds:
     return {"pixel_values": (sum(layers) / 2).astype("float32")}
 
 
+def spectrogram(rng, exact) -> Feeds:
+    """In the range of Whisper's log-mel features: bands that swell and fade, over some noise."""
+    bands = rng.standard_normal((1, 16, 300)).repeat(5, 1).repeat(10, 2)
+    features = 0.4 * bands + 0.1 * rng.standard_normal(bands.shape)
+    return {"input_features": features.clip(-0.7, 1.3).astype("float32")}
+
+
 def next_token(rng, exact) -> Feeds:
     """With the keys and values that the model itself gives for 64 tokens."""
     empty = [np.zeros((1, 12, 0, 64), "float32")] * (len(exact.outputs) - 1)
@@ -53,11 +60,11 @@ def next_token(rng, exact) -> Feeds:
 class Case:
     model: str
     feeds: Callable[..., Feeds]
-    bars: tuple[float, float, float]  # on AVX2: with no tolerance, at 2e-3, and at 3e-2
+    bars: tuple[float, ...]  # on AVX2: with no tolerance, at 2e-3, and at 3e-2
     memory_bound: bool = False
 
     def bar(self, tolerance: float | None) -> float | None:
-        if (bar := dict(zip((None, 2e-3, 3e-2), self.bars, strict=True)).get(tolerance)) is None:
+        if (bar := dict(zip((None, 2e-3, 3e-2), self.bars, strict=False)).get(tolerance)) is None:
             return None
         is_wide = "avx512vnni" in host_target().features and not self.memory_bound
         return bar * (1 if not is_wide else 1.2 if tolerance else 1.1)
@@ -69,6 +76,8 @@ CASES = {
     "distilbert": Case("distilbert", partial(words, 128), (1.25, 1.7, 1.8)),
     "resnet50": Case("resnet50", picture, (1.4, 1.6, 1.7)),
     "distilgpt2": Case("distilgpt2_kv", next_token, (1.35, 2.1, 3.2), memory_bound=True),
+    "vit": Case("vit", picture, (1.15, 1.35)),
+    "whisper": Case("whisper_encoder", spectrogram, (1.15, 1.35)),
 }
 
 

@@ -1,4 +1,7 @@
-"""A plan: the form of each site of one model, chosen to stay within a tolerance."""
+"""A plan: the form of each site of one model, chosen to stay within a tolerance.
+
+One of tolerance 0 has no sites, and names the rewrites that the model is faster without.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +51,7 @@ class Point(NamedTuple):
 class Plan:
     """`error` is the worst over all the samples, and `speedup` is over the exact model."""
 
-    model: str  # a hash of its graph and weights
+    model: str  # a hash of its graph and weights; for tolerance 0, of its graph alone
     target: str
     threads: int
     tolerance: float
@@ -58,6 +61,7 @@ class Plan:
     metric: str = NORM  # or the name of the user's function
     samples: int = 0
     points: tuple[Point, ...] = field(default=(), repr=False)
+    without: tuple[str, ...] = field(default=(), repr=False)  # optional rewrites
     machine: str = field(default_factory=platform.node)
     version: str = __version__
     created: float = field(default_factory=time.time)
@@ -77,7 +81,8 @@ class Plan:
 
     def to_line(self) -> str:
         """One line of JSON. The field `plan` tells it from the line of a record."""
-        return json.dumps({"plan": FORMAT, **asdict(self)}, separators=(",", ":"), allow_nan=False)
+        given = {name: value for name, value in asdict(self).items() if name != "without" or value}
+        return json.dumps({"plan": FORMAT, **given}, separators=(",", ":"), allow_nan=False)
 
     def to_json(self) -> dict[str, Any]:
         return dict(json.loads(self.to_line()))
@@ -99,7 +104,9 @@ class Plan:
                 f"the plan has format {data.get('plan')!r:.20}, but this Loopwright reads "
                 f"{FORMAT}; upgrade Loopwright"
             )
-        values = _checked(Plan, {name: value for name, value in data.items() if name != "plan"})
+        given = {name: value for name, value in data.items() if name != "plan"}
+        values = _checked(Plan, {"without": [], **given})
+        values["without"] = tuple(values["without"])
         sites = [_checked(Site, site) for site in values["sites"]]
         values["sites"] = tuple(Site(weights=tuple(s.pop("weights")), **s) for s in sites)
         values["points"] = tuple(Point(e + 0.0, s + 0.0, n) for e, s, n in values["points"])
@@ -110,6 +117,8 @@ class Plan:
 
     def summary(self) -> str:
         measure = "" if self.metric == NORM else f" by {self.metric}"
+        if self.without:
+            return f"the model is {self.speedup:.2f}x as fast without {', '.join(self.without)}"
         if self.is_exact:
             return (
                 f"no narrower form is both faster and within the tolerance of {self.tolerance:g}"
@@ -177,6 +186,7 @@ _TESTS: dict[str, Callable[[Any], bool]] = {
     "name": lambda value: isinstance(value, str),
     "sites": lambda value: isinstance(value, list),
     "weights": lambda value: isinstance(value, list) and all(map(_is_count, value)),
+    "without": lambda value: isinstance(value, list) and all(map(_matches(r"\w{1,32}"), value)),
     "points": lambda value: isinstance(value, list) and all(map(_is_point, value)),
 }
 

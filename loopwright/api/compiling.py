@@ -12,7 +12,7 @@ from typing import Any, cast
 from loopwright.api.exported import import_if_exported
 from loopwright.api.model_cache import Dependencies, WatchedStore
 from loopwright.api.opening import model_of, open_onnx
-from loopwright.api.plans import module_key, plan_pass, with_stored_plan
+from loopwright.api.plans import module_key, omitted_rewrites, plan_pass, with_stored_plan
 from loopwright.api.request import Request
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, UnsupportedError
@@ -29,6 +29,7 @@ from loopwright.scheduler.winograd_kernels import winograd_kernels
 from loopwright.system.memory import release_heap
 from loopwright.target import Target, host_target
 from loopwright.target.backend import backend_of
+from loopwright.target.description import BFLOAT16
 from loopwright.vm.bytecode import HOST
 from loopwright.vm.compiler.compile_pool import build_all
 from loopwright.vm.compiler.kernel_table import Choices
@@ -69,7 +70,7 @@ def compile_onnx(model: Any, request: Request, dependencies: Dependencies | None
     del source
     release()
     module = _carrying(module, request)
-    module = _prepared(module, request)
+    module = _prepared(module, request, dependencies)
     release()
     programs = _programs(module, request, dependencies)
     del module
@@ -114,9 +115,12 @@ def compile_module(module: ir.Module, request: Request) -> Model:
     return model_of(_programs(_prepared(module, request), request), request)
 
 
-def _prepared(module: ir.Module, request: Request) -> ir.Module:
-    options = request.options
-    return prepare(module, options.opt_level, exact=options.exact, last=plan_pass(request.plan))
+def _prepared(
+    module: ir.Module, request: Request, dependencies: Dependencies | None = None
+) -> ir.Module:
+    options, without = request.options, omitted_rewrites(module, request, dependencies)
+    last = plan_pass(request.plan)
+    return prepare(module, options.opt_level, exact=options.exact, last=last, without=without)
 
 
 def _programs(
@@ -163,7 +167,15 @@ def program_for(
     table = backend.kernel_table_class()(target, request.threads, choices, cache)
     jobs = table.uncached_jobs(calls)
     table.add_built(jobs, build_all(jobs))
-    return compile_program(prepared, target, where, table, estimates)
+    return _noting_needs(compile_program(prepared, target, where, table, estimates), choices)
+
+
+def _noting_needs(program: Program, choices: Choices) -> Program:
+    """Few models multiply bfloat16, so the others also run on a CPU that lacks only that."""
+    used = any(v.schedule.multiplies_bfloat16 for c in choices.values() for v in c.variants)
+    if used or BFLOAT16 not in (program.host or program.target).features:
+        return program
+    return replace(program, attributes={**program.attributes, "unused_features": [BFLOAT16]})
 
 
 def _require_tuned(

@@ -8,23 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from loopwright.api.accuracy import typical_sizes
 from loopwright.api.compiling import program_for
 from loopwright.api.request import Request
 from loopwright.api.tasks import Work
+from loopwright.api.trial_models import timing_samples
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import LoopwrightError
-from loopwright.graph import ir
-from loopwright.graph.estimates import Estimates
-from loopwright.graph.ir.traversal import functions_of
-from loopwright.graph.ir.types import TensorType
 from loopwright.loop_state import Schedule
 from loopwright.records import Record, Store, ranked
 from loopwright.records.record import MAX_REFUTED
 from loopwright.scheduler.search.budget import Budget
-from loopwright.scheduler.sizes import default_size
 from loopwright.system.timing_lock import machine_lock
 from loopwright.vm.model import KernelTiming, Model
 
@@ -41,7 +34,7 @@ class ModelCheck:
     def __init__(self, work: Work, request: Request, budget: Budget) -> None:
         assert work.prepared is not None
         self._prepared, self._dims, self._request = work.prepared, work.dims, request
-        self._samples = typical_sizes(work.samples) if work.samples else self._made_up()
+        self._samples = timing_samples(work)
         self.seconds = 0.0
         if not self._samples:
             return
@@ -65,16 +58,6 @@ class ModelCheck:
     def _repeat_for(self, sample: Mapping[str, Any]) -> int:
         seconds = sum(timing.seconds for timing in self._untuned.profile(sample, 1))
         return min(int(_TURN_SECONDS / max(seconds, 1e-9)) + 1, 100)
-
-    def _made_up(self) -> list[Mapping[str, Any]]:
-        """None for a model with loops, which might never end on such inputs."""
-        module = self._prepared
-        is_plain = all(isinstance(port.type, TensorType) for port in module.inputs)
-        if not is_plain or functions_of(module)[1:] or "carry" in module.attributes:
-            return []
-        ends = self._dims[:1] + self._dims[1:][-1:]
-        estimates = [Estimates(module, sizes, default_size) for sizes in ends]
-        return [{port.name: _array(port, size) for port in module.inputs} for size in estimates]
 
     def run(self, store: Store) -> list[str]:
         """Where the tuned model is the slower, makes the default the best of the kernels that lose.
@@ -139,10 +122,3 @@ def _timed(model: Model, sample: Mapping[str, Any], repeat: int) -> list[KernelT
     if repeat > 1:  # a short run depends on what the other model has left in the caches
         model.profile(sample, 1)
     return model.profile(sample, repeat)
-
-
-def _array(port: ir.Parameter, size: Estimates) -> np.ndarray:
-    shape = list(map(size, port.shape))
-    if np.dtype(port.dtype).kind == "f":
-        return np.asarray(np.random.default_rng(0).standard_normal(shape), port.dtype)
-    return np.ones(shape, port.dtype)

@@ -52,7 +52,18 @@ def model_tasks(
 
         model = OnnxSource(require_onnx(model)).module_for(None if options.carry else samples)
     model = carry_state(model, options.carry)
-    prepared = prepare(model, exact=options.exact, last=plan_pass(plan))
+    return module_tasks(model, dims, samples, options, plan)
+
+
+def module_tasks(
+    module: ir.Module,
+    dims: Dims,
+    samples: Sequence[Mapping[str, Any]] | None,
+    options: Options,
+    plan: Plan | None,
+    without: tuple[str, ...] = (),
+) -> Work:
+    prepared = prepare(module, exact=options.exact, last=plan_pass(plan), without=without)
     names, uses = named_dims(prepared), kernels_of(prepared)
     if samples is None:
         combinations, defaulted = scenarios(dims, names, prepared, steps=True)
@@ -74,7 +85,7 @@ def model_tasks(
     streamed = sum(_streamed_bytes(t.dag) * max(use.calls for use in t.uses) for t in tasks)
     footprint = min(weight_bytes(prepared), streamed)
     tasks = [replace(task, footprint=footprint) for task in tasks]
-    return Work(tasks, combinations, defaulted, prepared, samples)
+    return Work(tasks, combinations, defaulted, prepared, samples, module)
 
 
 def _dim_names(use: KernelUse) -> tuple[str, ...]:

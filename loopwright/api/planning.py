@@ -5,29 +5,28 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from loopwright.api import accuracy
 from loopwright.api.accuracy import Metric, Sample
-from loopwright.api.compiling import program_for, require_onnx
+from loopwright.api.compiling import require_onnx
 from loopwright.api.exported import import_if_exported
 from loopwright.api.plans import module_key, require_cpu
 from loopwright.api.request import Request
 from loopwright.api.schedules import require_hardware
+from loopwright.api.trial_models import TrialModel, speedups
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError
 from loopwright.graph import ir
 from loopwright.graph.carry import carry_state
 from loopwright.graph.estimates import named_dims
-from loopwright.graph.ir.traversal import functions_of, nodes_in
-from loopwright.graph.passes.forms import USUAL_ERRORS, forms_of
+from loopwright.graph.passes.forms import LIKELIEST_FIRST, USUAL_ERRORS, forms_of
 from loopwright.graph.passes.sites import SWITCHES, find_sites, label, with_forms, with_switches
 from loopwright.graph.pipeline import Pass, prepare
 from loopwright.options import Options
@@ -38,7 +37,8 @@ from loopwright.scheduler.search.budget import Budget
 from loopwright.system.timing_lock import machine_lock
 from loopwright.target import Target, resolve_target, resolve_threads
 from loopwright.vm.carry import CarriedTensor
-from loopwright.vm.model import Model
+
+_Options: TypeAlias = Sequence[Sequence[Option]]  # by site, then by form
 
 # Shares of the tolerance. What is left over is for inputs that are worse than any sample.
 _CHOOSING_MARGIN = 0.75
@@ -54,8 +54,9 @@ _MOST_DAMPING = 15  # of a site's error by the rest of a model; coarser forms ar
 _HOPELESS = 4.0  # tolerances, for the error of a form at an average site
 _TIMING_ROUNDS = 2, 7  # at least, and at most
 _TIMING_SHARE = 0.05  # of the time
-_TURN_SECONDS = 0.02
-_TURN_RUNS = 2, 30  # at least, and at most
+_COMPILING_SHARE = 0.4  # of the time; the least likely forms are left out to stay within it
+_FINALISTS = 3
+_FINALISTS_SHARE = 0.6  # of the time, after which no further finalist is compiled
 
 
 def make_plan(
@@ -157,64 +158,18 @@ def _blaming(place: int, action: Callable[[Sample], Any], sample: Sample) -> Any
         raise type(error)(f"sample {place + 1} does not fit the model: {error}") from None
 
 
-class _Variant:
-    """The model, compiled with one pass after the usual ones."""
-
-    def __init__(self, module: ir.Module, last: Pass, request: Request, sample: Sample) -> None:
-        prepared = prepare(module, last=last)
-        nodes = (node for function in functions_of(prepared) for node in nodes_in(function.body))
-        self._calls = Counter(
-            (n.name, n.kernel.dag.workload_key) for n in nodes if isinstance(n, ir.KernelCall)
-        )
-        sizes = _sizes_in(sample, prepared)
-        program = program_for(prepared, [sizes], request.targets[0], request)
-        self.model = Model([program], request.threads)
-
-    def run(self, feeds: Sample) -> list[Any]:
-        if self.model.program.states:
-            self.model.reset()
-        return self.model.run(feeds)
-
-    def seconds(self, feeds: Sample) -> float:
-        """Of the fastest run in a turn, since other work on the machine only ever adds time."""
-        times: list[float] = []
-        for _ in _turn():
-            start = time.perf_counter()
-            self.model.run(feeds)
-            times.append(time.perf_counter() - start)
-        return min(times)
-
-    def seconds_by_name(self, feeds: Sample, idle: Collection[str]) -> dict[str, float]:
-        """Calls of one kernel share its time equally. The calls named `idle` do not run."""
-        spent: dict[str, float] = {}
-        for timing in (t for _ in _turn() for t in self.model.profile(feeds, repeat=1)):
-            key = timing.kernel.workload_key or ""
-            spent[key] = min(spent.get(key, math.inf), timing.seconds)
-        active = {call: count for call, count in self._calls.items() if call[0] not in idle}
-        callers = Counter[str]()
-        for (_, key), count in active.items():
-            callers[key] += count
-        found = defaultdict[str, float](float)
-        for (name, key), count in active.items():
-            found[name] += spent.get(key, 0.0) * count / callers[key]
-        return found
-
-
-def _turn() -> Iterator[int]:
-    """The runs of one model's turn. The first refills the caches."""
-    start, (least, most) = time.monotonic(), _TURN_RUNS
-    for number in range(most):
-        if number >= least and time.monotonic() - start > _TURN_SECONDS:
-            return
-        yield number
-
-
 def _sizes_in(sample: Sample, module: ir.Module) -> dict[str, int]:
     names, sizes = named_dims(module), dict[str, int]()
     for port in module.inputs:
         shapes = getattr(port.type, "shape", ()), getattr(sample.get(port.name), "shape", ())
         sizes |= {str(e): size for e, size in zip(*shapes, strict=False) if str(e) in names}
     return sizes
+
+
+class _Finalist(NamedTuple):
+    sites: Sequence[Site]
+    error: float  # the worst over all the samples
+    model: TrialModel
 
 
 class _Study:
@@ -237,14 +192,24 @@ class _Study:
         self.sites: list[Site] = []
         self.forms: list[list[str]] = []  # of each site; the first is the exact one
         self.points: dict[Mixture, Point] = {}
+        start = time.monotonic()
         self._exact = self._compile(self._note_sites)
+        self._keep_affordable_forms(time.monotonic() - start)
         self._want = [_blaming(i, self._exact.run, sample) for i, sample in enumerate(samples)]
 
-    def _compile(self, last: Pass) -> _Variant:
-        return _Variant(self._module, last, self._request, self._timed[-1])
+    def _compile(self, last: Pass) -> TrialModel:
+        prepared = prepare(self._module, last=last)
+        return TrialModel(prepared, [_sizes_in(self._timed[-1], prepared)], self._request)
 
-    def _compile_with(self, sites: Sequence[Site]) -> _Variant:
+    def _compile_with(self, sites: Sequence[Site]) -> TrialModel:
         return self._compile(lambda module: with_forms(module, sites))
+
+    def _keep_affordable_forms(self, compile_seconds: float) -> None:
+        """Each form takes about as long to compile as the exact model did."""
+        spare = _COMPILING_SHARE * self._budget.seconds - self._budget.elapsed
+        names = sorted(self._everywhere().keys() - {EXACT}, key=LIKELIEST_FIRST.index)
+        kept = {EXACT, *names[: int(min(max(spare / compile_seconds, 1), len(names)))]}
+        self.forms = [[form for form in forms if form in kept] for forms in self.forms]
 
     def _note_sites(self, module: ir.Module) -> ir.Module:
         for node, site in find_sites(module).items():
@@ -265,6 +230,26 @@ class _Study:
         self._times = self._measure_times()
         options = self._measure_errors()
         error_of = cache(self._probe_error)
+        finalists: list[_Finalist] = []
+        # A site's time alone misses what forms do to each other and to the caches. So the mixture
+        # competes, whole, with those that do without its coarsest forms.
+        while len(finalists) < _FINALISTS and (
+            found := self._checked(options, error_of, tolerance)
+        ):
+            finalists.append(found)
+            if self._budget.elapsed > _FINALISTS_SHARE * self._budget.seconds:
+                break
+            options = self._finer_than(found.sites, options)
+        if not finalists:
+            return exact
+        gains = self._speedups([finalist.model for finalist in finalists])
+        speedup, (sites, error, _) = max(zip(gains, finalists, strict=True), key=lambda x: x[0])
+        return (sites, error, speedup) if speedup >= _LEAST_SPEEDUP else exact
+
+    def _checked(
+        self, options: _Options, error_of: Callable[[Mixture], float], tolerance: float
+    ) -> _Finalist | None:
+        """The fastest mixture by the sites' times, backed off until it holds on all the samples."""
 
         def holds(mixture: Mixture) -> bool:
             return error_of(mixture) <= _CHOOSING_MARGIN * tolerance
@@ -278,13 +263,23 @@ class _Study:
             pairs = zip(self._samples, self._want, strict=True)
             error = max(self._metric(narrow.run(sample), want) for sample, want in pairs)
             if error <= _CHECKING_MARGIN * tolerance:
-                speedup = self._speedup(narrow)
-                return (sites, error, speedup) if speedup >= _LEAST_SPEEDUP else exact
+                return _Finalist(sites, error, narrow)
             excess = min(max(error / (_CHOOSING_MARGIN * tolerance), 1 / _BACK_OFF), 4.0)
             allowance = planner.expected_error(options, mixture) / excess
-        return exact
+        return None
 
-    def _in_forms(self, mixture: Mixture, options: Sequence[Sequence[Option]]) -> Iterator[Site]:
+    def _finer_than(self, sites: Sequence[Site], options: _Options) -> _Options:
+        """The options, less the forms that are as coarse as the coarsest of these sites'."""
+        limit = max(USUAL_ERRORS.get(site.form, 0) for site in sites)
+        return [
+            [
+                option if USUAL_ERRORS.get(form, 0) < limit else option._replace(error=math.inf)
+                for form, option in zip(forms, own, strict=True)
+            ]
+            for forms, own in zip(self.forms, options, strict=True)
+        ]
+
+    def _in_forms(self, mixture: Mixture, options: _Options) -> Iterator[Site]:
         for site, forms, own, place in zip(self.sites, self.forms, options, mixture, strict=True):
             if place:
                 speedup = own[0].time / max(own[place].time, 1e-12)
@@ -380,14 +375,12 @@ class _Study:
         self.points.setdefault(mixture, Point(error, 1 / max(1 - saved, 0.01), name))
         return error
 
-    def _speedup(self, narrow: _Variant) -> float:
-        """The geometric mean over the timed sizes, with the two models taking turns."""
-        exact, ours = [math.inf] * len(self._timed), [math.inf] * len(self._timed)
+    def _speedups(self, models: Sequence[TrialModel]) -> list[float]:
+        """Over the exact model, with all of them taking turns."""
+        ratios: list[list[float]] = [[] for _ in models]
         for _ in range(_SPEEDUP_TRIES):
-            for _ in self._rounds():
-                exact = list(map(min, exact, map(self._exact.seconds, self._timed)))
-                ours = list(map(min, ours, map(narrow.seconds, self._timed)))
-            speedup = statistics.geometric_mean(a / b for a, b in zip(exact, ours, strict=True))
-            if speedup >= _LEAST_SPEEDUP:
+            more = speedups([self._exact, *models], self._timed, self._rounds())
+            ratios = [old + new for old, new in zip(ratios, more, strict=True)]
+            if max(gains := list(map(statistics.median, ratios))) >= _LEAST_SPEEDUP:
                 break
-        return speedup
+        return gains

@@ -1,4 +1,4 @@
-"""Finding the stored plan that `lw.compile(tolerance=...)` follows."""
+"""Finding the stored plan that `lw.compile` follows."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from loopwright.api.request import Request
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.graph import ir
 from loopwright.graph.ir.traversal import functions_of, nodes_in, used_in
+from loopwright.graph.passes.rewrites import optional_rewrites
 from loopwright.graph.passes.sites import with_forms
 from loopwright.graph.pipeline import Pass
-from loopwright.plan import Plan, fastest
+from loopwright.plan import Plan, current, fastest
 from loopwright.records import Store, open_records
 from loopwright.target import Target
 from loopwright.target.backend import backend_of
@@ -31,6 +32,27 @@ def module_key(module: ir.Module) -> str:
     for array in (*(node.array for node in constants), *(state.initial for state in states)):
         digest.update(np.ascontiguousarray(array).reshape(-1).view("uint8").data)
     return digest.hexdigest()[:32]
+
+
+def graph_key(module: ir.Module) -> str:
+    """A hash of the graph alone, since the time of a choice that loses nothing needs no more."""
+    return hashlib.sha256(f"graph\n{module}".encode(errors="replace")).hexdigest()[:32]
+
+
+def omitted_rewrites(
+    module: ir.Module, request: Request, dependencies: Dependencies | None = None
+) -> tuple[str, ...]:
+    """Those that tuning found the model to be faster without, on this target and thread count.
+
+    Several targets share one graph, for which the first decides.
+    """
+    if request.records is False or request.options.tolerance or not optional_rewrites(module):
+        return ()
+    with open_records(request.records) as store:
+        asked = cast(Store, WatchedStore(store, dependencies)) if dependencies else store
+        plans = current(asked.plans(graph_key(module)))
+    where = request.targets[0].name, request.threads
+    return next((plan.without for plan in plans if (plan.target, plan.threads) == where), ())
 
 
 def with_stored_plan(

@@ -22,6 +22,7 @@ class Work(NamedTuple):
     defaulted_dims: Mapping[str, int | list[int]]
     prepared: ir.Module | None = None  # the model that calls the tasks' kernels
     samples: Sequence[Mapping[str, Any]] | None = None
+    module: ir.Module | None = None  # as it was before the rewrites
 
 
 def dag_tasks(dag: ComputeDAG, dims: Dims, inputs: Any) -> Work:

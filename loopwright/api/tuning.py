@@ -15,7 +15,7 @@ from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.options import DEFAULT_OPTIONS, Options
 from loopwright.plan import Plan
-from loopwright.records import Records, open_records, service_url
+from loopwright.records import Records, Store, open_records, service_url
 from loopwright.scheduler.search.budget import Budget
 from loopwright.scheduler.sizes import Dims
 from loopwright.scheduler.task import Progress, Task, TuneResult
@@ -104,10 +104,12 @@ def tune(
     with Measurer(machine, threads) as measurer:
         from loopwright.scheduler.tuner import Tuner
 
+        request = Request(False, (machine,), threads, dims, options)
         work = work_of(what, dims, inputs, options, plan)
         with open_records(records, create=True) as store:
-            check = _model_check(work, Request(False, (machine,), threads, dims, options), budget)
-            work = work._replace(prepared=None)  # which frees its weights
+            work, notes = _with_graph_choices(work, request, budget, store)
+            check = _model_check(work, request, budget)
+            work = work._replace(prepared=None, module=None)  # which frees its weights
             tuner = Tuner(
                 on_target(work.tasks, machine),
                 store,
@@ -125,16 +127,40 @@ def tune(
 
             report = progress and (lambda result: progress(whole(result)))
             result = tuner.spend(budget, progress=report)
-            if check is not None:
-                notes = (*result.notes, *check.run(store))
-                result = replace(result, notes=notes, seconds=budget.elapsed)
-            return whole(result)
+            notes += (*result.notes, *(check.run(store) if check else ()))
+            seconds = budget.elapsed if check else result.seconds
+            return whole(replace(result, notes=notes, seconds=seconds))
+
+
+def _can_time_whole(work: Work, request: Request, budget: Budget) -> bool:
+    is_for_cpu = backend_of(request.targets[0]).is_host
+    return bool(work.prepared) and is_for_cpu and _CHECKED_SECONDS <= budget.seconds < math.inf
+
+
+def _with_graph_choices(
+    work: Work, request: Request, budget: Budget, store: Store
+) -> tuple[Work, tuple[str, ...]]:
+    """The work after the choices across kernels, and a note on any new ones. Stored ones stay as
+    they are, since their kernels have been tuned."""
+    if (module := work.module) is None or request.options.tolerance:
+        return work, ()
+    from loopwright.api.graph_choices import choose_rewrites
+    from loopwright.api.model_tasks import module_tasks
+    from loopwright.api.plans import omitted_rewrites
+
+    without, notes = omitted_rewrites(module, replace(request, records=store)), tuple[str, ...]()
+    is_open = not without and _can_time_whole(work, request, budget)
+    if is_open and (plan := choose_rewrites(work, request, budget)):
+        store.add_plans([plan])
+        without, notes = plan.without, (plan.summary(),)
+    if without:
+        work = module_tasks(module, request.dims, work.samples, request.options, None, without)
+    return work, notes
 
 
 def _model_check(work: Work, request: Request, budget: Budget) -> ModelCheck | None:
     """The last step of tuning a model, if there is time for it. Its time comes off the budget."""
-    is_for_cpu = backend_of(request.targets[0]).is_host
-    if work.prepared is None or not is_for_cpu or not _CHECKED_SECONDS <= budget.seconds < math.inf:
+    if not _can_time_whole(work, request, budget):
         return None
     from loopwright.api.model_check import ModelCheck
 

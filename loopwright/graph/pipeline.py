@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 
 from loopwright.compute_dag import Expr, Extent
@@ -16,8 +16,9 @@ from loopwright.graph.ir.traversal import functions_of, nodes_in
 from loopwright.graph.ir.types import TupleType
 from loopwright.graph.passes.inlining import inline_functions
 from loopwright.graph.passes.rewriter import Rewriter
-from loopwright.graph.passes.rewrites import PERMITTED_NARROWING, REWRITES
+from loopwright.graph.passes.rewrites import PERMITTED_NARROWING, rewrites
 from loopwright.graph.passes.storage16 import store_in_16_bits
+from loopwright.graph.passes.tied_weights import share_tied_weights
 from loopwright.graph.passes.verifier import verify
 from loopwright.graph.tracing import builder
 from loopwright.system import dump
@@ -26,13 +27,19 @@ Pass = Callable[[ir.Module], ir.Module]
 
 
 def prepare(
-    module: ir.Module, opt_level: int = 2, *, exact: bool = False, last: Pass | None = None
+    module: ir.Module,
+    opt_level: int = 2,
+    *,
+    exact: bool = False,
+    last: Pass | None = None,
+    without: Collection[str] = (),
 ) -> ir.Module:
     """Level 0 makes a kernel of each operator, 1 inlines and fuses, and 2 also rewrites.
 
     With `exact`, no operator takes the narrower arithmetic that the model's file permits.
     `last` is a pass to run after the rewrites, such as the one that follows a plan.
-    The result depends on neither records nor sizes, so tuning and compiling see the same kernels.
+    `without` names optional rewrites to leave out.
+    The result depends on nothing else, so tuning and compiling see the same kernels.
     """
     if type(opt_level) is not int or opt_level not in (0, 1, 2):
         raise InputError(f"opt_level must be 0, 1 or 2, not {opt_level!r}")
@@ -42,9 +49,9 @@ def prepare(
 
     passes: list[Pass] = [inline_functions] if opt_level >= 1 else []
     if opt_level >= 2:
-        passes += REWRITES if exact else REWRITES + PERMITTED_NARROWING
+        passes += [*rewrites(without), *(() if exact else PERMITTED_NARROWING)]
     passes += [last] if last else []
-    passes += [store_in_16_bits] if opt_level >= 2 else []
+    passes += [store_in_16_bits, share_tied_weights] if opt_level >= 2 else []
     dump.write("graph", "as traced", module.__str__)
     verify(module, after="tracing")
     for step in (*passes, make_kernels):

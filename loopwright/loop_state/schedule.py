@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from loopwright.compute_dag import ComputeDAG
 from loopwright.compute_dag.expr.dtypes import as_dtype
+from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.errors import ScheduleError, suggest
 from loopwright.loop_state.algorithms import dot_product, rewrites, winograd
 from loopwright.loop_state.loops import Fuse, Loop, LoopKind, Split
@@ -37,6 +38,10 @@ class Schedule(GpuSteps):
     @property
     def uses_winograd(self) -> bool:
         return any(step[0] == "winograd" for step in self.steps)
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return any(is_op(stage.definition.term, "dot_bf16") for stage in self._stages.values())
 
     def to_json(self) -> str:
         return trace.encode(self)
@@ -224,11 +229,11 @@ class Schedule(GpuSteps):
         return self._expanded(("winograd", self._place(own.name), tile), added, Stage.plain(view))
 
     def dot_product(self, stage: StageName, axis: str, width: int) -> Schedule:
-        """Multiply and add `width` (2 or 4) narrow integers along a reduce axis at once."""
+        """Multiply and add `width` (2 or 4) narrow numbers along a reduce axis at once."""
         own = self._untouched(stage, "dot_product")
         operands = dot_product.narrow_operands(own.definition)
         if operands is None:
-            raise ScheduleError(f"{own.name} is not an int32 sum of products of narrow integers")
+            raise ScheduleError(f"{own.name} is no sum of products of narrow integers or bfloat16")
         loop, width = own.place_of(axis), _whole_number(width, "a width", 2)
         step: Step = ("dot_product", self._place(own.name), loop, width)
         names = (self._new_name(f"{own.name}.left"), self._new_name(f"{own.name}.right"))

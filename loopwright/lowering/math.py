@@ -20,6 +20,7 @@ from loopwright.compute_dag.functions import clip, isfinite, maximum, minimum, r
 from loopwright.lowering.byte_dots import expand_byte_dots
 from loopwright.lowering.ir import Function, map_exprs, rewrite_statements
 from loopwright.target import Target
+from loopwright.target.description import BFLOAT16
 
 # Coefficients, lowest power first.
 _EXP = (1, 1, 0.499999931, 0.166665148, 0.041668456, 0.00836941294, 0.00138131693)  # |x| <= 0.35
@@ -57,6 +58,13 @@ def _expand(node: Expr, target: Target) -> Expr:
     if node.op in _FLOAT32 and node.dtype != "float64":
         result = _FLOAT32[node.op](node.args[0].astype("float32"))
         return result.astype(node.dtype)
+    if node.op == "dot_bf16":
+        total = node.args[2] if len(node.args) > 2 else scalar.cast(0, "float32")
+        if has_dot_product(node.op, target):
+            return Op(node.op, (*node.args[:2], total), node.dtype)
+        a, b = node.args[:2]
+        total = _fma(bitcast(a & -65536, "float32"), bitcast(b & -65536, "float32"), total)
+        return _fma(bitcast(a << 16, "float32"), bitcast(b << 16, "float32"), total)
     if node.op in DOTS:
         total = node.args[2] if len(node.args) > 2 else scalar.cast(0, "int32")
         if has_dot_product(node.op, target):
@@ -68,6 +76,8 @@ def _expand(node: Expr, target: Target) -> Expr:
 
 
 def has_dot_product(op: str, target: Target) -> bool:
+    if op == "dot_bf16":
+        return BFLOAT16 in target.features
     if target.architecture == "aarch64":
         return op in ("dot_i8_i8", "dot_u8_u8") and "dotprod" in target.features
     vnni = "avx512vnni" in target.features or "avxvnni" in target.features

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from loopwright.target.machine import MachineModel
 
 KIB = 1024
+BFLOAT16 = "avx512bf16"  # the feature that multiplies and adds pairs of them
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,7 @@ _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _V3_VNNI = (*_V3, "avxvnni")
 _V4_VNNI = (*_V4, "avx512vnni")
+_V4_BF16 = (*_V4, BFLOAT16, "avx512vnni")
 _NEON = ("neon",)
 _NEON_DOT = (*_NEON, "dotprod")
 # Each vector is a whole cache line, so a tile has to use what it loads from L2 more often.
@@ -97,14 +99,14 @@ MICROARCHITECTURES = {
     "icelake-client": Cpu(_V4_VNNI, 48, 512, 8192, _WIDE),
     "icelake-server": Cpu(_V4_VNNI, 48, 1280, 49152, _WIDE),
     "tigerlake": Cpu(_V4_VNNI, 48, 1280, 12288, _WIDE),
-    "sapphirerapids": Cpu(_V4_VNNI, 48, 2048, 65536, _WIDE),
-    "emeraldrapids": Cpu(_V4_VNNI, 48, 2048, 65536, _WIDE),
-    "graniterapids": Cpu(_V4_VNNI, 48, 2048, 65536, _WIDE),
+    "sapphirerapids": Cpu(_V4_BF16, 48, 2048, 65536, _WIDE),
+    "emeraldrapids": Cpu(_V4_BF16, 48, 2048, 65536, _WIDE),
+    "graniterapids": Cpu(_V4_BF16, 48, 2048, 65536, _WIDE),
     "znver1": Cpu(_V3, 32, 512, 8192),
     "znver2": Cpu(_V3, 32, 512, 16384),
     "znver3": Cpu(_V3, 32, 512, 32768),
-    "znver4": Cpu(_V4_VNNI, 32, 1024, 32768, _WIDE),
-    "znver5": Cpu(_V4_VNNI, 48, 1024, 32768, _WIDE),
+    "znver4": Cpu(_V4_BF16, 32, 1024, 32768, _WIDE),
+    "znver5": Cpu(_V4_BF16, 48, 1024, 32768, _WIDE),
     "armv8-a": Cpu(_NEON, 32, 512, 4096),
     "cortex-a72": Cpu(_NEON, 32, 512, 1024),
     "cortex-a76": Cpu(_NEON_DOT, 64, 512, 2048),

@@ -256,7 +256,7 @@ def _from_bytes(data: bytes, threads: int, memory_limit: int | None) -> Model:
 
 
 def _obstacle(program: Program) -> str | None:
-    targets = filter(None, (program.target, program.host))
+    targets = map(program.needs, filter(None, (program.target, program.host)))
     return next(filter(None, (backend_of(target).why_unrunnable() for target in targets)), None)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -132,6 +132,12 @@ class Program:
     @property
     def plan(self) -> Plan | None:
         return Plan.from_json(self.attributes["plan"]) if "plan" in self.attributes else None
+
+    def needs(self, target: Target) -> Target:
+        """Its target or its host, less the features that the code is known to do without."""
+        if not (unused := self.attributes.get("unused_features")):
+            return target
+        return replace(target, features=tuple(f for f in target.features if f not in unused))
 
     def __str__(self) -> str:
         return show_program(self)

@@ -52,4 +52,4 @@ def script_the_clock(monkeypatch, costs=COSTS, speedup=1.5):
         return [[costs.get(f, 2.0) / len(study.forms) for f in forms] for forms in study.forms]
 
     monkeypatch.setattr(planning._Study, "_measure_times", times)
-    monkeypatch.setattr(planning._Study, "_speedup", lambda study, narrow: speedup)
+    monkeypatch.setattr(planning._Study, "_speedups", lambda study, models: [speedup] * len(models))

@@ -201,6 +201,11 @@ def where(condition: Operand, a: Operand, b: Operand) -> Expr:
     return yes if yes is no else Op("where", (test, yes, no), yes.dtype)
 
 
+def from_bfloat16(bits: Expr) -> Expr:
+    """The float32 whose upper half is a uint16."""
+    return bitcast(cast(bits, "uint32") << 16, "float32")
+
+
 def dot(op: str, a: Operand, b: Operand, total: Operand) -> Expr:
     """The operation `op` of DOTS."""
     return Op(op, tuple(cast(operand, "int32") for operand in (a, b, total)), "int32")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from loopwright.compute_dag import Expr, Extent, Tensor, cast, compute, reduce_axis, where
 from loopwright.compute_dag import functions as fn
+from loopwright.compute_dag.expr.scalar import from_bfloat16
 from loopwright.errors import InputError, ShapeError, suggest
-from loopwright.graph.ops.narrow import ROW_LENGTH, rounded
+from loopwright.graph.ops.narrow import ROW_LENGTH, round_to_bfloat16, rounded, scale_by_length
 from loopwright.graph.ops.numerics import check_floats, widen
 from loopwright.graph.tracing.broadcasting import (
     broadcast_indices,
@@ -28,6 +30,7 @@ STEPS: dict[str, tuple[int, Callable[..., Expr]]] = {
     "keep": (2, lambda score, mask, fill: where(mask, score, widen(fill))),
     "drop": (2, lambda score, mask, fill: where(mask, widen(fill), score)),
 }
+ARITHMETICS = ("int16", "bfloat16")
 
 
 @operator(Pattern.HEAVY)
@@ -41,6 +44,7 @@ def attention(
     nan_to_zero: bool = False,
     blank_rows: bool = False,
     group: int = 1,
+    arithmetic: str = "",
 ) -> Tensor:
     """softmax(scale * query @ key^T) @ value, each operand being [*batch, length, depth].
 
@@ -49,31 +53,42 @@ def attention(
     With `nan_to_zero`, a row whose softmax is NaN (all of it masked, say) attends to nothing.
     With `blank_rows`, neither does one for which a last operand, a mask of rows, is true.
     Each head of `key` and `value`, on the last batch axis, serves `group` heads of `query`.
-    Operands that are all int16, from `scale_by_length`, are multiplied so, and give float32.
+    An `arithmetic` of "int16" or "bfloat16" rounds the operands of both products to that.
     """
     _check(query, key, value, group)
+    if arithmetic and (arithmetic not in ARITHMETICS or query.dtype != "float32"):
+        raise InputError(f"attention on {query.dtype} has no arithmetic {arithmetic!r}")
     _check_steps(steps, len(operands) - blank_rows)
     rows, depth, keys = query.shape[-2], query.shape[-1], key.shape[-2]
-    outers = {t: _with_heads(t.shape[:-2], lambda n: n * group) for t in (key, value)}
-    outers[query] = query.shape[:-2]
-    batch = broadcast_shapes(outers[query], outers[key], outers[value])
+    outer_k, outer_v = (_with_heads(t.shape[:-2], lambda n: n * group) for t in (key, value))
+    batch = broadcast_shapes(query.shape[:-2], outer_k, outer_v)
     square = (*batch, rows, keys)
     for operand in operands:
         _check_mask(operand, square)
 
-    def read(tensor: Tensor, outer: Sequence[Expr], *inner: Expr) -> Expr:
-        at = broadcast_indices(outers[tensor], outer, batch)
-        return widen(
-            tensor[*(at if tensor is query else _with_heads(at, lambda h: h // group)), *inner]
-        )
+    def reader(tensor: Tensor, outer: Sequence[Extent], shared: int, axis: int) -> _Operand:
+        def through(source: Tensor) -> Callable[..., Expr]:
+            def read(at: Sequence[Expr], *inner: Expr) -> Expr:
+                own = _with_heads(broadcast_indices(outer, at, batch), lambda h: h // shared)
+                return _factor(source[*own, *inner])
+
+            return read
+
+        codes, unit = _narrowed(tensor, axis, arithmetic)
+        return _Operand(through(codes), None if unit is None else through(unit))
+
+    q = reader(query, query.shape[:-2], 1, -1)
+    k, v = reader(key, outer_k, group, -1), reader(value, outer_v, group, -2)
 
     def dot(*at: Expr) -> Expr:
         d = reduce_axis(depth, "d")
-        return fn.sum(read(query, at[:-2], at[-2], d) * read(key, at[:-2], at[-1], d), d)
+        return fn.sum(q.read(at[:-2], at[-2], d) * k.read(at[:-2], at[-1], d), d)
 
     def adjusted(*at: Expr) -> Expr:
-        score = cast(scores[at], "float32") if query.dtype == "int16" else scores[at]
+        score = cast(scores[at], "float32") if q.step else scores[at]
         factor = 1 / fn.sqrt(cast(depth, score.dtype)) if scale is None else scale
+        if q.step and k.step:
+            score, factor = score * k.step(at[:-2], at[-1], 0), q.step(at[:-2], at[-2], 0) * factor
         given = (broadcast_read(t, at, square) for t in operands)
         return apply_steps(steps, score * factor, given)
 
@@ -85,26 +100,44 @@ def attention(
 
     def weigh(*at: Expr) -> Expr:
         j = reduce_axis(keys, "j")
-        return fn.sum(widen(weights[*at[:-1], j]) * read(value, at[:-2], j, at[-1]), j)
+        return fn.sum(_factor(weights[*at[:-1], j]) * v.read(at[:-2], j, at[-1]), j)
+
+    def mean(*at: Expr) -> Expr:
+        result = weighted[at] * share[at[:-1]]
+        return cast(result * v.step(at[:-2], 0, at[-1]) if v.step else result, query.dtype)
 
     m, n = reduce_axis(keys, "j"), reduce_axis(keys, "j")
     scores = compute(square, dot, "scores")
-    logits = (
-        compute(square, adjusted, "logits")
-        if steps or scale != 1 or query.dtype == "int16"
-        else scores
-    )
+    logits = compute(square, adjusted, "logits") if steps or scale != 1 or q.step else scores
     peak = compute(square[:-1], lambda *i: fn.max(logits[*i, m], m), "peak")
     powers = compute(square, power, "exp")
     total = compute(square[:-1], lambda *i: fn.sum(powers[*i, n], n), "total")
-    if query.dtype == "int16":
+    if arithmetic == "int16":
         weights, share = _as_int16(powers, total)
     else:
-        weights = powers
+        weights, _ = _narrowed(powers, -1, arithmetic)
         share = compute(square[:-1], lambda *i: where(total[i] == 0, 0, 1 / total[i]), "share")
-    dtype = share.dtype if query.dtype == "int16" else query.dtype
     weighted = compute((*batch, rows, value.shape[-1]), weigh, "weighted")
-    return compute(weighted.shape, lambda *i: cast(weighted[i] * share[i[:-1]], dtype), "attention")
+    return compute(weighted.shape, mean, "attention")
+
+
+class _Operand(NamedTuple):
+    """Each function takes a place in the batch, and then the last two indices."""
+
+    read: Callable[..., Expr]
+    step: Callable[..., Expr] | None  # what a 1 stands for, if the elements are integers
+
+
+def _narrowed(x: Tensor, axis: int, arithmetic: str) -> tuple[Tensor, Tensor | None]:
+    """The operand of a product that sums along `axis`, and for integers their steps."""
+    if arithmetic == "int16":
+        codes, steps = scale_by_length.function(x, axis=x.ndim + axis)
+        return codes, steps
+    return round_to_bfloat16.function(x) if arithmetic else x, None
+
+
+def _factor(element: Expr) -> Expr:
+    return from_bfloat16(element) if element.dtype == "uint16" else widen(element)
 
 
 @operator(Pattern.INJECTIVE)
@@ -156,9 +189,8 @@ def apply_steps(steps: Sequence[str], score: Expr, operands: Iterator[Expr]) -> 
 
 def _check(query: Tensor, key: Tensor, value: Tensor, group: int) -> None:
     narrow = query.dtype == "float32"  # then the key and the value may be float16
-    if any(t.dtype != "int16" for t in (query, key, value)):
-        others = (t for t in (key, value) if not narrow or t.dtype != "float16")
-        check_floats("attention", query, *others)
+    others = (t for t in (key, value) if not narrow or t.dtype != "float16")
+    check_floats("attention", query, *others)
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ShapeError("attention's query, key and value each need a length and a depth axis")
     require(query.shape[-1] == key.shape[-1], "the query and key must have one depth")

@@ -26,12 +26,12 @@ from loopwright.compute_dag.expr import scalar
 from loopwright.graph.ir import Node
 from loopwright.graph.ops.gathering import _position
 from loopwright.graph.ops.movement import pad
+from loopwright.graph.ops.panels import PANEL, in_panels
 from loopwright.graph.ops.storage16 import in_16_bits, stored_float
-from loopwright.graph.tracing.builder import constant, require, shape_now
+from loopwright.graph.tracing.builder import require, shape_now
 from loopwright.graph.tracing.operator import Pattern, operator
 from loopwright.graph.tracing.values import view
 
-PANEL = 32
 MAX_GROUP = 32
 _ONES = 0x01010101  # a 1 in each byte
 _STEPS = 254.99  # just under 255, so that rounding both ends of a range never needs a 257th level
@@ -100,26 +100,15 @@ def block_weights(
     if isinstance(zeros, int):
         points, zero = None, zeros
     else:
-        points, zero = _in_panels(zeros if zeros.dtype == np.uint8 else zeros.astype("float32")), 0
+        points, zero = in_panels(zeros if zeros.dtype == np.uint8 else zeros.astype("float32")), 0
     return BlockWeights(
-        _in_panels(in_words.view(np.int32)[..., 0]),
-        _in_panels(in_16_bits(scales)),
+        in_panels(in_words.view(np.int32)[..., 0]),
+        in_panels(in_16_bits(scales)),
         points,
         Coding(bits, group, block, zero, codebook),
         columns,
         depth,
     )
-
-
-def _in_panels(rows: np.ndarray) -> Node:
-    """[column, ...] as [panel, ..., column], with zeros after the last column."""
-    whole, left = divmod(len(rows), PANEL)
-    panels = np.zeros((whole + (left > 0), *rows.shape[1:], PANEL), rows.dtype)
-    by_column = np.moveaxis(panels, -1, 1)
-    by_column[:whole] = rows[: whole * PANEL].reshape(whole, PANEL, *rows.shape[1:])
-    by_column[whole:, :left] = rows[whole * PANEL :]
-    panels.flags.writeable = False
-    return constant(panels)
 
 
 def block_product(x: Node, weights: BlockWeights, *, int8: bool = False) -> Node:

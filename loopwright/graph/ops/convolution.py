@@ -13,6 +13,7 @@ from loopwright.compute_dag import Const, Expr, Extent, Tensor, compute, where
 from loopwright.compute_dag import functions as fn
 from loopwright.compute_dag.expr import index, scalar
 from loopwright.compute_dag.expr.dtypes import FLOATS
+from loopwright.compute_dag.expr.scalar import from_bfloat16
 from loopwright.errors import InputError, ShapeError, UnsupportedError
 from loopwright.graph.ops.numerics import check_floats, is_one, narrow, reduction_over, widen
 from loopwright.graph.ops.windows import Layout, Window, padded, windows, within
@@ -34,11 +35,13 @@ def conv(
     channels_last: bool = False,
     rectify: float | None = None,
     fill: int = 0,
+    bfloat16: bool = False,
 ) -> Tensor:
     """Correlate `x` with `weight[outputs, channels / groups, *taps]`; integers sum in int32.
 
     With `rectify`, `x` first goes through a ReLU that has this slope below zero. `fill` is
-    the value of the padding, which for a quantised image is its zero point.
+    the value of the padding, which for a quantised image is its zero point. With `bfloat16`, both
+    operands are uint16 that hold its bits, and the result is float32.
     """
     layout = Layout(channels_last)
     batch, channels, space = layout.split(x.shape)
@@ -54,13 +57,13 @@ def conv(
     before = [window.before for window in sliding]
     change = None if rectify is None else partial(_leaky_relu, slope=rectify)
     source = padded(x, layout, before, reach, Const(fill, x.dtype), change)
-    per_group = index.as_extent(outputs // groups)
+    per_group, read = index.as_extent(outputs // groups), from_bfloat16 if bfloat16 else widen
 
     def total(n: Expr, group: Extent, member: Extent, positions: Sequence[Expr]) -> Expr:
         (*taps, c), loops = reduction_over([*sizes, depth])
         at = [w.at(p, tap) for w, p, tap in zip(sliding, positions, taps, strict=True)]
         pixel = source[layout.join(n, group * depth + c, at)]
-        return fn.sum(widen(pixel) * widen(weight[group * per_group + member, c, *taps]), loops)
+        return fn.sum(read(pixel) * read(weight[group * per_group + member, c, *taps]), loops)
 
     result = _by_group("conv", layout, batch, groups, per_group, counts, total)
     return narrow(result, x.dtype) if x.dtype in FLOATS else result

@@ -1,10 +1,10 @@
-"""Scaling floats to narrow integers at run time, so that products of them cannot overflow."""
+"""Narrowing floats at run time: to bfloat16, or to integers whose products cannot overflow."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from loopwright.compute_dag import Expr, Tensor, cast, compute
+from loopwright.compute_dag import Expr, Tensor, cast, compute, where
 from loopwright.compute_dag import functions as fn
 from loopwright.compute_dag.expr import scalar
 from loopwright.graph.ops.normalization import Rows
@@ -23,6 +23,17 @@ _SHIFT = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the
 def rounded(value: Expr, dtype: str, zero: int = 0) -> Expr:
     """The nearest integer plus `zero`, for a float32 that is known to fit: it does not saturate."""
     return cast(scalar.bitcast(value + (_SHIFT + zero), "int32"), dtype)
+
+
+@operator(Pattern.ELEMENTWISE)
+def round_to_bfloat16(x: Tensor) -> Tensor:
+    """The bits of the nearest bfloat16, in uint16. A tie goes away from zero."""
+
+    def nearest(*at: Expr) -> Expr:
+        upper = (scalar.bitcast(x[at], "uint32") + 0x8000) >> 16
+        return cast(where(fn.isnan(x[at]), 0x7FC0, upper), "uint16")  # a NaN's sum may carry
+
+    return compute(x.shape, nearest, f"{STAGE_PREFIX}bfloat16")
 
 
 @operator(Pattern.REDUCTION)

@@ -6,7 +6,7 @@ import numpy as np
 
 from loopwright.compute_dag import Expr, Tensor, cast, compute, reduce_axis
 from loopwright.compute_dag import functions as fn
-from loopwright.compute_dag.expr.scalar import bitcast
+from loopwright.compute_dag.expr.scalar import from_bfloat16
 from loopwright.graph.tracing.operator import Pattern, operator
 
 _GLANCE = 64  # elements that are tried first, which is enough to rule out nearly any other array
@@ -29,9 +29,7 @@ def in_16_bits(values: np.ndarray) -> np.ndarray:
 
 def stored_float(element: Expr) -> Expr:
     """An element of what `in_16_bits` gave, as float32."""
-    if element.dtype == "uint16":
-        return bitcast(cast(element, "uint32") << 16, "float32")
-    return cast(element, "float32")
+    return from_bfloat16(element) if element.dtype == "uint16" else cast(element, "float32")
 
 
 @operator(Pattern.ELEMENTWISE)
@@ -41,13 +39,12 @@ def widen_16(x: Tensor) -> Tensor:
 
 @operator(Pattern.HEAVY, fold=False)
 def matmul_16(a: Tensor, b: Tensor, *, transpose_b: bool = False) -> Tensor:
-    """`a @ b` in float32, for a matrix `b` that `in_16_bits` gave."""
+    """`a @ b` in float32, for a matrix `b` that `in_16_bits` gave. `a` may be bfloat16 too."""
     depth, columns = b.shape[::-1] if transpose_b else b.shape
 
     def total(*at: Expr) -> Expr:
         k = reduce_axis(depth)
-        return fn.sum(
-            a[*at[:-1], k] * stored_float(b[at[-1], k] if transpose_b else b[k, at[-1]]), k
-        )
+        weight = b[at[-1], k] if transpose_b else b[k, at[-1]]
+        return fn.sum(stored_float(a[*at[:-1], k]) * stored_float(weight), k)
 
     return compute((*a.shape[:-1], columns), total, "matmul")

@@ -14,23 +14,32 @@ import numpy as np
 from loopwright.graph import ir
 from loopwright.graph.ir import Node
 from loopwright.graph.ops import block_quantized as blocks
+from loopwright.graph.ops.attention import ARITHMETICS
 from loopwright.graph.ops.elementwise import relu, where
 from loopwright.graph.ops.movement import pad
-from loopwright.graph.ops.narrow import ROW_LENGTH, scale_by_length, scale_by_peak
-from loopwright.graph.ops.quantization import by_block
+from loopwright.graph.ops.narrow import (
+    ROW_LENGTH,
+    round_to_bfloat16,
+    scale_by_length,
+    scale_by_peak,
+)
+from loopwright.graph.ops.storage16 import matmul_16
 from loopwright.graph.passes.matching import reapply
 from loopwright.graph.tracing.base_operator import is_apply
-from loopwright.graph.tracing.builder import array_of, constant, shape_now
-from loopwright.graph.tracing.values import view
+from loopwright.graph.tracing.builder import array_of, constant
 
 #: About the relative error that each form gives the result of its own site.
 USUAL_ERRORS = {
     "float16": 2e-4,
     "int16": 2e-4,
+    "bfloat16": 2e-3,
     "int8_blocks": 7e-3,
     "int8": 1.5e-2,
     "int4_blocks": 8e-2,
 }
+
+#: The order in which a planner that is short of time takes them up.
+LIKELIEST_FIRST = ("int16", "int8", "int8_blocks", "bfloat16", "float16", "int4_blocks")
 
 #: Makes the result of a node of the old graph from the operands in the new one.
 Form = Callable[[ir.Apply, Sequence[Node]], Node]
@@ -51,7 +60,7 @@ def forms_of(node: Node) -> dict[str, Form]:
         return {}
     if is_apply(node, "attention"):
         is_plain = all(arg.dtype == "float32" for arg in node.args[:3])
-        return {"int16": _int16_attention} if is_plain else {}
+        return {name: partial(reapply, arithmetic=name) for name in ARITHMETICS if is_plain}
     weight, is_dense = array_of(node.args[1]), is_apply(node, "matmul")
     if weight is None or not weight.size or (is_dense and weight.ndim != 2):
         return {}
@@ -65,6 +74,7 @@ def forms_of(node: Node) -> dict[str, Form]:
     if is_dense and weight.dtype == "float32" and peak <= _FLOAT16_MAX:
         forms["float16"] = _float16_weights
     forms["int16"] = partial(_on_integers, bits=16)
+    forms["bfloat16"] = _on_bfloat16
     in_blocks = is_dense and terms >= _BLOCK and peak <= _FLOAT16_MAX
     if in_blocks:
         forms["int8_blocks"] = partial(_in_blocks, bits=8)
@@ -79,9 +89,28 @@ def _float16_weights(old: ir.Apply, args: Sequence[Node]) -> Node:
     return reapply(old, [args[0], _frozen(_weights(args).astype("float16"))])
 
 
+def _on_bfloat16(old: ir.Apply, args: Sequence[Node]) -> Node:
+    """It needs no scales, so the rounding of x joins the kernel that makes x."""
+    bits = _weights(args).astype("float32").view("uint32")
+    bits += 0x8000
+    weight = _frozen(np.right_shift(bits, 16, out=bits).astype("uint16"))
+    x = round_to_bfloat16(_rectified(old, args[0]))
+    if is_apply(old, "conv"):
+        return reapply(old, [x, weight], rectify=None, bfloat16=True)
+    result: Node = matmul_16(x, weight, **old.attrs)
+    return result
+
+
+def _rectified(old: ir.Apply, x: Node) -> Node:
+    """The input after the ReLU that a convolution may apply as it pads."""
+    if (slope := old.attrs.get("rectify")) is not None:
+        x = where(x < 0, x * slope, x) if slope else relu(x)
+    return x
+
+
 def _on_integers(old: ir.Apply, args: Sequence[Node], bits: int) -> Node:
     """A dense layer or a convolution, with a step for each row of x and each column of weights."""
-    x, weight, outputs = args[0], _weights(args), _outputs_axis(old)
+    x, weight, outputs = _rectified(old, args[0]), _weights(args), _outputs_axis(old)
     axis, shared, taps = x.ndim - 1, [], math.prod(weight.shape[2:])
     changes: dict[str, object] = {}
     if is_apply(old, "conv"):
@@ -89,8 +118,6 @@ def _on_integers(old: ir.Apply, args: Sequence[Node], bits: int) -> Node:
         # A window needs one step for all that it reads, so an image has only one.
         moves = math.prod(old.attrs["strides"]) > 1 or any(p != 0 for p in old.attrs["pads"])
         shared = [a for a in range(1, x.ndim) if a != axis] if taps > 1 or moves else []
-        if (slope := old.attrs["rectify"]) is not None:
-            x = where(x < 0, x * slope, x) if slope else relu(x)
         changes["rectify"] = None
     summed = tuple(a for a in range(weight.ndim) if a != outputs)
     by_output = (-1, *[1] * (x.ndim - 1 - axis))
@@ -165,24 +192,6 @@ def _block_codes(values: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray, 
     values += zeros[..., None]
     codes = np.rint(values, out=values).clip(0, top, out=values).astype("uint8")
     return codes, scales, zeros.astype("uint8")
-
-
-def _int16_attention(old: ir.Apply, args: Sequence[Node]) -> Node:
-    """The steps of the query and the key scale the scores, and those of the value the result."""
-    query, key, value, *operands = args
-    query, query_steps = scale_by_length(query, axis=query.ndim - 1)
-    key, key_steps = scale_by_length(key, axis=key.ndim - 1)
-    value, value_steps = scale_by_length(value, axis=value.ndim - 2)
-    key_steps = view(key_steps, (*shape_now(key)[:-2], 1, shape_now(key)[-2]))
-    if (group := old.attrs["group"]) > 1:
-        key_steps, value_steps = (
-            by_block(s, axis=s.ndim - 3, block=group, length=shape_now(s)[-3] * group)
-            for s in (key_steps, value_steps)
-        )
-    attrs = {**old.attrs, "steps": ("multiply", "multiply", *old.attrs["steps"])}
-    sums = old.op.apply([query, key, value, [query_steps, key_steps, *operands]], attrs)
-    result: Node = sums * value_steps
-    return result
 
 
 def _is_rectified(x: Node) -> bool:

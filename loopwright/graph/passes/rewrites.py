@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from loopwright.graph.ir import Module
 from loopwright.graph.ir.traversal import functions_of, nodes_in
@@ -21,15 +21,18 @@ from loopwright.graph.passes.widen_float16 import WidenFloat16Inputs, WidenFloat
 from loopwright.graph.tracing.base_operator import is_apply
 
 
+def _has(module: Module, *names: str, dtype: str = "") -> bool:
+    nodes = (node for function in functions_of(module) for node in nodes_in(function.body))
+    return any(is_apply(n, *names) and (not dtype or n.dtype == dtype) for n in nodes)
+
+
 def _where_found(
     rewriter: type[Rewriter], *names: str, dtype: str = ""
 ) -> Callable[[Module], Module]:
     """The pass, which skips a module that has none of the operators that it starts from."""
 
     def rewrite(module: Module) -> Module:
-        nodes = (node for function in functions_of(module) for node in nodes_in(function.body))
-        found = any(is_apply(n, *names) and (not dtype or n.dtype == dtype) for n in nodes)
-        return rewriter(module).run() if found else module
+        return rewriter(module).run() if _has(module, *names, dtype=dtype) else module
 
     rewrite.__name__ = rewriter.__name__
     return rewrite
@@ -53,3 +56,23 @@ REWRITES = (
 
 #: These lose accuracy, but only where the model's file permits it. They follow the others.
 PERMITTED_NARROWING = (_where_found(UseInt8Activations, "block_matmul"),)
+
+FUSED_ATTENTION = "fused_attention"
+#: The rewrites that a plan may leave out, by their names in it, with the operators they concern.
+_OPTIONAL: dict[str, tuple[type[Rewriter], *tuple[str, ...]]] = {
+    "merged_siblings": (MergeSiblings, "matmul", "block_matmul"),
+    "channels_last": (ChooseLayouts, "conv", "conv_transpose"),
+    "relu_in_padding": (FuseReluIntoPad, "conv"),
+    FUSED_ATTENTION: (FuseAttention, "softmax"),
+}
+
+
+def optional_rewrites(module: Module) -> list[str]:
+    """The names of those that may change this module."""
+    return [name for name, (_, *operators) in _OPTIONAL.items() if _has(module, *operators)]
+
+
+def rewrites(without: Collection[str]) -> list[Callable[[Module], Module]]:
+    """In order. A name that this version does not know leaves nothing out."""
+    omitted = {_OPTIONAL[name][0].__name__ for name in without if name in _OPTIONAL}
+    return [rewrite for rewrite in REWRITES if rewrite.__name__ not in omitted]

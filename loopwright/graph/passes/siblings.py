@@ -13,8 +13,8 @@ import numpy as np
 
 from loopwright.graph import ir
 from loopwright.graph.ir import Node
-from loopwright.graph.ops.block_quantized import PANEL
 from loopwright.graph.ops.linear import matmul
+from loopwright.graph.ops.panels import PANEL
 from loopwright.graph.ops.slicing import strided_slice
 from loopwright.graph.passes.matching import Matcher, either_way, is_pointwise, reapply
 from loopwright.graph.tracing.base_operator import is_apply

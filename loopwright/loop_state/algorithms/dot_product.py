@@ -1,7 +1,7 @@
-"""Sums of products of narrow integers, restated over 32-bit words that hold two or four of them.
+"""Sums of products of narrow numbers, restated over 32-bit words that hold two or four of them.
 
-The result is an ordinary int32 contraction whose term is one of DOTS, so every other step applies
-to it, and the back end maps it onto vpmaddwd, VNNI or sdot where the target has them.
+The result is an ordinary contraction whose term is one of DOTS, or "dot_bf16". So every other step
+applies to it, and the back end maps it onto vpmaddwd, VNNI, vdpbf16ps or sdot where there is one.
 """
 
 from dataclasses import replace
@@ -20,13 +20,22 @@ from loopwright.loop_state.definition import Definition, named_axes, without_uni
 
 
 def narrow_operands(definition: Definition) -> tuple[Load, Load] | None:
-    """The two loads, if the definition is `sum(int32(a[...]) * int32(b[...]))`."""
+    """The two loads, if the definition is `sum(int32(a[...]) * int32(b[...]))`, or the same in
+    float32 of two uint16 that are the bits of bfloat16."""
     sides = summed_factors(definition)
+    if sides is not None and definition.dtype == "float32":
+        left, right = map(_bfloat16_load, sides)
+        return None if left is None or right is None else (left, right)
     if sides is None or definition.dtype != "int32" or not all(is_op(s, "cast") for s in sides):
         return None
     a, b = (side.args[0] for side in sides)
     narrow = a.dtype in ("int8", "uint8", "int16") and b.dtype in ("int8", "uint8", "int16")
     return (a, b) if narrow and isinstance(a, Load) and isinstance(b, Load) else None
+
+
+def _bfloat16_load(value: Expr) -> Load | None:
+    bits = [load for load in value.loads() if load.dtype == "uint16"]
+    return next((load for load in bits if value is scalar.from_bfloat16(load)), None)
 
 
 @lru_cache(256)
@@ -50,7 +59,7 @@ def as_words(
             f"{axis_name} must be a reduce axis of both operands of {definition.name}"
         )
     dtypes = tuple(load.dtype for load in operands)
-    if width not in (2, 4) or (width == 4 and "int16" in dtypes):
+    if width not in (2, 4) or (width == 4 and max(map(ITEM_BYTES.__getitem__, dtypes)) > 1):
         raise ScheduleError(f"a word holds 2 values, or 4 of 8 bits; not {width} of {dtypes}")
     word = Axis(axis.name, index.ceildiv(axis.extent, width), reduces=True)
     stages: list[Definition] = []
@@ -61,7 +70,7 @@ def as_words(
         used = [a for a in (*definition.all_axes.values(), *indices) if a in whole.vars]
         used.sort(key=lambda a: next(i for i, e in enumerate(whole.args) if a in e.vars))
         axes, _ = named_axes([(a.name, (word if a is axis else a).extent) for a in used])
-        halved = fixed and width == 2 and load.dtype != "int16"
+        halved = fixed and width == 2 and ITEM_BYTES[load.dtype] == 1
         dtype = "int16" if halved else "int32"
         term = _word(whole, dict(zip(used, axes, strict=True)), axis, width, valid, dtype)
         stages.append(Definition(name, axes, without_unit_axes(term, axes), role="words"))
@@ -69,9 +78,10 @@ def as_words(
         reads.append(Op(f"widen_{load.dtype}_pair", (read,), "int32") if halved else read)
     if width == 4 and dtypes == ("int8", "uint8"):
         reads, dtypes = reads[::-1], dtypes[::-1]
-    op = "dot_i16" if width == 2 else next(op for op, pair in DOTS.items() if pair == dtypes)
+    pairs = "dot_bf16" if definition.dtype == "float32" else "dot_i16"
+    op = pairs if width == 2 else next(op for op, pair in DOTS.items() if pair == dtypes)
     reduce_axes = tuple(word if a is axis else a for a in definition.reduce_axes)
-    term = without_unit_axes(Op(op, tuple(reads), "int32"), reduce_axes)
+    term = without_unit_axes(Op(op, tuple(reads), definition.dtype), reduce_axes)
     return (
         stages[0],
         stages[1],

@@ -19,6 +19,7 @@ _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 _FLOAT_INTRINSICS = {"abs": "fabs", "fma": "fmuladd"} | {
     op: op for op in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")
 }
+_PAIRS = {"dot_i16": "i16", "dot_bf16": "bfloat"}  # the other dot products take four bytes
 _PMADDWD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 
@@ -367,12 +368,15 @@ class Arithmetic:
                 if lanes is None
                 else self.shuffle(result, result, range(lanes))
             )
-        parts = vector_of("i16", 2 * lanes) if op == "dot_i16" else vector_of("i8", 4 * lanes)
+        parts = vector_of(_PAIRS[op], 2 * lanes) if op in _PAIRS else vector_of("i8", 4 * lanes)
         left, right = (self.text.convert("bitcast", value, parts) for value in (a, b))
         bits = 32 * lanes
         if self.target.architecture == "aarch64":
             name = "sdot" if op == "dot_i8_i8" else "udot"
             return self.call(a.type, f"llvm.aarch64.neon.{name}.v4i32.v16i8", total, left, right)
+        if op == "dot_bf16":
+            name = f"llvm.x86.avx512bf16.dpbf16ps.{bits}"
+            return self.call(total.type, name, total, left, right)
         if op == "dot_u8_i8":
             return self.call(a.type, f"llvm.x86.avx512.vpdpbusd.{bits}", total, left, right)
         if op == "dot_pairs":  # two int16 sums in each word

@@ -420,7 +420,7 @@ class Expressions:
 def _is_multiply_add(e: Expr) -> bool:
     if is_op(e, "add"):
         return any(is_op(term, "mul") for term in e.args)
-    return is_op(e, "fma", *DOTS)
+    return is_op(e, "fma", "dot_bf16", *DOTS)
 
 
 @lru_cache(4096)

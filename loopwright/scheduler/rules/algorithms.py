@@ -1,4 +1,4 @@
-"""Rules that change how a reduction is computed: Winograd, integer dot products and rfactor."""
+"""Rules that change how a reduction is computed: Winograd, dot products and rfactor."""
 
 import math
 
@@ -80,10 +80,12 @@ def _winograd_cycles(context: RuleContext, name: str, convolution: Convolution, 
 
 
 def _widths(context: RuleContext, definition: Definition) -> list[int]:
-    """How many of these narrow integers the target can multiply and add at once; widest first."""
+    """How many of these narrow numbers the target can multiply and add at once; widest first."""
     kinds = sorted((x.dtype for x in narrow_operands(definition) or ()), reverse=True)
     instructions = {4: "dot_" + "_".join(f"{kind[0]}8" for kind in kinds), 2: "dot_i16"}
-    if "int16" in kinds:
+    if definition.dtype in FLOATS:
+        instructions = {2: "dot_bf16"}
+    elif "int16" in kinds:
         del instructions[4]
     return [width for width, op in instructions.items() if has_dot_product(op, context.target)]
 
@@ -124,9 +126,9 @@ def _dot_product(context: RuleContext, name: str) -> None:
     axis = max(alone, key=lambda a: context.size(a.extent))
     widths = _widths(context, definition)
     default = widths[0] if widths else 0
-    options = [0, 2] if any(x.dtype == "int16" for x in operands) else [0, 2, 4]
+    options = [0, 2] if any(ITEM_BYTES[x.dtype] > 1 for x in operands) else [0, 2, 4]
     if width := context.about(name)("dot_product", "sketch", options, default, promising=widths):
-        context.fired("dot product", name, "it is a contraction of narrow integers")
+        context.fired("dot product", name, "it is a contraction of narrow numbers")
         context.schedule = context.schedule.dot_product(name, axis.name, width)
 
 

@@ -1,8 +1,8 @@
-"""Products whose weights are fields of 32-bit words, which the register tile decodes.
+"""Products whose weights already lie in panels, so that nothing is packed.
 
-The words already lie in panels, so nothing is packed. A decoded vector serves all the rows of the
-tile, which is therefore tall and narrow; a single row takes a whole panel, so as to read memory
-in order.
+Most are fields of 32-bit words, which the register tile decodes. A decoded vector serves all the
+rows of the tile, which is therefore tall and narrow; a single row takes a whole panel, so as to
+read memory in order.
 """
 
 import math
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from loopwright.compute_dag import Axis, Const, Load
 from loopwright.compute_dag.access import long_axes
+from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
 from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.loop_state.definition import Definition
 from loopwright.scheduler.rules.blocks import Blocks, Loops, block_size, open_blocks
@@ -35,19 +36,25 @@ class _Product(NamedTuple):
 def tile_packed_products(context: RuleContext) -> None:
     for name in context.schedule.stages:
         if context.is_free(name) and (product := _match(context, context.definition(name))):
-            context.fired("decode in registers", name, f"{product.words.source.name} holds codes")
+            source = product.words.source.name
+            if product.words.dtype == "int32":
+                context.fired("decode in registers", name, f"{source} holds codes")
+            else:
+                context.fired("read in place", name, f"{source} lies in panels")
             _schedule(context, product)
 
 
 def _match(context: RuleContext, definition: Definition) -> _Product | None:
-    """A float sum that takes apart words which differ from column to column, but not by row."""
+    """A float sum over words or panels that differ from column to column, but not by row."""
     if definition.reduction != "sum" or definition.dtype != "float32":
         return None
     nodes = list(definition.term.walk())
     axes = long_axes(definition.axes)
-    for node in nodes:
+    for node in sorted(nodes, key=lambda node: isinstance(node, Load)):  # scales lie in panels too
         words = node.args[0] if is_op(node, "shr", "dot_u8_i8") else node
-        if words is node or not isinstance(words, Load) or words.dtype != "int32":
+        if not isinstance(words, Load):
+            continue
+        if not (_is_in_panels(context, words) if words is node else words.dtype == "int32"):
             continue
         name, own = words.source.name, [axis for axis in axes if axis in words.vars]
         if context.is_stage(name) or len(own) != 1 or own[0] not in words.args[-1].vars:
@@ -58,6 +65,15 @@ def _match(context: RuleContext, definition: Definition) -> _Product | None:
             on_integers = any(is_op(other, "dot_u8_i8") for other in nodes)
             return _Product(definition.name, words, own[0], rows, panel, on_integers)
     return None
+
+
+def _is_in_panels(context: RuleContext, load: Load) -> bool:
+    """Whether it reads a constant as [column // n, k, column % n], for a reduce axis k."""
+    if len(load.args) != 3 or load.source.name not in context.constants():
+        return False
+    panel, k, lane = load.args
+    by_term = isinstance(k, Axis) and k.reduces and k.extent.hi > 1
+    return by_term and is_op(lane, "mod") and panel is lane.args[0] // lane.args[1]
 
 
 def _schedule(context: RuleContext, product: _Product) -> None:
@@ -130,7 +146,11 @@ def _blocks(context: RuleContext, product: _Product, height: int) -> Blocks:
 
 def _panel_bytes(context: RuleContext, product: _Product) -> int:
     panels = ceil_div(context.size(product.column.extent), product.panel)
-    return 4 * context.elements(product.words.source.name) // panels
+    return _weight_bytes(context, product) // panels
+
+
+def _weight_bytes(context: RuleContext, product: _Product) -> int:
+    return ITEM_BYTES[product.words.dtype] * context.elements(product.words.source.name)
 
 
 def _tile(context: RuleContext, product: _Product, inner: Loops, height: int, width: int) -> None:
@@ -168,8 +188,7 @@ def _tile(context: RuleContext, product: _Product, inner: Loops, height: int, wi
         schedule = schedule.unroll(name, loop)
     context.schedule = schedule.vectorize(name, flat[-1])
     streaming = [loops[axis] for axis in definition.reduce_axes if axis in product.words.vars]
-    size = 4 * context.elements(product.words.source.name)
-    if streaming and size > context.target.l1_bytes:
+    if streaming and _weight_bytes(context, product) > context.target.l1_bytes:
         options = ("none", "1024", "4096", "panel")
         how = decide("prefetch", "prefetch", options, "panel", promising=options)
         if how != "none":

@@ -34,7 +34,7 @@ from loopwright.vm.program import Port, Program, TensorSpec
 _EXPORTED = (*at.ENTRY_POINTS, "lw_release", pool.PARALLEL_FOR, pool.RESET)
 # The features that both GCC and Clang can ask about, and that imply the others.
 _TESTABLE_FEATURES = {"sse4.2", "avx", "avx2", "fma", "bmi2", "avx512f", "avx512bw", "avx512dq"}
-_TESTABLE_FEATURES |= {"avx512vl", "avx512vnni", "avxvnni"}
+_TESTABLE_FEATURES |= {"avx512vl", "avx512vnni", "avx512bf16", "avxvnni"}
 _BLOCK_BYTES = 1 << 20
 
 
@@ -134,7 +134,7 @@ def _header(
             f" *   {kind}[{i}]  {_c_string(repr(p))[1:-1]}\n" for i, p in enumerate(ports)
         )
 
-    tested = [f for f in program.target.features if f in _TESTABLE_FEATURES]
+    tested = [f for f in program.needs(program.target).features if f in _TESTABLE_FEATURES]
     numbers = {
         key: value
         for module in (abi, at)

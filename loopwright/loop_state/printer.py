@@ -12,11 +12,13 @@ from loopwright.loop_state.stage import AttachPoint, Stages
 _UPDATES = {None: "=", "sum": "+=", "prod": "*=", "max": "max=", "min": "min="}
 
 
-def show_nest(stages: Stages, precomputed: Set[str]) -> str:
+def show_nest(stages: Stages, precomputed: Set[str], views: Set[str]) -> str:
     bound = infer_bounds(stages)
     lines = []
     for name, stage in stages.items():
         if stage.attach_point is None:
+            if name in views:
+                lines.append(f"# {name} is read in place, so these loops do not run")
             if name in precomputed:
                 lines.append(f"# {name} is computed once, when the kernel is built")
             if stage.epilogue is not None:

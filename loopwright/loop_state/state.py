@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from loopwright.compute_dag import AccessAnalyzer, ComputeDAG, Extent, Load, Tensor
 from loopwright.compute_dag.access import Computation
 from loopwright.errors import InputError, ScheduleError, suggest
+from loopwright.loop_state.algorithms.word_reads import is_view
 from loopwright.loop_state.definition import Definition, definitions_of
 from loopwright.loop_state.printer import show_nest
 from loopwright.loop_state.stage import Stage, Stages, readers_of
@@ -71,7 +72,7 @@ class LoopState:
         return _analyze(self.dag, tuple([stage.definition for stage in self._stages.values()]))
 
     def __str__(self) -> str:
-        return show_nest(self._stages, self._precomputed())
+        return show_nest(self._stages, self._precomputed(), self._views())
 
     def __repr__(self) -> str:
         return f"<Schedule of {len(self.steps)} steps>\n{self}"
@@ -129,6 +130,10 @@ class LoopState:
             if attach_point is not None and attach_point.stage not in known:
                 known.discard(name)
         return known.difference(self._inputs)
+
+    def _views(self) -> set[str]:
+        """The stages that are an input's own memory, so that nothing computes them."""
+        return {name for name, stage in self._stages.items() if is_view(stage, self._inputs)}
 
     def _next(self, step: Step, stages: Stages, attach_points_changed: bool = True) -> Self:
         if attach_points_changed:

@@ -99,6 +99,7 @@ class Allocate:
     in_registers: bool = False  # a register tile: whole vectors, at indices that unrolling fixes
     shared: bool = False  # on a GPU: one for the block, rather than one for each thread
     spare_lanes: bool = False  # in registers: lanes that a vector loop leaves out are never used
+    view_of: Buffer | None = None  # no new memory, but that of a buffer which is never written
 
 
 @dataclass(frozen=True, slots=True)
@@ -250,6 +251,8 @@ def _header(stmt: Stmt) -> str:
             return f"{var.name} = {value}"
         case Barrier():
             return "barrier"
+        case Allocate(buffer, view_of=Buffer() as source):
+            return f"{buffer.name}: {buffer.dtype} = view of {source.name}"
         case Allocate(buffer, shared=True):
             return f"shared {_declaration(buffer)}"
         case Allocate(buffer):

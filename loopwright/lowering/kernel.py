@@ -74,12 +74,13 @@ def lower(
     watches = False
     for place, variant in enumerate(reversed(variants)):
         builder = nests(variant.schedule, target, given)
-        block = builder.compute(constants.take_from(builder), (), ())
+        block = builder.with_views(builder.compute(constants.take_from(builder), (), ()))
         body = guarded(variant.when if place else scalar.TRUE, block, body)
         watches |= builder.watches
     if watches:
         builder = nests(direct_schedule(dag), target, given)
-        again = If(SPOILED[()] != 0, builder.compute(constants.take_from(builder), (), ()))
+        plain = builder.with_views(builder.compute(constants.take_from(builder), (), ()))
+        again = If(SPOILED[()] != 0, plain)
         body = (Allocate(SPOILED, (Store(SPOILED, (), Const(0, SPOILED.dtype)), *body, again)),)
     lowered = _assemble(dag, given, constants, body)
     dump.write("loops", name, lowered.main.__str__)
@@ -136,5 +137,6 @@ def _assemble(dag: ComputeDAG, given: dict[str, Buffer], early: _Constants, body
     prepare = Function("prepare", (*constant, *prepared), (), early.body) if prepared else None
     read = {load.source for stmt in walk(body) for e in exprs_of(stmt) for load in e.loads()}
     read |= {stmt.buffer for stmt in walk(body) if hasattr(stmt, "buffer")}
+    read |= {stmt.view_of for stmt in walk(body) if isinstance(stmt, Allocate)}
     unused = frozenset(place for place, buffer in enumerate(inputs) if buffer not in read)
     return Lowered(main, prepare, prepared, unused)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from typing import cast
 
 from loopwright.compute_dag import Expr, Extent, Load, Op
 from loopwright.compute_dag.expr import index, scalar
@@ -9,6 +10,7 @@ from loopwright.compute_dag.expr.nodes import is_op
 from loopwright.compute_dag.expr.prover import proves, running
 from loopwright.compute_dag.expr.rewrite import rebuild, substitute, transform
 from loopwright.loop_state import Schedule
+from loopwright.loop_state.algorithms.word_reads import word_read
 from loopwright.loop_state.bounds import BoundLoop, BoundStage, infer_bounds
 from loopwright.loop_state.definition import Definition
 from loopwright.loop_state.stage import enclosing
@@ -32,6 +34,8 @@ def storage_shape(own: BoundStage) -> tuple[Extent, ...]:
 class NestBuilder:
     """`buffers` holds the inputs and outputs by name, and gains a buffer for each other stage."""
 
+    reads_words = True  # whether it may load the parts of a dot product's word at once
+
     def __init__(self, schedule: Schedule, target: Target, buffers: Mapping[str, Buffer]) -> None:
         self.schedule, self.target = schedule, target
         self.bound = infer_bounds(schedule._stages)
@@ -41,6 +45,14 @@ class NestBuilder:
         for name, own in self.bound.items():
             if name not in self.buffers:
                 self.buffers[name] = Buffer(name, own.stage.definition.dtype, storage_shape(own))
+        self._words: dict[str, Buffer] = {}  # inputs as int32, by the input's name
+        self._views = schedule._views() if self.reads_words else set()
+
+    def with_views(self, block: Block) -> Block:
+        """The block that `compute` gave, with the views of inputs that it reads."""
+        for source, view in self._words.items():
+            block = (Allocate(view, block, view_of=self.buffers[source]),)
+        return block
 
     def adopt(self, name: str, buffer: Buffer) -> None:
         """Keep a stage in a buffer that the caller provides."""
@@ -49,7 +61,7 @@ class NestBuilder:
 
     def compute(self, names: Iterable[str], around: tuple[BoundLoop, ...], rest: Block) -> Block:
         """These stages in order, then `rest`, inside the allocations that they need."""
-        listed = list(names)
+        listed = [name for name in names if name not in self._views]
         if len(listed) <= _NESTED:
             block = tuple(stmt for name in listed for stmt in self._stage(name, around))
             return self._allocate(listed, block + rest)
@@ -82,7 +94,9 @@ class NestBuilder:
         own = self.bound[name]
         stage, definition = own.stage, own.stage.definition
         shapes = tuple(self.schedule._shape_of(source) for source in definition.reads)
-        term = transform(substitute(with_selects(definition, shapes), own.values), self._placed)
+        term = self._whole_words(definition) if self.reads_words else None
+        term = with_selects(definition, shapes) if term is None else term
+        term = transform(substitute(term, own.values), self._placed)
         element = self._element(definition.at(*(own.values[axis] for axis in definition.axes)))
         points = {other: b.stage.attach_point for other, b in self.bound.items()}
         attached = [[n for n, at in points.items() if at == (name, x.name)] for x in stage.loops]
@@ -107,6 +121,15 @@ class NestBuilder:
         block = reduction_nest(nest, store, definition, padded, self.target)
         return guarded(own.guard, block)
 
+    def _whole_words(self, definition: Definition) -> Expr | None:
+        """The term of a stage of words with one load for each, if their parts are neighbours."""
+        if (read := word_read(definition, self.schedule._inputs)) is None:
+            return None
+        if read.source not in self._words:
+            count = index.as_extent(index.as_index(self.buffers[read.source].nbytes) // 4)
+            self._words[read.source] = Buffer(f"{read.source}.words", "int32", (count,))
+        return scalar.where(read.inside, self._words[read.source][read.offset], read.fill)
+
     def _placed(self, node: Expr) -> Expr:
         if is_op(node, "watch"):
             self.watches = True
@@ -119,7 +142,14 @@ class NestBuilder:
 
     def _element(self, load: Load) -> Load:
         """The place in its buffer of an element of an input or a stage."""
-        name = load.source.name
+        if isinstance(load.source, Buffer):
+            return load
+        if (name := load.source.name) in self._views:
+            definition = self.bound[name].stage.definition
+            at = dict(zip(definition.axes, load.args, strict=True))
+            word = self._whole_words(definition)
+            assert word is not None
+            return cast(Load, substitute(word, at))
         if name not in self.bound:
             return Load(self.buffers[name], load.args)
         own = self.bound[name]

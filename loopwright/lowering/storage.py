@@ -55,7 +55,7 @@ def assign_storage(function: Function, target: Target) -> Function:
     def place(stmt: Stmt, used: Expr, per_thread: bool) -> Stmt:
         if isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL:
             used, per_thread = index.ZERO, True
-        elif isinstance(stmt, Allocate) and not stmt.in_registers:
+        elif isinstance(stmt, Allocate) and not (stmt.in_registers or stmt.view_of):
             size = scalar.apply("max", index.as_index(stmt.buffer.nbytes), 0)
             if size.hi > _STACK_BYTES or not isinstance(stmt.buffer.nbytes, int):
                 stmt = replace(stmt, offset=index.as_extent(used))

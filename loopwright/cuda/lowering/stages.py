@@ -34,6 +34,8 @@ _BOUND = (LoopKind.BLOCK, LoopKind.THREAD)
 class GpuNestBuilder(NestBuilder):
     """The stages that are computed once, from constants, remain code for the host."""
 
+    reads_words = False
+
     def __init__(self, schedule: Schedule, target: Target, buffers: Mapping[str, Buffer]) -> None:
         self._early = schedule._precomputed()
         adapted = schedule._with_origin({})

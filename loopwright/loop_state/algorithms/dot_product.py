@@ -4,8 +4,10 @@ The result is an ordinary contraction whose term is one of DOTS, or "dot_bf16". 
 applies to it, and the back end maps it onto vpmaddwd, VNNI, vdpbf16ps or sdot where there is one.
 """
 
+import operator
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 from loopwright.compute_dag import Axis, Expr, Extent, Load, Op
 from loopwright.compute_dag.access import summed_factors
@@ -129,12 +131,17 @@ def _without_windows(
 def _word(
     load: Load, values: dict[Axis, Axis], axis: Axis, width: int, valid: Expr, dtype: str
 ) -> Expr:
-    bits = 8 * ITEM_BYTES[dtype] // width
-    word = scalar.cast(0, "int32")
-    for place in range(width):
-        position = values[axis] * width + place
-        element = substitute(load, {**values, axis: position})
-        field = scalar.where(valid & (position < axis.extent), element, 0).astype("int32")
-        field = (field & ((1 << bits) - 1)) << (bits * place)
-        word = word | field if place else field
-    return word.astype(dtype)
+    positions = [values[axis] * width + place for place in range(width)]
+    fields = [
+        scalar.where(valid & (at < axis.extent), substitute(load, {**values, axis: at}), 0)
+        for at in positions
+    ]
+    return word_of(fields, dtype)
+
+
+def word_of(fields: Sequence[Expr], dtype: str) -> Expr:
+    """The fields side by side, the first in the lowest bits."""
+    bits = 8 * ITEM_BYTES[dtype] // len(fields)
+    mask = (1 << bits) - 1
+    placed = [(field.astype("int32") & mask) << (bits * at) for at, field in enumerate(fields)]
+    return reduce(operator.or_, placed).astype(dtype)

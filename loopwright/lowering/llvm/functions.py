@@ -208,7 +208,9 @@ class _Statements(StatementEmitter):
 
     def allocate(self, stmt: ir.Allocate) -> None:
         text, exprs, buffer = self.text, self.exprs, stmt.buffer
-        if stmt.offset is None:
+        if stmt.view_of is not None:
+            pointer = exprs.pointers[stmt.view_of]
+        elif stmt.offset is None:
             assert isinstance(buffer.nbytes, int)
             align = 8 if buffer.nbytes <= 8 else text.module.target.vector_bytes
             pointer = text.alloca(f"[{max(buffer.nbytes, 1)} x i8]", align)

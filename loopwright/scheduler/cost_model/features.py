@@ -43,7 +43,8 @@ def describe(schedule: Schedule, sizes: Mapping[str, int], target: Target, threa
     resolved = resolve(schedule, sizes)
     weights = {name for name, tensor in schedule._inputs.items() if tensor.constant}
     weights |= {name for name, stage in resolved.items() if stage.precomputed}
-    running = [stage for stage in resolved.values() if not stage.precomputed]
+    views = schedule._views()
+    running = [s for name, s in resolved.items() if not s.precomputed and name not in views]
     stages = [_Stage(stage, resolved, weights, target, threads) for stage in running]
     stages.sort(key=lambda stage: -stage.cycles)
     cycles = sum(stage.cycles for stage in stages)

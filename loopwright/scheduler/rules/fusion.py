@@ -46,6 +46,7 @@ def row_chain(context: RuleContext, consumer: str) -> Chain | None:
     """The stages that only the consumer needs, if some reduce across the consumer's own axes."""
     access, rows = context.access, long_axes(context.definition(consumer).axes)
     members = {consumer: {axis: axis for axis in rows}}
+    contractions = set(filter(access.is_contraction, context.schedule.stages))
     for name in reversed(context.schedule.stages):
         if not context.can_join(name, members):
             continue
@@ -55,8 +56,9 @@ def row_chain(context: RuleContext, consumer: str) -> Chain | None:
         common = access.common_iterators(name, consumer, exclusive=True)
         passed = {row: own for row in rows for own, at in common.items() if at is row}
         # An operand that some rows share is not part of the chain: it would be made again for each.
-        shared = len(passed) < len(rows) and any(map(access.is_contraction, access.consumers(name)))
-        if passed and (not shared or _follows_reduction(context, name)):
+        is_operand = len(contractions) > 1 or not contractions.isdisjoint(access.consumers(name))
+        shared = len(passed) < len(rows) and is_operand
+        if passed and (not shared or _is_on_main_path(context, name, contractions)):
             members[name], rows = passed, list(passed)
     reductions = [name for name in members if context.definition(name).reduction]
     several = len(reductions) > 1
@@ -64,12 +66,15 @@ def row_chain(context: RuleContext, consumer: str) -> Chain | None:
     return Chain(rows, members) if several or across else None
 
 
-def _follows_reduction(context: RuleContext, name: str) -> bool:
-    """Whether the stage is a reduction, or depends on one in the same kernel."""
+def _is_on_main_path(context: RuleContext, name: str, contractions: set[str]) -> bool:
+    """Whether the stage is a reduction, or depends on one in the same kernel.
+
+    Among several contractions only they count: a lighter reduction there prepares an operand.
+    """
     stack = [name]
     while stack:
         definition = context.definition(stack.pop())
-        if definition.reduction:
+        if definition.name in contractions if len(contractions) > 1 else definition.reduction:
             return True
         stack += [source for source in definition.reads if context.is_stage(source)]
     return False

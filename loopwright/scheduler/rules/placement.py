@@ -48,7 +48,9 @@ class _Placer:
 
     def place(self, name: str) -> None:
         context = self.context
-        if name in context.constants():
+        if name in context.schedule._views():
+            context.fired("read in place", name, "its words lie whole in an input")
+        elif name in context.constants():
             context.fired("precompute", name, "it depends on constants alone")
             self._inside(name, None)
         elif not self._attach(name):
@@ -56,12 +58,22 @@ class _Placer:
         self.done.add(name)
 
     def _attach(self, name: str) -> bool:
-        """Compute a stage in the blocks of its readers, if that repeats little work."""
+        """Compute a stage in the blocks of its readers, or else in the larger task around them."""
         context = self.context
         attach_points = {self._attach_point_of(reader.name) for reader in context.consumers(name)}
+        if len(attach_points) > 1:
+            attach_points = {point and self.tasks.get(point, point) for point in attach_points}
         attach_point = attach_points.pop() if len(attach_points) == 1 else None
         if context.access.is_output(name) or attach_point is None:
             return False
+        task = self.tasks.get(attach_point, attach_point)
+        return self._attach_at(name, attach_point) or (
+            task != attach_point and self._attach_at(name, task, "attach_to_task")
+        )
+
+    def _attach_at(self, name: str, attach_point: AttachPoint, decision: str = "attach") -> bool:
+        """Compute the stage there, if that repeats little work."""
+        context = self.context
         attached = context.schedule.compute_at(name, *attach_point)
         own, definition = resolve(attached, context.sizes)[name], context.definition(name)
         if name not in self.planned:
@@ -74,7 +86,7 @@ class _Placer:
                 return False
             kind = "sketch" if heavy and repeats < 1.7 else "location"
             default = repeats <= 1.2 and self._stays_in_cache(name) if heavy else cheap
-            if not context.about(name).switch("attach", kind, default, repeats < 4):
+            if not context.about(name).switch(decision, kind, default, repeats < 4):
                 return False
         context.schedule, self.blocks[name] = attached, attach_point
         context.fired("compute at", name, f"its consumers all run in {attach_point.stage}'s blocks")

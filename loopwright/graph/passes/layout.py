@@ -7,7 +7,6 @@ transpose travels forwards until it meets its inverse, or the first operator tha
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -78,8 +77,9 @@ class ChooseLayouts(Matcher):
 def _suits_any_layout(conv: ir.Apply) -> bool:
     """Whether a convolution vectorises as well along rows of pixels as along channels."""
     _, depth, *taps = conv.args[1].shape
-    dense = math.prod(conv.attrs["strides"]) == 1 and is_apply(conv, "conv")
-    return dense and (is_one(depth) or all(map(is_one, taps)))
+    step = max(conv.attrs["strides"], default=1)
+    by_rows = step <= 2 if is_one(depth) else step == 1 and all(map(is_one, taps))
+    return by_rows and is_apply(conv, "conv")
 
 
 class TransposesToViews(Matcher):

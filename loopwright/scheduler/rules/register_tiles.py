@@ -20,6 +20,7 @@ _MAX_BODY = 96  # vector operations
 _KEPT = 32  # the estimate is rough, so the search may choose far down its list
 _STREAMS = 8  # rows that L1 and its prefetcher keep up with
 _DISTANT = 1024  # bytes between the rows of an operand
+_PAGE = 4096  # bytes
 _IN_MEMORY = 24  # times L2: a larger operand is unlikely to wait in the last cache
 
 
@@ -73,16 +74,17 @@ def sweeps(context: RuleContext, name: str, tile: RegisterTile) -> bool:
     if context.size(reducing[0].extent) < 64 or context.size(vector.extent) < 4 * tile.width:
         return False
     packed = context.constants() if context.access.is_contraction(name) else set()
-    sizes = [
-        context.elements(load.source.name) * item
+    operands = [
+        (context.elements(load.source.name) * item / context.target.l2_bytes, apart)
         for load in definition.loads
         if load.source.name not in packed
         and context.stride(load, vector) == 1
-        and context.stride(load, reducing[0]) * item >= _DISTANT
+        and (apart := context.stride(load, reducing[0]) * item) >= _DISTANT
         and all(a in load.vars or a.extent.hi <= tile.extent(a) for a in definition.axes)
     ]
-    caches = max(sizes, default=0) / context.target.l2_bytes
-    return caches > 1 and context.about(name).switch("sweep", "sketch", caches > _IN_MEMORY, True)
+    caches, apart = max(operands, default=(0, 0))
+    default = caches > _IN_MEMORY or apart % _PAGE == 0  # such rows also evict each other
+    return caches > 1 and context.about(name).switch("sweep", "sketch", default, True)
 
 
 def _rank(
@@ -244,7 +246,7 @@ class _TileRanker:
             slowest = max(slowest, vectors * self.machine.l2_load_cycles)
             slowest += (vectors + max(rows - _STREAMS, 0)) * self.machine.stream_cycles
         # Fewer loads and more sums in flight leave slack for everything that the model ignores.
-        return slowest + 0.12 * loading + 0.3 + 0.5 * (rows > 1 and 8 <= sums < 10)
+        return slowest + 0.12 * loading + 0.3 + 0.5 * (rows > 1 and sums < 10)
 
 
 def _pieces(extent: int, tile: int) -> list[tuple[int, int]]:

@@ -1,6 +1,6 @@
 """A plan: the form of each site of one model, chosen to stay within a tolerance.
 
-One of tolerance 0 has no sites, and names the rewrites that the model is faster without.
+One of tolerance 0 has no sites, and names the choices across kernels that make the model faster.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class Plan:
     metric: str = NORM  # or the name of the user's function
     samples: int = 0
     points: tuple[Point, ...] = field(default=(), repr=False)
-    without: tuple[str, ...] = field(default=(), repr=False)  # optional rewrites
+    choices: tuple[str, ...] = field(default=(), repr=False)  # see graph/passes/rewrites.py
     machine: str = field(default_factory=platform.node)
     version: str = __version__
     created: float = field(default_factory=time.time)
@@ -81,7 +81,7 @@ class Plan:
 
     def to_line(self) -> str:
         """One line of JSON. The field `plan` tells it from the line of a record."""
-        given = {name: value for name, value in asdict(self).items() if name != "without" or value}
+        given = {name: value for name, value in asdict(self).items() if name != "choices" or value}
         return json.dumps({"plan": FORMAT, **given}, separators=(",", ":"), allow_nan=False)
 
     def to_json(self) -> dict[str, Any]:
@@ -105,8 +105,8 @@ class Plan:
                 f"{FORMAT}; upgrade Loopwright"
             )
         given = {name: value for name, value in data.items() if name != "plan"}
-        values = _checked(Plan, {"without": [], **given})
-        values["without"] = tuple(values["without"])
+        values = _checked(Plan, {"choices": [], **given})
+        values["choices"] = tuple(values["choices"])
         sites = [_checked(Site, site) for site in values["sites"]]
         values["sites"] = tuple(Site(weights=tuple(s.pop("weights")), **s) for s in sites)
         values["points"] = tuple(Point(e + 0.0, s + 0.0, n) for e, s, n in values["points"])
@@ -117,8 +117,8 @@ class Plan:
 
     def summary(self) -> str:
         measure = "" if self.metric == NORM else f" by {self.metric}"
-        if self.without:
-            return f"the model is {self.speedup:.2f}x as fast without {', '.join(self.without)}"
+        if self.choices:
+            return f"the model is {self.speedup:.2f}x as fast with {', '.join(self.choices)}"
         if self.is_exact:
             return (
                 f"no narrower form is both faster and within the tolerance of {self.tolerance:g}"
@@ -186,7 +186,7 @@ _TESTS: dict[str, Callable[[Any], bool]] = {
     "name": lambda value: isinstance(value, str),
     "sites": lambda value: isinstance(value, list),
     "weights": lambda value: isinstance(value, list) and all(map(_is_count, value)),
-    "without": lambda value: isinstance(value, list) and all(map(_matches(r"\w{1,32}"), value)),
+    "choices": lambda value: isinstance(value, list) and all(map(_matches(r"\w{1,32}"), value)),
     "points": lambda value: isinstance(value, list) and all(map(_is_point, value)),
 }
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 from loopwright.api.exported import import_if_exported
 from loopwright.api.model_cache import Dependencies, WatchedStore
 from loopwright.api.opening import model_of, open_onnx
-from loopwright.api.plans import module_key, omitted_rewrites, plan_pass, with_stored_plan
+from loopwright.api.plans import module_key, plan_pass, stored_choices, with_stored_plan
 from loopwright.api.request import Request
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import InputError, UnsupportedError
@@ -118,9 +118,9 @@ def compile_module(module: ir.Module, request: Request) -> Model:
 def _prepared(
     module: ir.Module, request: Request, dependencies: Dependencies | None = None
 ) -> ir.Module:
-    options, without = request.options, omitted_rewrites(module, request, dependencies)
+    options, choices = request.options, stored_choices(module, request, dependencies)
     last = plan_pass(request.plan)
-    return prepare(module, options.opt_level, exact=options.exact, last=last, without=without)
+    return prepare(module, options.opt_level, exact=options.exact, last=last, choices=choices)
 
 
 def _programs(

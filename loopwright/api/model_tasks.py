@@ -61,9 +61,9 @@ def module_tasks(
     samples: Sequence[Mapping[str, Any]] | None,
     options: Options,
     plan: Plan | None,
-    without: tuple[str, ...] = (),
+    choices: tuple[str, ...] = (),
 ) -> Work:
-    prepared = prepare(module, exact=options.exact, last=plan_pass(plan), without=without)
+    prepared = prepare(module, exact=options.exact, last=plan_pass(plan), choices=choices)
     names, uses = named_dims(prepared), kernels_of(prepared)
     if samples is None:
         combinations, defaulted = scenarios(dims, names, prepared, steps=True)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -43,19 +43,20 @@ _Options: TypeAlias = Sequence[Sequence[Option]]  # by site, then by form
 # Shares of the tolerance. What is left over is for inputs that are worse than any sample.
 _CHOOSING_MARGIN = 0.75
 _CHECKING_MARGIN = 0.85
-_BACK_OFF = 0.7  # of the expected error, after a check has failed
-_MOST_CHECKS = 4
+_BACK_OFF = 0.75  # of the expected error, after a check has failed
+_MOST_CHECKS = 6
 _LEAST_SPEEDUP = 1.01
 _SPEEDUP_TRIES = 3  # the sites' times promised a gain, so a busy moment must not decide against it
 
 _RANKING_SAMPLES = 3  # on which each single site is tried
-_RANKING_SHARE = 0.4  # of the time; sites not tried by then are taken to be average
+_RANKING_SHARE = 0.15  # of the time; the errors that are not measured by then are estimated
 _MOST_DAMPING = 15  # of a site's error by the rest of a model; coarser forms are not compiled
 _HOPELESS = 4.0  # tolerances, for the error of a form at an average site
 _TIMING_ROUNDS = 2, 7  # at least, and at most
 _TIMING_SHARE = 0.05  # of the time
 _COMPILING_SHARE = 0.4  # of the time; the least likely forms are left out to stay within it
 _FINALISTS = 3
+_TIE = 1.02  # between their speeds; the more accurate one then wins
 _FINALISTS_SHARE = 0.6  # of the time, after which no further finalist is compiled
 
 
@@ -106,6 +107,11 @@ def make_plan(
 def _trust_in(samples: int) -> float:
     """The fewer the samples, the further the worst input may be from the worst of them."""
     return 0.8 if samples < 4 else 0.9 if samples < 8 else 1.0
+
+
+def _excess(errors: Sequence[float], tolerance: float) -> float:
+    """Above 1 if the samples' errors, or those to expect on other inputs, are too large."""
+    return max(max(errors) / _CHECKING_MARGIN, planner.likely_worst(errors)) / tolerance
 
 
 def model_key(model: Any) -> str:
@@ -243,7 +249,8 @@ class _Study:
         if not finalists:
             return exact
         gains = self._speedups([finalist.model for finalist in finalists])
-        speedup, (sites, error, _) = max(zip(gains, finalists, strict=True), key=lambda x: x[0])
+        close = [place for place, gain in enumerate(gains) if gain * _TIE >= max(gains)]
+        speedup, (sites, error, _) = gains[close[-1]], finalists[close[-1]]
         return (sites, error, speedup) if speedup >= _LEAST_SPEEDUP else exact
 
     def _checked(
@@ -258,15 +265,20 @@ class _Study:
         for _ in range(_MOST_CHECKS):
             if not any(mixture := planner.fastest_that_holds(options, holds, allowance)):
                 break
-            sites = list(self._in_forms(mixture, options))
-            narrow = self._compile_with(sites)
-            pairs = zip(self._samples, self._want, strict=True)
-            error = max(self._metric(narrow.run(sample), want) for sample, want in pairs)
-            if error <= _CHECKING_MARGIN * tolerance:
-                return _Finalist(sites, error, narrow)
-            excess = min(max(error / (_CHOOSING_MARGIN * tolerance), 1 / _BACK_OFF), 4.0)
+            # The probe needs no compile, and nearly always gives the model's own verdict.
+            errors = self._errors(self._probe, partial(self._switched, mixture=mixture))
+            if _excess(errors, tolerance) <= 1:
+                sites = list(self._in_forms(mixture, options))
+                errors = self._errors(narrow := self._compile_with(sites), dict)
+                if _excess(errors, tolerance) <= 1:
+                    return _Finalist(sites, max(errors), narrow)
+            excess = min(max(_excess(errors, tolerance), 1 / _BACK_OFF), 4.0)
             allowance = planner.expected_error(options, mixture) / excess
         return None
+
+    def _errors(self, model: TrialModel, feeds_for: Callable[[Sample], Sample]) -> list[float]:
+        pairs = zip(self._samples, self._want, strict=True)
+        return [self._metric(model.run(feeds_for(sample)), want) for sample, want in pairs]
 
     def _finer_than(self, sites: Sequence[Site], options: _Options) -> _Options:
         """The options, less the forms that are as coarse as the coarsest of these sites'."""
@@ -336,34 +348,40 @@ class _Study:
     def _measure_errors(self) -> list[list[Option]]:
         """A form that is no faster at a site, or is far too coarse, is not tried there."""
         samples = [self._samples[place] for place in self._choosing[:_RANKING_SAMPLES]]
-        exact = (0,) * len(self.sites)
+        exact, start = (0,) * len(self.sites), time.monotonic()
         wanted = [self._probe.run(self._switched(sample, exact)) for sample in samples]
+        each, seconds = time.monotonic() - start, _RANKING_SHARE * self._budget.seconds
+        if each * len(self.sites) > seconds:  # every site on one sample tells more
+            samples, wanted = samples[:1], wanted[:1]
 
         def distance(mixture: Mixture) -> float:
             outputs = (self._probe.run(self._switched(sample, mixture)) for sample in samples)
             return max(map(accuracy.distance, outputs, wanted))
 
-        options = [
-            [Option(t, math.inf if i else 0.0) for i, t in enumerate(own)] for own in self._times
-        ]
-        trials, hopeless = [], _HOPELESS * self._norm
+        averages, trials = {}, []
         for form, mixture in self._everywhere().items():
             self._probe_error(mixture, form)
             if not any(mixture):
                 continue
-            average = distance(mixture) / math.sqrt(np.count_nonzero(mixture))
-            for site, place in enumerate(mixture):
-                own = self._times[site]
-                if planner.is_faster(own[place], own[0]) and not hopeless < average < math.inf:
-                    options[site][place] = Option(own[place], average)
-                    trials.append((own[0] - own[place], site, place))
-        for _, site, place in sorted(trials, reverse=True):
-            if self._budget.elapsed > _RANKING_SHARE * self._budget.seconds:
-                break
+            averages[form] = distance(mixture) / math.sqrt(np.count_nonzero(mixture))
+            for site, (place, own) in enumerate(zip(mixture, self._times, strict=True)):
+                is_hopeless = _HOPELESS * self._norm < averages[form] < math.inf
+                if planner.is_faster(own[place], own[0]) and not is_hopeless:
+                    trials.append((LIKELIEST_FIRST.index(form), own[place] - own[0], site, place))
+        options = [
+            [Option(t, math.inf if i else 0.0) for i, t in enumerate(own)] for own in self._times
+        ]
+        deadline, sensitivity = time.monotonic() + seconds, dict[int, float]()
+        for *_, site, place in sorted(trials):
             self._check_cancelled()
-            error = distance((*exact[:site], place, *exact[site + 1 :]))
+            average = averages[form := self.forms[site][place]]
+            if time.monotonic() < deadline:
+                error = distance((*exact[:site], place, *exact[site + 1 :]))
+                sensitivity[site] = error / average if 0 < average < math.inf else 1.0
+            else:  # a site that magnifies one form's error magnifies another's too
+                error = average * sensitivity.get(site, 1.0)
             # Outputs such as labels may not show an error. The coarser form then still costs more.
-            least = USUAL_ERRORS[self.forms[site][place]] * 1e-4
+            least = USUAL_ERRORS[form] * 1e-4
             options[site][place] = Option(self._times[site][place], max(error, least))
         return options
 

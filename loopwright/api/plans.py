@@ -14,7 +14,7 @@ from loopwright.api.request import Request
 from loopwright.errors import InputError, UnsupportedError
 from loopwright.graph import ir
 from loopwright.graph.ir.traversal import functions_of, nodes_in, used_in
-from loopwright.graph.passes.rewrites import optional_rewrites
+from loopwright.graph.passes.rewrites import possible_choices
 from loopwright.graph.passes.sites import with_forms
 from loopwright.graph.pipeline import Pass
 from loopwright.plan import Plan, current, fastest
@@ -39,20 +39,20 @@ def graph_key(module: ir.Module) -> str:
     return hashlib.sha256(f"graph\n{module}".encode(errors="replace")).hexdigest()[:32]
 
 
-def omitted_rewrites(
+def stored_choices(
     module: ir.Module, request: Request, dependencies: Dependencies | None = None
 ) -> tuple[str, ...]:
-    """Those that tuning found the model to be faster without, on this target and thread count.
+    """The choices across kernels that tuning found to be faster, on this target and thread count.
 
     Several targets share one graph, for which the first decides.
     """
-    if request.records is False or request.options.tolerance or not optional_rewrites(module):
+    if request.records is False or request.options.tolerance or not possible_choices(module):
         return ()
     with open_records(request.records) as store:
         asked = cast(Store, WatchedStore(store, dependencies)) if dependencies else store
         plans = current(asked.plans(graph_key(module)))
     where = request.targets[0].name, request.threads
-    return next((plan.without for plan in plans if (plan.target, plan.threads) == where), ())
+    return next((plan.choices for plan in plans if (plan.target, plan.threads) == where), ())
 
 
 def with_stored_plan(

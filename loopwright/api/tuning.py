@@ -146,15 +146,15 @@ def _with_graph_choices(
         return work, ()
     from loopwright.api.graph_choices import choose_rewrites
     from loopwright.api.model_tasks import module_tasks
-    from loopwright.api.plans import omitted_rewrites
+    from loopwright.api.plans import stored_choices
 
-    without, notes = omitted_rewrites(module, replace(request, records=store)), tuple[str, ...]()
-    is_open = not without and _can_time_whole(work, request, budget)
+    choices, notes = stored_choices(module, replace(request, records=store)), tuple[str, ...]()
+    is_open = not choices and _can_time_whole(work, request, budget)
     if is_open and (plan := choose_rewrites(work, request, budget)):
         store.add_plans([plan])
-        without, notes = plan.without, (plan.summary(),)
-    if without:
-        work = module_tasks(module, request.dims, work.samples, request.options, None, without)
+        choices, notes = plan.choices, (plan.summary(),)
+    if choices:
+        work = module_tasks(module, request.dims, work.samples, request.options, None, choices)
     return work, notes
 
 

@@ -32,13 +32,13 @@ def prepare(
     *,
     exact: bool = False,
     last: Pass | None = None,
-    without: Collection[str] = (),
+    choices: Collection[str] = (),
 ) -> ir.Module:
     """Level 0 makes a kernel of each operator, 1 inlines and fuses, and 2 also rewrites.
 
     With `exact`, no operator takes the narrower arithmetic that the model's file permits.
     `last` is a pass to run after the rewrites, such as the one that follows a plan.
-    `without` names optional rewrites to leave out.
+    `choices` are those of a plan: rewrites to leave out or to add.
     The result depends on nothing else, so tuning and compiling see the same kernels.
     """
     if type(opt_level) is not int or opt_level not in (0, 1, 2):
@@ -49,7 +49,7 @@ def prepare(
 
     passes: list[Pass] = [inline_functions] if opt_level >= 1 else []
     if opt_level >= 2:
-        passes += [*rewrites(without), *(() if exact else PERMITTED_NARROWING)]
+        passes += [*rewrites(choices), *(() if exact else PERMITTED_NARROWING)]
     passes += [last] if last else []
     passes += [store_in_16_bits, share_tied_weights] if opt_level >= 2 else []
     dump.write("graph", "as traced", module.__str__)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -11,6 +12,8 @@ Mixture: TypeAlias = tuple[int, ...]
 
 _LEAST_GAIN = 0.03  # of a site's time; a smaller one may be noise, and is not worth any error
 _BISECTIONS = 9
+_DEVIATIONS = 3.0  # and more for few samples, whose spread is itself uncertain
+_MOST_SURPRISE = 2.5  # times the worst sample's error
 
 
 class Option(NamedTuple):
@@ -43,6 +46,19 @@ def best_within(sites: Sequence[Sequence[Option]], allowance: float) -> Mixture:
 
 def expected_error(sites: Sequence[Sequence[Option]], mixture: Mixture) -> float:
     return math.hypot(*(own[place].error for own, place in zip(sites, mixture, strict=True)))
+
+
+def likely_worst(errors: Sequence[float]) -> float:
+    """What the error may reach on inputs like those that gave these, by how much it varies.
+
+    Errors are taken to be log-normal. Samples of different kinds are not, hence the upper limit.
+    """
+    if not 0 < min(errors) <= max(errors) < math.inf:
+        return max(errors)
+    logs = list(map(math.log, errors))
+    reach = _DEVIATIONS * (1 + 2 / len(logs)) * statistics.stdev(logs)
+    logarithm = min(statistics.mean(logs) + reach, max(logs) + math.log(_MOST_SURPRISE))
+    return max(math.exp(logarithm), *errors)
 
 
 def fastest_that_holds(

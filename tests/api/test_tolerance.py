@@ -16,6 +16,7 @@ from loopwright.options import Options
 from loopwright.records import open_store
 from loopwright.scheduler import planner
 from loopwright.scheduler.planner import Option
+from loopwright.scheduler.search.budget import Budget
 from tests.support.plans import script_the_clock
 
 RNG = np.random.default_rng(0)
@@ -141,6 +142,29 @@ def test_a_sample_that_did_not_choose_makes_the_planner_back_off(monkeypatch):
     assert plan_for(3e-2, module, usual).forms == {"dense": "int8"}
     careful = plan_for(3e-2, module, spiked)
     assert careful.forms == {"dense": "int16"} and careful.error < 3e-2
+
+
+@pytest.mark.parametrize(("finer", "form"), [(0.9, "int8"), (0.995, "int16"), (1.1, "int16")])
+def test_a_coarser_form_must_be_faster_in_the_whole_model(monkeypatch, finer, form):
+    script_the_clock(monkeypatch, finer=finer)
+    assert set(plan_for(0.2).forms.values()) == {form}
+
+
+def test_errors_that_vary_from_input_to_input_get_a_wider_margin():
+    rng, misses = np.random.default_rng(0), []
+    for spread in (0.05, 0.15, 0.3):
+        for errors in rng.lognormal(-7, spread, (500, 5)):
+            misses.append(errors[4] > planner.likely_worst(errors[:4]))
+    assert np.mean(misses) < 0.02  # the worst of the four samples is passed one time in five
+    assert planner.likely_worst([1e-3, 1.01e-3, 0.99e-3]) < 1.06e-3
+    assert planner.likely_worst([1e-9, 1e-3]) == pytest.approx(2.5e-3)
+    assert planner.likely_worst([0, 0.1]) == 0.1 and planner.likely_worst([1, np.inf]) == np.inf
+
+
+def test_a_planner_that_is_short_of_time_tries_the_likeliest_form(monkeypatch):
+    script_the_clock(monkeypatch)
+    plan = plan_for(5e-2, budget=Budget(1e-3, None))
+    assert set(plan.forms.values()) == {"int16"} and plan.error < 5e-2
 
 
 @pytest.mark.parametrize(("tolerance", "speedup"), [(1e-9, 1.5), (2e-3, 0.9)])

@@ -14,6 +14,7 @@ from loopwright.target import host_target
 from tests.support.plans import in_forms, pass_for
 
 BOUNDS = {"float16": 5e-4, "int16": 6e-4, "int8": 3e-2, "int8_blocks": 1.5e-2, "int4_blocks": 0.15}
+BOUNDS["bfloat16"] = 6e-3
 RNG = np.random.default_rng(0)
 
 
@@ -77,7 +78,7 @@ def correlate(x, weights, stride, pad, groups):
     return np.concatenate([np.einsum("nchwij,ocij->nohw", *p) for p in zip(*parts, strict=True)], 1)
 
 
-@pytest.mark.parametrize("form", ["int16", "int8"])
+@pytest.mark.parametrize("form", ["int16", "bfloat16", "int8"])
 @pytest.mark.parametrize(
     ("taps", "stride", "pad", "groups", "rectified"),
     [(1, 1, 0, 1, False), (1, 2, 0, 1, True), (3, 1, 1, 1, False), (3, 2, 1, 2, True)],
@@ -96,8 +97,9 @@ def test_a_convolution(form, taps, stride, pad, groups, rectified):
         assert 1e-7 < error(got[image], want[image]) < BOUNDS[form]
 
 
+@pytest.mark.parametrize("form", ["int16", "bfloat16"])
 @pytest.mark.parametrize("group", [1, 2])
-def test_attention_with_a_mask(group):
+def test_attention_with_a_mask_is_one_kernel(form, group):
     q, k, v = normal(4, 9, 21), normal(4 // group, 35, 21), normal(4 // group, 35, 17)
     mask = np.where(RNG.random((9, 35)) < 0.3, -np.inf, 0).astype("float32")
     q[0, 0], v[..., 0] = 0, 1  # equal weights on equal values make the largest sum there can be
@@ -108,12 +110,31 @@ def test_attention_with_a_mask(group):
         g.TensorType((4 // group, "keys", 17)),
         g.TensorType((9, "keys")),
     )
-    (got,) = in_forms(module, "int16").run({"q": q, "k": k, "v": v, "mask": mask})
+    model = in_forms(module, form)
+    (got,) = model.run({"q": q, "k": k, "v": v, "mask": mask})
     powers = np.exp(q.astype("float64") @ k.repeat(group, 0).swapaxes(1, 2) / 21**0.5 + mask)
-    assert 2e-6 < error(got, powers / powers.sum(-1, keepdims=True) @ v.repeat(group, 0)) < 6e-4
+    want = powers / powers.sum(-1, keepdims=True) @ v.repeat(group, 0)
+    assert 2e-6 < error(got, want) < BOUNDS[form] and len(model.kernels) == 1
 
 
-@pytest.mark.parametrize("form", ["int16", "int8"])
+def test_bfloat16_keeps_the_range_of_float32_and_its_nans():
+    x = normal(4, 32) * np.float32([[1e-30], [1e30], [1], [1]])
+    x.view("uint32")[2, 5], x[3, 0] = 0x7FFFFFFF, np.inf  # rounding that NaN's bits would carry
+    weights = normal(32, 8)
+    (got,) = in_forms(dense(weights), "bfloat16").run({"x": x})
+    for row in (0, 1):
+        assert error(got[row], x[row].astype("float64") @ weights) < BOUNDS["bfloat16"]
+    assert np.isnan(got[2]).all() and np.isinf(got[3]).all()
+
+
+@pytest.mark.parametrize("form", ["exact", "bfloat16"])
+def test_only_a_model_that_multiplies_bfloat16_needs_a_cpu_that_does(form):
+    target = "cpu:znver4@x86_64-unknown-linux-gnu"
+    program = in_forms(dense(normal(32, 8)), form, target=target).program
+    assert ("avx512bf16" in program.needs(program.target).features) == (form == "bfloat16")
+
+
+@pytest.mark.parametrize("form", ["int16", "bfloat16", "int8"])
 def test_scaling_fuses_into_the_norm_before_it(form):
     weights, gain, x = normal(40, 40), normal(40), normal(2, 7, 40)
 
@@ -133,7 +154,7 @@ def test_narrowing_a_reader_leaves_winograd_to_the_convolution_before_it():
         lambda x: g.conv(g.relu(g.conv(x, first, pads=(1,) * 4)), second),
         g.TensorType((1, 16, 8, 8)),
     )
-    for form in ("int16", "int8"):
+    for form in ("int16", "bfloat16", "int8"):
         assert len(winograd_kernels(prepare(module, last=pass_for("exact", form)))) == 1
 
 

@@ -8,7 +8,7 @@ from loopwright.api.request import Request
 from loopwright.graph.passes.sites import find_sites, with_forms
 from loopwright.graph.pipeline import prepare
 from loopwright.plan import Plan, Point, Site
-from loopwright.target import host_target
+from loopwright.target import resolve_target
 from loopwright.vm.model import Model
 
 COSTS = {"exact": 1.0, "float16": 0.8, "int16": 0.5, "int8": 0.25}
@@ -24,10 +24,17 @@ def pass_for(*forms):
     return last
 
 
-def in_forms(module, *forms):
-    request = Request(False, (host_target(),), 1)
-    prepared = prepare(module, last=pass_for(*forms))
-    return Model([program_for(prepared, [{}], host_target(), request)], 1)
+def in_forms(module, *forms, target=None):
+    return _compiled(prepare(module, last=pass_for(*forms)), target)
+
+
+def with_choices(module, *choices):
+    return _compiled(prepare(module, choices=choices))
+
+
+def _compiled(prepared, target=None):
+    target = resolve_target(target)
+    return Model([program_for(prepared, [{}], target, Request(False, (target,), 1))], 1)
 
 
 def a_plan(**changes):
@@ -45,11 +52,15 @@ def a_plan(**changes):
     return Plan(**fields | changes)
 
 
-def script_the_clock(monkeypatch, costs=COSTS, speedup=1.5):
-    """Errors are still measured, but a form takes the time that `costs` gives it."""
+def script_the_clock(monkeypatch, costs=COSTS, speedup=1.5, finer=0.8):
+    """Errors are still measured, but a form takes the time that `costs` gives it. Each finalist
+    has `finer` times the speed of the one before."""
 
     def times(study):
         return [[costs.get(f, 2.0) / len(study.forms) for f in forms] for forms in study.forms]
 
+    def speedups(study, finalists):
+        return [speedup * finer**place for place in range(len(finalists))]
+
     monkeypatch.setattr(planning._Study, "_measure_times", times)
-    monkeypatch.setattr(planning._Study, "_speedups", lambda study, models: [speedup] * len(models))
+    monkeypatch.setattr(planning._Study, "_speedups", speedups)

@@ -31,6 +31,8 @@ STEPS: dict[str, tuple[int, Callable[..., Expr]]] = {
     "drop": (2, lambda score, mask, fill: where(mask, widen(fill), score)),
 }
 ARITHMETICS = ("int16", "bfloat16")
+# The sums over the keys are the long ones, so the values take the room that int32 leaves.
+_COLUMN_LENGTH = 60000.0
 
 
 @operator(Pattern.HEAVY)
@@ -60,25 +62,19 @@ def attention(
         raise InputError(f"attention on {query.dtype} has no arithmetic {arithmetic!r}")
     _check_steps(steps, len(operands) - blank_rows)
     rows, depth, keys = query.shape[-2], query.shape[-1], key.shape[-2]
-    outer_k, outer_v = (_with_heads(t.shape[:-2], lambda n: n * group) for t in (key, value))
-    batch = broadcast_shapes(query.shape[:-2], outer_k, outer_v)
+    batch = batch_of(query, key, value, group)
     square = (*batch, rows, keys)
     for operand in operands:
         _check_mask(operand, square)
 
-    def reader(tensor: Tensor, outer: Sequence[Extent], shared: int, axis: int) -> _Operand:
+    def reader(tensor: Tensor, shared: int, axis: int) -> _Operand:
         def through(source: Tensor) -> Callable[..., Expr]:
-            def read(at: Sequence[Expr], *inner: Expr) -> Expr:
-                own = _with_heads(broadcast_indices(outer, at, batch), lambda h: h // shared)
-                return _factor(source[*own, *inner])
-
-            return read
+            return lambda at, *inner: _factor(source[*place_in(tensor, at, batch, shared), *inner])
 
         codes, unit = _narrowed(tensor, axis, arithmetic)
         return _Operand(through(codes), None if unit is None else through(unit))
 
-    q = reader(query, query.shape[:-2], 1, -1)
-    k, v = reader(key, outer_k, group, -1), reader(value, outer_v, group, -2)
+    q, k, v = reader(query, 1, -1), reader(key, group, -1), reader(value, group, -2)
 
     def dot(*at: Expr) -> Expr:
         d = reduce_axis(depth, "d")
@@ -121,6 +117,22 @@ def attention(
     return compute(weighted.shape, mean, "attention")
 
 
+def batch_of(query: Tensor, key: Tensor, value: Tensor, group: int) -> tuple[Extent, ...]:
+    return broadcast_shapes(query.shape[:-2], _repeated(key, group), _repeated(value, group))
+
+
+def place_in(
+    operand: Tensor, at: Sequence[Expr], batch: Sequence[Extent], group: int = 1
+) -> tuple[Extent, ...]:
+    """An operand's own batch indices for a place in the result's batch."""
+    own = broadcast_indices(_repeated(operand, group), at, batch)
+    return _with_heads(own, lambda head: head // group)
+
+
+def _repeated(operand: Tensor, group: int) -> tuple[Extent, ...]:
+    return _with_heads(operand.shape[:-2], lambda heads: heads * group)
+
+
 class _Operand(NamedTuple):
     """Each function takes a place in the batch, and then the last two indices."""
 
@@ -131,7 +143,8 @@ class _Operand(NamedTuple):
 def _narrowed(x: Tensor, axis: int, arithmetic: str) -> tuple[Tensor, Tensor | None]:
     """The operand of a product that sums along `axis`, and for integers their steps."""
     if arithmetic == "int16":
-        codes, steps = scale_by_length.function(x, axis=x.ndim + axis)
+        length = _COLUMN_LENGTH if axis == -2 else ROW_LENGTH
+        codes, steps = scale_by_length.function(x, axis=x.ndim + axis, length=length)
         return codes, steps
     return round_to_bfloat16.function(x) if arithmetic else x, None
 
@@ -163,14 +176,16 @@ def extend_cache(past: Tensor, new: Tensor, starts: Tensor, *, length: Extent) -
 def _as_int16(powers: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
     """Codes for the powers, and what turns a sum with them into a weighted mean.
 
-    No power is above 1, so the root of a row's total bounds its length.
+    A row's largest power is 1, so its length is no less, unless it attends to nothing.
     """
 
     def share(*row: Expr) -> Expr:
         return where(total[row] == 0, 0, 1 / (total[row] * factor[row]))
 
+    j = reduce_axis(powers.shape[-1], "j")
+    squares = compute(total.shape, lambda *i: fn.sum(fn.square(powers[*i, j]), j), "squares")
     factor = compute(
-        total.shape, lambda *i: ROW_LENGTH / fn.sqrt(fn.maximum(total[i], 1)), "factor"
+        total.shape, lambda *i: ROW_LENGTH / fn.sqrt(fn.maximum(squares[i], 1)), "factor"
     )
     codes = compute(powers.shape, lambda *i: rounded(powers[i] * factor[i[:-1]], "int16"), "codes")
     return codes, compute(total.shape, share, "share")

@@ -43,12 +43,20 @@ def scale_by_length(
     """int16 codes and float32 steps, whose product is x. Each row along `axis` gets this Euclidean
     length, so by Cauchy-Schwarz the lengths bound every sum of products, whole or partial.
 
+    Past `ROW_LENGTH`, a row whose largest element would leave int16 stays shorter.
     Rows that differ only along the `shared` axes have one step, which is that of the longest.
     """
     check_floats("scale_by_length", x)
     squares = Rows(x, [axis]).reduce("sum", lambda i: fn.square(double(x[i])), f"{STAGE_PREFIX}sum")
     squares = _largest(squares, [a - (a > axis) for a in shared])
     size = compute(squares.shape, lambda *i: fn.sqrt(squares[i]), f"{STAGE_PREFIX}length")
+    if length > ROW_LENGTH:
+        by_length, peaks = size, _peaks(x, axis, shared)
+        size = compute(
+            size.shape,
+            lambda *i: fn.maximum(by_length[i], double(peaks[i]) * (length / ROW_LENGTH)),
+            f"{STAGE_PREFIX}size",
+        )
     return _scaled(x, Rows(x, [axis, *shared]), size, length, "int16", 0)
 
 
@@ -59,9 +67,13 @@ def scale_by_peak(
     """uint8 codes and float32 steps, where x is (code - zero) * step. A `zero` of 0 is for an x
     with no negative element. The axes are those of `scale_by_length`."""
     check_floats("scale_by_peak", x)
-    peaks = Rows(x, [axis]).reduce("max", lambda i: fn.abs(x[i]), f"{STAGE_PREFIX}peak")
-    peaks = _largest(peaks, [a - (a > axis) for a in shared])
+    peaks = _peaks(x, axis, shared)
     return _scaled(x, Rows(x, [axis, *shared]), peaks, 255.0 - zero, "uint8", zero)
+
+
+def _peaks(x: Tensor, axis: int, shared: Sequence[int]) -> Tensor:
+    peaks = Rows(x, [axis]).reduce("max", lambda i: fn.abs(x[i]), f"{STAGE_PREFIX}peak")
+    return _largest(peaks, [a - (a > axis) for a in shared])
 
 
 def _largest(sizes: Tensor, axes: Sequence[int]) -> Tensor:

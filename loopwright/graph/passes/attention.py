@@ -10,6 +10,7 @@ from loopwright.graph import ir
 from loopwright.graph.ir import Node
 from loopwright.graph.ops.attention import attention
 from loopwright.graph.ops.movement import broadcast_to, swapped
+from loopwright.graph.ops.online_softmax import BLOCK, attend_in_blocks, merge_blocks
 from loopwright.graph.passes.layout import view_then_transpose
 from loopwright.graph.passes.matching import Matcher, applied, number, reapply, scaled
 from loopwright.graph.tracing.base_operator import is_apply
@@ -122,6 +123,21 @@ class FuseAttention(Matcher):
         for move in reversed(moves):
             plain = reapply(move, [plain])
         return plain, found[1]
+
+
+class UseOnlineSoftmax(Matcher):
+    """It pays only for thousands of keys, so it runs where a plan asks for it."""
+
+    def replace(self, old: ir.Apply) -> Node | None:
+        if not is_apply(old, "attention") or old.dtype != "float32" or old.attrs["arithmetic"]:
+            return None
+        args, attrs, keys = list(map(self.new, old.args)), old.attrs, shape_now(old.args[1])[-2]
+        if holds(keys <= BLOCK):
+            return None
+        blank = args.pop() if attrs["blank_rows"] else None
+        blocks = attend_in_blocks(*args, **{n: attrs[n] for n in ("scale", "steps", "group")})
+        result: Node = merge_blocks(blocks, blank, keys=keys, nan_to_zero=attrs["nan_to_zero"])
+        return result
 
 
 def _steps_to(node: ir.Apply) -> Iterator[tuple[Node, _Step]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from loopwright.graph.ir import Module
 from loopwright.graph.ir.traversal import functions_of, nodes_in
-from loopwright.graph.passes.attention import FuseAttention
+from loopwright.graph.passes.attention import FuseAttention, UseOnlineSoftmax
 from loopwright.graph.passes.cached_attention import AttendInPlace
 from loopwright.graph.passes.dequantized_weights import KeepWeightsNarrow
 from loopwright.graph.passes.fuse_relu_into_pad import FuseReluIntoPad
@@ -57,22 +57,25 @@ REWRITES = (
 #: These lose accuracy, but only where the model's file permits it. They follow the others.
 PERMITTED_NARROWING = (_where_found(UseInt8Activations, "block_matmul"),)
 
-FUSED_ATTENTION = "fused_attention"
-#: The rewrites that a plan may leave out, by their names in it, with the operators they concern.
-_OPTIONAL: dict[str, tuple[type[Rewriter], *tuple[str, ...]]] = {
-    "merged_siblings": (MergeSiblings, "matmul", "block_matmul"),
-    "channels_last": (ChooseLayouts, "conv", "conv_transpose"),
-    "relu_in_padding": (FuseReluIntoPad, "conv"),
-    FUSED_ATTENTION: (FuseAttention, "softmax"),
+UNFUSED_ATTENTION, ONLINE_SOFTMAX = "unfused_attention", "online_softmax"
+#: The choices that a plan may make, by their names in it: the rewrite that each leaves out (or
+#: adds, for the last), and the operators that it concerns.
+_CHOICES: dict[str, tuple[type[Rewriter], *tuple[str, ...]]] = {
+    "separate_siblings": (MergeSiblings, "matmul", "block_matmul"),
+    "channels_first": (ChooseLayouts, "conv", "conv_transpose"),
+    "separate_relu": (FuseReluIntoPad, "conv"),
+    UNFUSED_ATTENTION: (FuseAttention, "softmax"),
+    ONLINE_SOFTMAX: (UseOnlineSoftmax, "softmax", "attention"),
 }
 
 
-def optional_rewrites(module: Module) -> list[str]:
+def possible_choices(module: Module) -> list[str]:
     """The names of those that may change this module."""
-    return [name for name, (_, *operators) in _OPTIONAL.items() if _has(module, *operators)]
+    return [name for name, (_, *operators) in _CHOICES.items() if _has(module, *operators)]
 
 
-def rewrites(without: Collection[str]) -> list[Callable[[Module], Module]]:
-    """In order. A name that this version does not know leaves nothing out."""
-    omitted = {_OPTIONAL[name][0].__name__ for name in without if name in _OPTIONAL}
-    return [rewrite for rewrite in REWRITES if rewrite.__name__ not in omitted]
+def rewrites(choices: Collection[str]) -> list[Callable[[Module], Module]]:
+    """In order. A choice that this version does not know changes nothing."""
+    omitted = {_CHOICES[name][0].__name__ for name in choices if name in _CHOICES}
+    added = [_where_found(UseOnlineSoftmax, "attention")] * (ONLINE_SOFTMAX in choices)
+    return [rewrite for rewrite in REWRITES if rewrite.__name__ not in omitted] + added

@@ -9,10 +9,11 @@ from loopwright.loop_state.algorithms.dot_product import narrow_operands
 from loopwright.loop_state.algorithms.winograd import Convolution, match_convolution, tiles_of
 from loopwright.loop_state.definition import Definition
 from loopwright.lowering.math import has_dot_product
-from loopwright.scheduler.rules.context import RuleContext, ceil_div
+from loopwright.scheduler.rules.context import LATE_TILES, RuleContext, ceil_div
+from loopwright.scheduler.rules.register_tiles import packable
 
 _LONG_REDUCTION = 1 << 16
-_FEW_WEIGHTS = 1 << 17
+_FEW_WEIGHTS = 1 << 16
 _DEEP = 1024
 
 
@@ -39,23 +40,42 @@ def _winograd(context: RuleContext, name: str) -> bool:
     usable = definition.dtype in FLOATS or has_dot_product("dot_i16", context.target)
     if convolution is None or not options[1:] or not usable:
         return False
-    # Transformed, stored weights of 8 bits take four to eight times their bytes.
-    filters = convolution[1].source.name
-    widens = definition.dtype not in FLOATS and filters in context.constants()
-    if widens and context.elements(filters) > _FEW_WEIGHTS:
+    # Transformed, stored weights of 8 bits would take four to eight times their bytes.
+    filters = convolution.filters.source.name
+    late = definition.dtype not in FLOATS and filters in context.constants()
+    late = late and context.elements(filters) > _FEW_WEIGHTS
+    if late and not packable(context, definition, convolution.filters):
         return False
-    cycles = {tile: _winograd_cycles(context, name, convolution, tile) for tile in options}
+    cycles = {tile: _winograd_cycles(context, name, convolution, tile, late) for tile in options}
     ranked = sorted(cycles, key=cycles.__getitem__)
     close = [tile for tile in ranked if cycles[tile] < 2 * cycles[ranked[0]]]
-    default = 0 if widens else ranked[0]
-    if tile := context.about(name)("winograd", "sketch", options, default, promising=close):
+    if tile := context.about(name)("winograd", "sketch", options, ranked[0], promising=close):
         context.fired("winograd", name, "it is a 3x3 convolution that tolerates the rounding")
+        packed = _pack_filters(context, name, convolution) if late else None
         context.schedule = context.schedule.winograd(name, tile)
+        if packed is not None:
+            (transform,) = context.access.consumers(packed)
+            context.late.add(transform)
     return bool(tile)
 
 
-def _winograd_cycles(context: RuleContext, name: str, convolution: Convolution, tile: int) -> float:
-    """A rough estimate; a tile of 0 is the direct convolution."""
+def _pack_filters(context: RuleContext, name: str, convolution: Convolution) -> str:
+    """In panels, each of which a task transforms just before it multiplies by it."""
+    definition, (image, filters, _, taps) = context.definition(name), convolution
+    spatial = [axis for axis in definition.axes if axis in filters.vars]
+    *outer, feature = sorted(spatial, key=lambda axis: axis not in image.vars)
+    channels = [a for a in definition.reduce_axes if a in filters.vars and a not in set(taps)]
+    layout = [axis.name for axis in (*outer, feature, *channels, *taps)]
+    panel = feature.name, 2 * context.lanes(definition)
+    context.schedule = context.schedule.pack(name, filters.source.name, [*layout, panel])
+    return context.schedule.stages[context.schedule.stages.index(name) - 1]
+
+
+def _winograd_cycles(
+    context: RuleContext, name: str, convolution: Convolution, tile: int, late: bool
+) -> float:
+    """A rough estimate; a tile of 0 is the direct convolution. `late` filters are transformed at
+    run time, once for every so many tiles."""
     definition = context.definition(name)
     image, filters, positions, taps = convolution
     window = {*positions, *taps}
@@ -74,7 +94,9 @@ def _winograd_cycles(context: RuleContext, name: str, convolution: Convolution, 
         operations = operations * 1.1 + 14 * points * tiles * (inputs * wasted_lanes + outputs)
         if filters.source.name not in context.constants():
             operations += 40 * weights
+        operations += late * 3 * weights * ceil_div(tiles, LATE_TILES)
     machine, nbytes = context.target.machine, weights * ITEM_BYTES[definition.dtype] / together
+    nbytes = 9 * weights / points if late else nbytes
     instructions = operations / (context.lanes(definition) * context.threads)
     return machine.arithmetic_cycles(instructions) + machine.traffic_cycles(memory=nbytes)
 

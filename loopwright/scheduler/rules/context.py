@@ -26,6 +26,7 @@ _T = TypeVar("_T")
 
 SCATTERED = 1 << 20  # the stride of an access that has none
 TYPICAL_SIZE = 128  # what a dimension may well be, whatever it was tuned for
+LATE_TILES = 64  # of Winograd's, in a task that transforms its own filters
 _MAX_TABLE = 64  # copies of a body
 _COSTLY_CALL = 16  # in plain operations
 
@@ -42,6 +43,7 @@ class RuleContext:
     decider: Decider
     memo: dict[Any, Any]  # shared by all the contexts of a space
     chained: set[str] = field(default_factory=set)  # stages that run a few rows at a time
+    late: set[str] = field(default_factory=set)  # constant stages that run in each task instead
     _subjects: dict[str, Decide] = field(default_factory=dict)
     _counts: Counter[str] = field(default_factory=Counter)
 
@@ -113,7 +115,7 @@ class RuleContext:
         given = {
             n for n, t in inputs.items() if t.constant and all(isinstance(e, int) for e in t.shape)
         }
-        return given | self.schedule._precomputed()
+        return (given | self.schedule._precomputed()) - self.late
 
     def size(self, extent: Extent) -> int:
         """The extent at the sizes being tuned for, and at least 1."""

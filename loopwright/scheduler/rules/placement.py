@@ -17,7 +17,13 @@ from loopwright.scheduler.rules.blocks import (
     reduction_blocks,
     uncut_axes,
 )
-from loopwright.scheduler.rules.context import RuleContext, ceil_div, stored_axes, table_axes
+from loopwright.scheduler.rules.context import (
+    LATE_TILES,
+    RuleContext,
+    ceil_div,
+    stored_axes,
+    table_axes,
+)
 from loopwright.scheduler.rules.maps import map_blocks, tile_map, whole
 from loopwright.scheduler.rules.reductions import tile_reduction
 from loopwright.scheduler.rules.register_tiles import RegisterTile, choose_tile
@@ -120,6 +126,12 @@ class _Placer:
     ) -> None:
         """The loops of a stage that has no blocks of its own."""
         context, definition = self.context, self.context.definition(name)
+        if name in context.late:
+            # Written in the order of its axes, its 16 streams would evict each other from L1.
+            a, b, *between, last = (axis.name for axis in definition.axes)
+            context.schedule = context.schedule.store_as(name, a, *between, b, last)
+            tile_map(context, name, whole(definition))
+            return
         if definition.reduction is None:
             self._spread_rows(name)
             tile_map(context, name, whole(definition))
@@ -202,15 +214,30 @@ class _Placer:
         channel = [axis for axis in axes if axis not in periods and axis in last_index.vars]
         tiled = [axis for axis in axes if axis in periods]
         blocks = {axis: 1 for axis in axes if axis not in {*channel, *tiled}}
-        decide = context.about(name)
+        decide, late = context.about(name), self._late_stages(producer)
+        # Filters that are transformed in a task must serve many tiles there, so they are few.
+        room, panels = (LATE_TILES, 1) if late else (16, 8)
+        counts = {}
+        for axis in reversed(tiled):
+            counts[axis] = min(ceil_div(context.size(axis.extent), periods[axis]), room)
+            room = room // counts[axis] if late else 1
         for place, axis in enumerate(tiled):
-            tiles = ceil_div(context.size(axis.extent), periods[axis])
-            count = min(tiles, 16) if axis is tiled[-1] else 1
-            blocks[axis] = block_size(context, decide, f"tiles{place}", axis, periods[axis], count)
+            unit = periods[axis]
+            blocks[axis] = block_size(context, decide, f"tiles{place}", axis, unit, counts[axis])
         unit = 2 * context.lanes(context.definition(name))
-        blocks |= {axis: block_size(context, decide, "channels", axis, unit, 8) for axis in channel}
-        self.planned.add(producer)
+        blocks |= {a: block_size(context, decide, "channels", a, unit, panels) for a in channel}
+        self.planned.update([producer, *late])
         tile_map(context, name, self._open(name, blocks, producer))
+
+    def _late_stages(self, transform: str) -> list[str]:
+        """The products that a transform reads and their filters, if those are made at run time."""
+        access = self.context.access
+        return [
+            name
+            for products in access.producers(transform)
+            for filters in self.context.late & access.producers(products)
+            for name in (products, filters)
+        ]
 
     def _reduction(self, name: str) -> None:
         context, definition = self.context, self.context.definition(name)

@@ -69,7 +69,7 @@ def tile_reduction(
     if not context.access.is_contraction(name) or tile.vector.reduces:
         return
     for place, load in enumerate(loads):
-        if not any(isinstance(var, Axis) for var in load.vars):
+        if load.source.name in context.late or not any(isinstance(v, Axis) for v in load.vars):
             continue
         if packable(context, definition, load) and load.source.name in constants:
             _pack_constant(context, name, load, tile, reducing)

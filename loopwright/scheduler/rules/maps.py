@@ -59,7 +59,8 @@ def tile_map(context: RuleContext, name: str, inner: Loops) -> None:
             constant = loads[0].source.name in context.constants()
             if context.stride(loads[0], vector) > 1 and not constant:
                 make_innermost(context, loads[0], vector)
-        if sum(context.stride(load, vector) > 1 for load in definition.loads) > _MAX_GATHERS:
+        gathers = sum(context.stride(load, vector) > 1 for load in definition.loads)
+        if gathers > _MAX_GATHERS and name not in context.late:  # a late stage reads whole panels
             outer, last = outer + last, []
         else:
             context.schedule = context.schedule.split(name, last[0], lanes)

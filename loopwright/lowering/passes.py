@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from loopwright.errors import InternalError
+from loopwright.lowering.dot_chains import interleave_dot_chains
 from loopwright.lowering.interior import split_interior
 from loopwright.lowering.ir import Function
 from loopwright.lowering.math import expand_math
@@ -11,7 +12,14 @@ from loopwright.lowering.vectorize import split_vectors
 from loopwright.lowering.verify import verify
 from loopwright.target import Target
 
-PASSES = (split_vectors, split_interior, flatten_buffers, expand_math, assign_storage)
+PASSES = (
+    interleave_dot_chains,
+    split_vectors,
+    split_interior,
+    flatten_buffers,
+    expand_math,
+    assign_storage,
+)
 
 
 def finish(function: Function, target: Target) -> Function:

@@ -29,7 +29,6 @@ from loopwright.scheduler.winograd_kernels import winograd_kernels
 from loopwright.system.memory import release_heap
 from loopwright.target import Target, host_target
 from loopwright.target.backend import backend_of
-from loopwright.target.description import BFLOAT16
 from loopwright.vm.bytecode import HOST
 from loopwright.vm.compiler.compile_pool import build_all
 from loopwright.vm.compiler.kernel_table import Choices
@@ -167,15 +166,7 @@ def program_for(
     table = backend.kernel_table_class()(target, request.threads, choices, cache)
     jobs = table.uncached_jobs(calls)
     table.add_built(jobs, build_all(jobs))
-    return _noting_needs(compile_program(prepared, target, where, table, estimates), choices)
-
-
-def _noting_needs(program: Program, choices: Choices) -> Program:
-    """Few models multiply bfloat16, so the others also run on a CPU that lacks only that."""
-    used = any(v.schedule.multiplies_bfloat16 for c in choices.values() for v in c.variants)
-    if used or BFLOAT16 not in (program.host or program.target).features:
-        return program
-    return replace(program, attributes={**program.attributes, "unused_features": [BFLOAT16]})
+    return compile_program(prepared, target, where, table, estimates)
 
 
 def _require_tuned(

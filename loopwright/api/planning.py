@@ -234,7 +234,7 @@ class _Study:
             return exact
         self._probe = self._compile(self._add_switches)
         self._times = self._measure_times()
-        options = self._measure_errors()
+        options: _Options = self._measure_errors()
         error_of = cache(self._probe_error)
         finalists: list[_Finalist] = []
         # A site's time alone misses what forms do to each other and to the caches. So the mixture

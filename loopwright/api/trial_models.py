@@ -105,15 +105,29 @@ def timing_samples(work: Work) -> list[Sample]:
     module = work.prepared
     assert module is not None
     is_plain = all(isinstance(port.type, TensorType) for port in module.inputs)
-    if not is_plain or functions_of(module)[1:] or "carry" in module.attributes:
+    if not is_plain or functions_of(module)[1:]:
         return []
     ends = work.dims[:1] + work.dims[1:][-1:]
     estimates = [Estimates(module, sizes, default_size) for sizes in ends]
-    return [{port.name: _array(port, size) for port in module.inputs} for size in estimates]
+    return [_made_up(module, size) for size in estimates]
 
 
-def _array(port: ir.Parameter, size: Estimates) -> np.ndarray:
-    shape = list(map(size, port.shape))
-    if np.dtype(port.dtype).kind == "f":
-        return np.asarray(np.random.default_rng(0).standard_normal(shape), port.dtype)
-    return np.ones(shape, port.dtype)
+def _made_up(module: ir.Module, size: Estimates) -> Sample:
+    """Carried tensors are given as a stream would start from them, without spare capacity."""
+    carry = module.attributes.get("carry", {"tensors": (), "counts": ()})
+    ports = module.inputs[: len(module.inputs) - len(carry["counts"])]
+    lengths = [size(marker.shape[0]) for marker in module.inputs[len(ports) :]]
+    shapes = [list(map(size, port.shape)) for port in ports]
+    for shape, tensor in zip(shapes[::-1], carry["tensors"][::-1], strict=False):
+        for place, axis in enumerate(tensor["axes"]):
+            if isinstance(axis, int):
+                shape[place] = axis
+            elif axis is None and tensor["group"] is not None:
+                shape[place] = lengths[tensor["group"]]
+    return {port.name: _array(shape, port.dtype) for port, shape in zip(ports, shapes, strict=True)}
+
+
+def _array(shape: Sequence[int], dtype: str) -> np.ndarray:
+    if np.dtype(dtype).kind == "f":
+        return np.asarray(np.random.default_rng(0).standard_normal(shape), dtype)
+    return np.ones(shape, dtype)

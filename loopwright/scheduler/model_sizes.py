@@ -9,6 +9,7 @@ from loopwright.compute_dag import Expr
 from loopwright.compute_dag.expr.dtypes import INDEX
 from loopwright.graph import ir
 from loopwright.graph.estimates import Estimates, batch_dims
+from loopwright.graph.ir.types import dims_of
 from loopwright.scheduler.sizes import Dims, default_size, defaulted_dims, expand_dims
 
 _MAX_REPAIRS = 8
@@ -28,7 +29,7 @@ def scenarios(
     number of new tokens is left out is taken both to read a prompt and to add one token."""
     known = list(dict.fromkeys(names))
     left_out = defaulted_dims(dims, known)
-    cache, found = _Cache.among(known), []
+    cache, found = _Cache.among(known, module), []
     batches = batch_dims(module) if module else []
     for given in dims if isinstance(dims, list | tuple) and dims else [dims]:
         free = list(defaulted_dims(given, known))
@@ -50,10 +51,13 @@ class _Cache(NamedTuple):
     total: str | None
 
     @staticmethod
-    def among(names: Sequence[str]) -> _Cache | None:
+    def among(names: Sequence[str], module: ir.Module | None) -> _Cache | None:
         totals = [name for name in names if "total" in name.lower()]
         pasts = [name for name in names if "past" in name.lower() and name not in totals]
         rest = [name for name in names if name not in totals + pasts and default_size(name) > 1]
+        if module is not None and len(rest) > 1:  # a cache may name its depth or its heads too
+            inputs = [{dim.name for dim in dims_of(type_)} for type_ in module.main.signature]
+            rest = [n for n in rest if any(n in own and own.isdisjoint(pasts) for own in inputs)]
         if len(pasts) != 1 or len(rest) != 1 or len(totals) > 1:
             return None
         return _Cache(pasts[0], rest[0], totals[0] if totals else None)

@@ -12,6 +12,7 @@ from loopwright.lowering.native import NativeFunction
 from loopwright.plan import Plan
 from loopwright.target import Target
 from loopwright.target.backend import CompiledFunction
+from loopwright.target.description import BFLOAT16
 from loopwright.vm.bytecode import HOST, Function
 from loopwright.vm.listing import show_program
 
@@ -134,10 +135,10 @@ class Program:
         return Plan.from_json(self.attributes["plan"]) if "plan" in self.attributes else None
 
     def needs(self, target: Target) -> Target:
-        """Its target or its host, less the features that the code is known to do without."""
-        if not (unused := self.attributes.get("unused_features")):
+        """Its target or its host. Few models multiply bfloat16, so the others run without that."""
+        if any(kernel.notes.get("needs") == BFLOAT16 for kernel in self.kernels):
             return target
-        return replace(target, features=tuple(f for f in target.features if f not in unused))
+        return replace(target, features=tuple(f for f in target.features if f != BFLOAT16))
 
     def __str__(self) -> str:
         return show_program(self)

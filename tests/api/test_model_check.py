@@ -6,9 +6,13 @@ import pytest
 import loopwright as lw
 from loopwright import graph as g
 from loopwright.api import model_check
+from loopwright.api.request import Request
+from loopwright.api.trial_models import TrialModel, timing_samples
 from loopwright.api.tuning import work_of
+from loopwright.options import Options
 from loopwright.records import Record, open_store
 from loopwright.target import host_target
+from tests.support import decoders
 
 W = np.random.default_rng(0).standard_normal((32, 48), "float32")
 DIMS = {"rows": 12}
@@ -41,3 +45,13 @@ def test_the_tuned_model_is_kept_only_if_it_is_not_slower(monkeypatch, tuned_sec
     lost = tuned_seconds > 1e-3
     assert (schedule_of(lw.compile(module, records=store, **settings)) == untuned) == lost
     assert any("default schedule is faster" in note for note in result.notes) == lost
+
+
+@pytest.mark.parametrize("make", [decoders.grouped_decoder, decoders.concatenating_decoder])
+def test_a_decoder_that_carries_state_is_timed_on_made_up_steps(make):
+    work = work_of(make(), {"past": 5, "new": [1, 3]}, options=Options(carry=True))
+    model = TrialModel(work.prepared, work.dims, Request(False, (host_target(),), 1))
+    samples = timing_samples(work)
+    assert [sample["x"].shape[1] for sample in samples] == [1, 3]
+    assert all(sample["past_key_values.0.key"].shape[2] == 5 for sample in samples)
+    assert all(model.seconds(sample) > 0 for sample in samples)

@@ -7,6 +7,7 @@ import pytest
 from loopwright import graph as g
 from loopwright.errors import InternalError
 from loopwright.graph import ir, pipeline
+from loopwright.graph.passes import rewrites
 from tests.support.graph.running import nodes
 
 
@@ -61,6 +62,6 @@ def test_the_pass_at_fault_is_named(monkeypatch, damage, message):
         damage(module)
         return replace(module)
 
-    monkeypatch.setattr(pipeline, "REWRITES", (faulty_pass, *pipeline.REWRITES))
+    monkeypatch.setattr(rewrites, "REWRITES", (faulty_pass, *rewrites.REWRITES))
     with pytest.raises(InternalError, match=f"after faulty_pass, in function main: .*{message}"):
         pipeline.prepare(g.trace(program, g.TensorType(("n",))))

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_array_equal
 
 import loopwright as lw
+from loopwright.lowering.kernel import lower
 from loopwright.scheduler.rules.space import Space
 from loopwright.target import resolve_target
 from tests.support.execution import Runner
@@ -80,6 +81,18 @@ def test_sampled_schedules_at_any_size(seed):
         x = values((stride * (height - 1) + 3, *dag.inputs[0].shape[1:]), kinds[0], seed)
         w = values(dag.inputs[1].shape, kinds[1], seed)
         assert_array_equal(run(x, w)[0], expected(x, w, stride))
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_many_filters_stay_in_8_bits_and_are_transformed_as_they_are_used(sampled):
+    dag = convolution(kinds := ("uint8", "int8"), 91, filters=85, height=lw.dim("h"))
+    schedule = searched(dag, 2, random.Random(0) if sampled else None, h=12)
+    stored = lower(schedule, resolve_target("cpu:znver3")).prepared
+    assert sampled or sum(buffer.nbytes for buffer in stored) < 1.2 * 85 * 91 * 9
+    run, w = Runner(schedule), values(dag.inputs[1].shape, kinds[1])
+    for height in (1, 31):
+        x = values((height + 2, *dag.inputs[0].shape[1:]), kinds[0])
+        assert_array_equal(run(x, w)[0], expected(x, w))
 
 
 @pytest.mark.parametrize("seed", range(4))

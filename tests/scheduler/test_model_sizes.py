@@ -55,3 +55,16 @@ def test_the_first_axis_of_images_is_a_batch_whatever_its_name():
     module = g.trace(lambda x, y: (x + 1, y + 1), T(("a", 3, "b", "c")), T(("d", 8)))
     assert scenarios(None, "abcd", module).defaulted == {"a": 1, "b": 128, "c": 128, "d": 128}
     assert scenarios({"a": 6}, "abcd", module).combinations[0]["a"] == 6
+
+
+def test_a_cache_that_names_its_depth_is_still_a_decoders():
+    def step(tokens, mask, cache):
+        return g.sum(tokens) + g.sum(mask) + g.sum(cache)
+
+    module = g.trace(
+        step, T(("batch", "seq")), T(("batch", "total")), T(("batch", "past", "depth"))
+    )
+    assert [(sizes["seq"], sizes["total"]) for sizes in model_tasks(module).dims] == [
+        (1, 129),
+        (128, 256),
+    ]

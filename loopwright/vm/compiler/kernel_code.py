@@ -23,7 +23,10 @@ Built: TypeAlias = tuple[Any, list[bytes]]  # a description as JSON, and the cod
 
 def notes_of(dag: ComputeDAG, choice: Choice) -> dict[str, str]:
     variants = [(v.schedule.to_json(), encode_expr(v.when)) for v in choice.variants]
-    return {"dag": dag.to_json(), "variants": json.dumps(variants)}
+    needs = (
+        {"needs": BFLOAT16} if any(v.schedule.multiplies_bfloat16 for v in choice.variants) else {}
+    )
+    return {"dag": dag.to_json(), "variants": json.dumps(variants), **needs}
 
 
 @dataclass(frozen=True, eq=False)

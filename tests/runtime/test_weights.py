@@ -126,7 +126,8 @@ def test_a_forked_worker_shares_the_weights(first):
         with open("/proc/self/pagemap", "rb") as file:  # noqa: PTH123
             file.seek(weights.ctypes.data // page * 8)
             pages = np.frombuffer(file.read(weights.nbytes // page * 8), np.uint64)
-        present, exclusive = pages >> 63, (pages >> 56) & 1
-        assert present.all() and exclusive.mean() < 0.25
+        # A page that the kernel is moving at this moment shows as swapped, in bit 62.
+        mapped, exclusive = pages >> 62, (pages >> 56) & 1
+        assert mapped.all() and exclusive.mean() < 0.25
 
     assert in_child(check) == 0

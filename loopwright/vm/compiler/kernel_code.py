@@ -17,16 +17,17 @@ from loopwright.loop_state import Schedule
 from loopwright.loop_state.choice import Choice, Variant
 from loopwright.lowering.native import NativeFunction, compile_function, llvm_text
 from loopwright.target import Target, host_target
+from loopwright.target.description import BFLOAT16
 
 Built: TypeAlias = tuple[Any, list[bytes]]  # a description as JSON, and the code of each function
 
 
 def notes_of(dag: ComputeDAG, choice: Choice) -> dict[str, str]:
     variants = [(v.schedule.to_json(), encode_expr(v.when)) for v in choice.variants]
-    needs = (
-        {"needs": BFLOAT16} if any(v.schedule.multiplies_bfloat16 for v in choice.variants) else {}
-    )
-    return {"dag": dag.to_json(), "variants": json.dumps(variants), **needs}
+    notes = {"dag": dag.to_json(), "variants": json.dumps(variants)}
+    if any(variant.schedule.multiplies_bfloat16 for variant in choice.variants):
+        notes["needs"] = BFLOAT16
+    return notes
 
 
 @dataclass(frozen=True, eq=False)

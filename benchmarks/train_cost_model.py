@@ -3,7 +3,7 @@
     python benchmarks/train_cost_model.py                                       # 13 minutes
     python benchmarks/train_cost_model.py --seconds 600 --records training.db   # add to those
     python benchmarks/train_cost_model.py --seconds 0 --records training.db     # only train again
-    python benchmarks/train_cost_model.py --seconds 140 --workloads 6 --refine  # 3 minutes
+    python benchmarks/train_cost_model.py --seconds 140 --first 24 --refine     # 3 minutes
 
 It also reports the rank correlation on workloads that were left out of the training.
 """
@@ -52,6 +52,16 @@ WORKLOADS = [
     w.matmul(75, 1200, 300),
     w.conv2d(40, 48, 44, 44, padding=1),
     w.depthwise_conv2d(240, 18, 18, kernel=5, padding=2),
+    w.depthwise_conv2d(64, 50, 50, stride=2, padding=1),
+    w.depthwise_conv2d(200, 22, 22, kernel=5, stride=2, padding=2),
+    w.depthwise_conv2d(48, 38, 38, kernel=7, padding=3),
+    w.conv2d(3, 32, 96, 96, stride=2, padding=1),
+    w.conv2d(1, 20, 130, 130, padding=1),
+    w.conv2d(32, 72, 40, 40, stride=2, padding=1),
+    w.softmax(5000, 12),
+    w.softmax(1500, 37),
+    w.batch_matmul(100, 18, 18, 24),
+    w.batch_matmul(24, 45, 33, 40),
 ]
 REAL = {  # and the sizes to tune them for
     "minilm": {"batch_size": 1, "sequence_length": [24, 96]},
@@ -114,6 +124,7 @@ def dataset(store, tasks):
             task = Task.of(store.workload(key), [timed[0].dims])
             task = replace(task, footprint=footprints.get(key, 0))
             size = SizeState(task, 0, Setting(resolve_target(target), threads))
+            timed = [record for record in timed if not size.wastes_threads(record.replay(task.dag))]
             rows += [size.features(record.replay(task.dag)) for record in timed]
             speeds += list(cost_model.relative_speeds([record.cost for record in timed]))
             groups += [group] * len(timed)
@@ -161,7 +172,7 @@ def main():
     add = parser.add_argument
     add("--seconds", type=float, default=780, help="of measuring, in all")
     add("--records", help="where measurements are kept (default: a temporary file)")
-    add("--workloads", type=int, default=len(WORKLOADS), help="use only the first so many")
+    add("--first", type=int, default=0, help="measure only the workloads from this place on")
     add("--real", nargs="*", default=list(REAL), help="the models whose kernels are used too")
     add("--models", type=Path, default=Path("models"), help="the ONNX files' folder")
     add("--refine", action="store_true", help="add trees to the shipped model, if that helps")
@@ -170,7 +181,7 @@ def main():
     args = parser.parse_args()
     report = Report(args)
     with workspace(args), open_records(args.records, create=True) as store:
-        tasks = model_kernels(args) + [Task.of(dag, [{}]) for dag in WORKLOADS[: args.workloads]]
+        tasks = model_kernels(args) + [Task.of(dag, [{}]) for dag in WORKLOADS[args.first :]]
         if args.seconds:
             collect(store, tasks, args)
         data = dataset(store, tasks)

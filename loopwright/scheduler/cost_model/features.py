@@ -41,12 +41,7 @@ def as_row(named: Mapping[str, float]) -> np.ndarray:
 def describe(schedule: Schedule, sizes: Mapping[str, int], target: Target, threads: int) -> Named:
     """A CPU schedule's features by name, in the order of the row."""
     resolved = resolve(schedule, sizes)
-    weights = {name for name, tensor in schedule._inputs.items() if tensor.constant}
-    weights |= {name for name, stage in resolved.items() if stage.precomputed}
-    views = schedule._views()
-    running = [s for name, s in resolved.items() if not s.precomputed and name not in views]
-    stages = [_Stage(stage, resolved, weights, target, threads) for stage in running]
-    stages.sort(key=lambda stage: -stage.cycles)
+    stages = _running(schedule, resolved, target, threads)
     cycles = sum(stage.cycles for stage in stages)
     work = sum(stage.work for stage in stages)
     inner = [stage for stage in stages if stage.own.stage.attach_point is not None]
@@ -69,6 +64,27 @@ def describe(schedule: Schedule, sizes: Mapping[str, int], target: Target, threa
     for rank, stage in enumerate(stages[:_DESCRIBED_STAGES]):
         row |= {f"stage{rank}.{name}": value for name, value in stage.describe(cycles).items()}
     return row
+
+
+def thread_use(
+    schedule: Schedule, sizes: Mapping[str, int], target: Target, threads: int
+) -> tuple[float, float]:
+    """About how many threads it keeps busy on average, and for how many cycles."""
+    stages = _running(schedule, resolve(schedule, sizes), target, threads)
+    cycles = sum(stage.cycles for stage in stages)
+    return sum(stage.cycles * stage.speedup for stage in stages) / cycles, cycles
+
+
+def _running(
+    schedule: Schedule, resolved: Mapping[str, ResolvedStage], target: Target, threads: int
+) -> list[_Stage]:
+    """The stages that take time in a call, the costliest first."""
+    weights = {name for name, tensor in schedule._inputs.items() if tensor.constant}
+    weights |= {name for name, stage in resolved.items() if stage.precomputed}
+    idle = weights | schedule._views()
+    running = [stage for name, stage in resolved.items() if name not in idle]
+    stages = [_Stage(stage, resolved, weights, target, threads) for stage in running]
+    return sorted(stages, key=lambda stage: -stage.cycles)
 
 
 def _over_all_stages(stages: Sequence[_Stage], target: Target) -> Named:

@@ -73,7 +73,7 @@ class SearchPolicy:
         self._picked, self._hurried, self._closing = {}, hurried, closing
         self._model = model if self._strategy == "full" else None
         self._batches += 1
-        self._take(self._openers, count)
+        self._take(self._openers, count, given=True)
         self._take(self._seeds, count)
         size = self._state.size_states[-self._batches % len(self._state.size_states)]
         if len(self._picked) < count and self._strategy != "random":
@@ -96,10 +96,14 @@ class SearchPolicy:
             self._take(self._remaining(other, count), count)
         return list(self._picked)
 
-    def _take(self, source: Iterable[Schedule], until: int) -> None:
-        fresh = filter(self._is_new, source)
+    def _take(self, source: Iterable[Schedule], until: int, given: bool = False) -> None:
+        """Schedules that are `given`, by the user or the records, are taken whatever they are."""
+        fresh = (s for s in source if self._is_new(s) and (given or self._uses_threads(s)))
         while len(self._picked) < until and (schedule := next(fresh, None)) is not None:
             self._picked[schedule] = None
+
+    def _uses_threads(self, schedule: Schedule) -> bool:
+        return not all(size.wastes_threads(schedule) for size in self._state.size_states)
 
     def _is_new(self, schedule: Schedule) -> bool:
         return schedule not in self._picked and self._state.is_new(schedule)

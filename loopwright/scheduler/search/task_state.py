@@ -33,6 +33,8 @@ from loopwright.target.backend import backend_of
 ELITE = 24  # the fastest trials at each size are kept; others leave only a hash and features
 _REPLAYED = 96  # stored schedules, beyond the fastest, that the cost model is shown
 _REAL_GAIN = 0.99
+_LONG_CYCLES = 20_000  # for each thread; sharing out a shorter kernel may cost more than it saves
+_LEAST_BUSY = 0.88
 _CREDIBLE = 0.5, 1000.0  # the range of a recorded time, as a multiple of the best one timed here
 
 
@@ -137,6 +139,24 @@ class SizeState:
         if ratio < 1 and self.pace > MAX_DRIFT and record in self.claims:
             return self.best_cost  # it ranked behind a false record, so it is remeasured
         return max(ratio, 1.0) * self.best_cost if _CREDIBLE[0] <= ratio <= _CREDIBLE[1] else None
+
+    def wastes_threads(self, schedule: Schedule) -> bool:
+        """Whether it leaves threads idle that the default keeps busy, in a kernel that is long.
+
+        Such a schedule ties or wins only while the threads share a core, as a virtual machine's
+        may for seconds on end. Timing it then would make a loser the best.
+        """
+        if not backend_of(self._setting.target).is_host or self._setting.threads == 1:
+            return False
+        busy, cycles = self._default_thread_use
+        return cycles > _LONG_CYCLES and self._thread_use(schedule)[0] < _LEAST_BUSY * busy
+
+    @cached_property
+    def _default_thread_use(self) -> tuple[float, float]:
+        return self._thread_use(self.default)
+
+    def _thread_use(self, schedule: Schedule) -> tuple[float, float]:
+        return features.thread_use(schedule, self.dims, self._setting.target, self._setting.threads)
 
     def features(self, schedule: Schedule) -> np.ndarray:
         return features.beside(

@@ -101,6 +101,14 @@ def checked_samples(inputs: Any) -> list[Sample]:
     return distinct
 
 
+def blaming(place: int, action: Callable[[Sample], Any], sample: Sample) -> Any:
+    """The action's result. If it refuses the sample, the error says which one that is."""
+    try:
+        return action(sample)
+    except InputError as error:
+        raise type(error)(f"sample {place + 1} does not fit the model: {error}") from None
+
+
 def _fingerprint(sample: Sample) -> object:
     if not all(isinstance(value, np.ndarray) for value in sample.values()):
         return id(sample)

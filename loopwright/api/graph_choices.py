@@ -35,7 +35,7 @@ _LEAST_SPEEDUP = 1.03
 def choose_rewrites(work: Work, request: Request, budget: Budget) -> Plan | None:
     """The plan with the choices that make this model faster, if there are any.
 
-    All versions run with default schedules, so that none is favoured.
+    Each version is compiled from the records, so a choice must also beat what earlier tuning found.
     """
     module, prepared, samples = work.module, work.prepared, timing_samples(work)
     assert module is not None and prepared is not None

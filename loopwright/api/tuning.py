@@ -148,7 +148,8 @@ def _with_graph_choices(
     from loopwright.api.model_tasks import module_tasks
     from loopwright.api.plans import stored_choices
 
-    choices, notes = stored_choices(module, replace(request, records=store)), tuple[str, ...]()
+    request = replace(request, records=store)
+    choices, notes = stored_choices(module, request), tuple[str, ...]()
     is_open = not choices and _can_time_whole(work, request, budget)
     if is_open and (plan := choose_rewrites(work, request, budget)):
         store.add_plans([plan])

@@ -11,7 +11,6 @@ from loopwright.scheduler.rules.space import Space
 from loopwright.scheduler.search.task_state import Setting, SizeState
 from loopwright.scheduler.task import Task
 from loopwright.target import resolve_target
-from loopwright.tools import workloads
 from loopwright.tools import workloads as w
 from tests.scheduler.test_rules import arrays_for
 from tests.support.execution import Runner
@@ -77,7 +76,7 @@ def test_the_tiles_on_offer_reach_beyond_the_estimate_s_favourites():
 
 def test_fewer_threads_are_tried_only_where_a_kernel_is_short():
     def serial_is_wasteful(size):
-        task = Task.of(workloads.matmul(size, size, size), [{}])
+        task = Task.of(w.matmul(size, size, size), [{}])
         state = SizeState(task, 0, Setting(resolve_target("cpu:znver3"), 2))
         assert not state.wastes_threads(state.default)
         return state.wastes_threads(state.space.realize({"contraction0.parallel": False}).schedule)

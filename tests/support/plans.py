@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from loopwright.api import planning
 from loopwright.api.compiling import program_for
+from loopwright.api.form_study import FormStudy
 from loopwright.api.request import Request
 from loopwright.graph.passes.sites import find_sites, with_forms
 from loopwright.graph.pipeline import prepare
@@ -62,5 +62,5 @@ def script_the_clock(monkeypatch, costs=COSTS, speedup=1.5, finer=0.8):
     def speedups(study, finalists):
         return [speedup * finer**place for place in range(len(finalists))]
 
-    monkeypatch.setattr(planning._Study, "_measure_times", times)
-    monkeypatch.setattr(planning._Study, "_speedups", speedups)
+    monkeypatch.setattr(FormStudy, "_measure_times", times)
+    monkeypatch.setattr(FormStudy, "_speedups", speedups)

@@ -62,7 +62,7 @@ class SearchPolicy:
         self._seeds = self._later_seeds(recorded) if strategy != "random" else iter(())
         self._batches = 0
         self._hinted: set[object] = set()
-        self._survey_due = dict.fromkeys(state.size_states, _SEEDS)  # in trials
+        self._survey_due = dict.fromkeys(state.size_states, 1)  # in trials
         self._picked: dict[Schedule, None] = {}
         self._decisions = lru_cache(maxsize=2 * ELITE * len(state.size_states))(_realize_origin)
 
@@ -74,7 +74,8 @@ class SearchPolicy:
         self._model = model if self._strategy == "full" else None
         self._batches += 1
         self._take(self._openers, count, given=True)
-        self._take(self._seeds, count)
+        # Half of each batch is the model's to choose, from the first on.
+        self._take(self._seeds, count if self._model is None else len(self._picked) + count // 2)
         size = self._state.size_states[-self._batches % len(self._state.size_states)]
         if len(self._picked) < count and self._strategy != "random":
             sources = (

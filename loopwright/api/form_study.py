@@ -32,8 +32,8 @@ _Options: TypeAlias = Sequence[Sequence[Option]]  # by site, then by form
 # Shares of the tolerance. What is left over is for inputs that are worse than any sample.
 _CHOOSING_MARGIN = 0.75
 _CHECKING_MARGIN = 0.85
-_BACK_OFF = 0.75  # of the expected error, after a check has failed
-_MOST_CHECKS = 6
+_BACK_OFF = 0.85  # of the expected error, after a check has failed
+_MOST_CHECKS = 10
 _LEAST_SPEEDUP = 1.01
 _SPEEDUP_TRIES = 3  # the sites' times promised a gain, so a busy moment must not decide against it
 
@@ -164,7 +164,8 @@ class FormStudy:
                 errors = self._errors(narrow := self._compile_with(sites), dict)
                 if _excess(errors, tolerance) <= 1:
                     return _Finalist(sites, max(errors), narrow)
-            excess = min(max(_excess(errors, tolerance), 1 / _BACK_OFF), 4.0)
+            # The most erratic sites go first, so the excess falls faster than the allowance.
+            excess = min(max(math.sqrt(_excess(errors, tolerance)), 1 / _BACK_OFF), 4.0)
             allowance = planner.expected_error(options, mixture) / excess
         return None
 

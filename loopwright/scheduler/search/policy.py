@@ -75,7 +75,8 @@ class SearchPolicy:
         self._batches += 1
         self._take(self._openers, count, given=True)
         # Half of each batch is the model's to choose, from the first on.
-        self._take(self._seeds, count if self._model is None else len(self._picked) + count // 2)
+        seeds = count if self._model is None else min(len(self._picked) + count // 2, count)
+        self._take(self._seeds, seeds, given=True)
         size = self._state.size_states[-self._batches % len(self._state.size_states)]
         if len(self._picked) < count and self._strategy != "random":
             sources = (
@@ -135,6 +136,7 @@ class SearchPolicy:
             )
             transferred = [candidate.schedule for candidate in adapt(size.space, near)]
             made = [candidate.schedule for candidate in size.space.constructed()[1:]]
+            made = list(filter(self._uses_threads, made))
             made[_TRUSTED:] = self._best_first(size, made[_TRUSTED:])
             lists.append([*transferred, *made][:_SEEDS])
         for row in itertools.zip_longest(*lists):

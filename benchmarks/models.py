@@ -44,7 +44,7 @@ from loopwright.tools.bench import OURS, EngineProcess, Match, relative_error, r
 
 ENTRIES = ZOO | QUANTIZED | LANGUAGE_MODELS
 TOLERANCE = 1e-4
-UNTUNED_BAR = 0.8
+UNTUNED_BAR = 1.05
 PROMPT = [464, 3139, 286, 4881, 318]  # "The capital of France is"
 
 

@@ -124,8 +124,9 @@ def dataset(store, tasks):
             task = Task.of(store.workload(key), [timed[0].dims])
             task = replace(task, footprint=footprints.get(key, 0))
             size = SizeState(task, 0, Setting(resolve_target(target), threads))
-            timed = [record for record in timed if not size.wastes_threads(record.replay(task.dag))]
-            rows += [size.features(record.replay(task.dag)) for record in timed]
+            schedules = {record: record.replay(task.dag) for record in timed}
+            timed = [record for record in timed if not size.wastes_threads(schedules[record])]
+            rows += [size.features(schedules[record]) for record in timed]
             speeds += list(cost_model.relative_speeds([record.cost for record in timed]))
             groups += [group] * len(timed)
             keys += [key] * len(timed)

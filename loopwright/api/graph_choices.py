@@ -46,7 +46,7 @@ def choose_rewrites(work: Work, request: Request, budget: Budget) -> Plan | None
         if (start := time.monotonic()) + expected > deadline:
             break
         other = prepare(module, exact=request.options.exact, choices=(*choices, name))
-        if kernel_calls(other) == calls:
+        if (other_calls := kernel_calls(other)) == calls:
             continue
         best = best or TrialModel(prepared, work.dims, request)
         challenger = TrialModel(other, work.dims, request)
@@ -56,7 +56,7 @@ def choose_rewrites(work: Work, request: Request, budget: Budget) -> Plan | None
         except LoopwrightError:  # made-up inputs need not suit the model
             break
         if min(ratios) > 1 and (speedup := statistics.median(ratios)) >= _LEAST_SPEEDUP:
-            best, calls, choices = challenger, kernel_calls(other), (*choices, name)
+            best, calls, choices = challenger, other_calls, (*choices, name)
             gain *= speedup
         expected = min(expected, time.monotonic() - start)
     if not choices:

@@ -8,10 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from loopwright.api.compiling import program_for
 from loopwright.api.request import Request
 from loopwright.api.tasks import Work
-from loopwright.api.trial_models import timing_samples
+from loopwright.api.trial_models import TrialModel, timing_samples
 from loopwright.compute_dag import ComputeDAG
 from loopwright.errors import LoopwrightError
 from loopwright.loop_state import Schedule
@@ -52,8 +51,7 @@ class ModelCheck:
 
     def _compile(self, records: Any) -> Model:
         request = replace(self._request, records=records)
-        program = program_for(self._prepared, self._dims, request.targets[0], request)
-        return Model([program], request.threads)
+        return TrialModel(self._prepared, self._dims, request).model
 
     def _repeat_for(self, sample: Mapping[str, Any]) -> int:
         seconds = sum(timing.seconds for timing in self._untuned.profile(sample, 1))

@@ -5,6 +5,7 @@ import math
 from loopwright.compute_dag import Axis
 from loopwright.compute_dag.access import long_axes
 from loopwright.compute_dag.expr.dtypes import ITEM_BYTES
+from loopwright.loop_state.algorithms.word_reads import is_view
 from loopwright.loop_state.resolved import resolve
 from loopwright.loop_state.stage import AttachPoint
 from loopwright.scheduler.rules import fusion
@@ -54,7 +55,7 @@ class _Placer:
 
     def place(self, name: str) -> None:
         context = self.context
-        if name in context.schedule._views():
+        if is_view(context.stage(name), context.schedule._inputs):
             context.fired("read in place", name, "its words lie whole in an input")
         elif name in context.constants():
             context.fired("precompute", name, "it depends on constants alone")
